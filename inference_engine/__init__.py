@@ -1,0 +1,64 @@
+"""Ask for an inference backend by name; one INI file decides how the request is served."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from inference_engine.api import load, route
+    from inference_engine.config.reader import Config, read_config
+    from inference_engine.errors import (
+        BackendCrashError,
+        BackendUnavailableError,
+        ConfigError,
+        InferenceEngineError,
+        InferenceError,
+        InferenceTimeoutError,
+        InputError,
+        ModelError,
+    )
+    from inference_engine.routing import Route
+    from inference_engine.session import Session
+    from inference_engine.tensors import Quantization, TensorSpec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendCrashError",
+    "BackendUnavailableError",
+    "Config",
+    "ConfigError",
+    "InferenceEngineError",
+    "InferenceError",
+    "InferenceTimeoutError",
+    "InputError",
+    "ModelError",
+    "Quantization",
+    "Route",
+    "Session",
+    "TensorSpec",
+    "load",
+    "read_config",
+    "route",
+]
+
+# Names load on first use: a worker imports this package in an interpreter that has only NumPy.
+_MODULES = {
+    "Config": "config.reader",
+    "Quantization": "tensors",
+    "Route": "routing",
+    "Session": "session",
+    "TensorSpec": "tensors",
+    "load": "api",
+    "read_config": "config.reader",
+    "route": "api",
+} | {name: "errors" for name in __all__ if name.endswith("Error")}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""What a path is: its format, signature, package or descriptor."""

@@ -1,0 +1,135 @@
+"""A plugin's declaring side: what a backend is, said without importing its runtime.
+
+A plugin is a module, named by an entry point in the group `inference_engine`, with one function:
+
+    @hookimpl
+    def inference_engine_backends() -> list[Backend]: ...
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pluggy
+
+from inference_engine.runner import Model
+from inference_engine.tensors import Signature
+
+__all__ = ["Backend", "Format", "Option", "Probe", "hookimpl", "probe_module"]
+
+hookspec = pluggy.HookspecMarker("inference_engine")
+hookimpl = pluggy.HookimplMarker("inference_engine")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Option:
+    """A key of the backend's INI section. In `name`, an underscore stands for a space.
+
+    `type` is `str`, `int`, `float`, `bool`, or a function from the text to plain data that raises
+    ValueError with a phrase such as "is not a port number". `choices` ignore case. With `path`, a
+    relative path in the INI is taken from the INI's own directory.
+    """
+
+    name: str
+    type: Callable[[str], Any] = str
+    default: Any = None
+    choices: Sequence[str] = ()
+    path: bool = False
+    help: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """How to recognise a kind of model file.
+
+    `sniff` sees the file's bytes. `extensions` decide only where there is no `sniff`; otherwise
+    they help to word an error. `signature` reads the tensors, in the app's process, or returns
+    None to leave that to the runner. `files` is how many paths make one model.
+    """
+
+    name: str
+    sniff: Callable[[bytes], bool] | None = None
+    extensions: Sequence[str] = ()
+    signature: Callable[[bytes], Signature | None] | None = None
+    files: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """Whether a runtime is here: its version, or why it is `unavailable`.
+
+    `python` names the interpreter that has it, where the app's own does not.
+    """
+
+    version: str | None = None
+    python: str | None = None
+    unavailable: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """One backend, as its plugin declares it."""
+
+    name: str
+    #: The import string of a Runner, or of a function with its arguments that returns one.
+    runner: str
+    #: Names of known formats (tflite, circle, onnx), and a Format for each new one.
+    formats: Collection[str | Format] = ()
+    devices: Collection[str] = ("cpu",)
+    options: Sequence[Option] = ()
+    #: What `isolation = auto` and `verify = auto` mean here: True, False, or some devices.
+    wants_worker: bool | Collection[str] = False
+    wants_verify: bool | Collection[str] = False
+    #: The runner ends a run at `options["timeout"]` by itself.
+    enforces_timeout: bool = False
+    #: The runtime copes with constant, repeated and passed-through outputs, and unused inputs.
+    #: Where it does not, such .tflite and .circle graphs are rewritten before it sees them.
+    takes_irregular_graphs: bool = False
+    #: The command or step that installs the runtime.
+    install: str = ""
+    #: Given the options, says whether the runtime is here. It runs in the app's process, so it
+    #: must not load the runtime. It is not called where the `python` option names an interpreter.
+    probe: Callable[[Mapping[str, Any]], Probe] | None = None
+    #: Given the model, device and options, rewrites the model for this runtime, or raises
+    #: ModelError. It runs in the app's process.
+    prepare: Callable[[Model, str, Mapping[str, Any]], Model] | None = None
+
+    @property
+    def format_names(self) -> frozenset[str]:
+        return frozenset(f if isinstance(f, str) else f.name for f in self.formats)
+
+
+def probe_module(module: str, *distributions: str) -> Probe:
+    """Look for a top-level module without importing it.
+
+    The version is that of the first of `distributions` (by default, the module's name) that is
+    installed beside it.
+    """
+    try:
+        spec = importlib.util.find_spec(module)
+    except ValueError:
+        spec = None
+    if spec is None or spec.origin is None:
+        return Probe(unavailable=f"{sys.executable} has no module {module}")
+    home = os.path.dirname(spec.origin)
+    if spec.submodule_search_locations:
+        home = os.path.dirname(home)
+    # Directory names, because importing importlib.metadata would add a third to start-up.
+    entries = os.listdir(home) if os.path.isdir(home) else []
+    for distribution in distributions or (module,):
+        prefix = distribution.lower().replace("-", "_") + "-"
+        for entry in entries:
+            if entry.lower().startswith(prefix) and entry.endswith((".dist-info", ".egg-info")):
+                return Probe(version=entry[len(prefix) :].rpartition(".")[0].partition("-")[0])
+    return Probe()
+
+
+@hookspec
+def inference_engine_backends() -> list[Backend]:
+    """Return the backends that this plugin provides."""
+    raise NotImplementedError

@@ -1,0 +1,132 @@
+"""Descriptions of tensors, as a model file gives them. Needs only NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """real = scale * (stored - zero_point). With an `axis`, both hold a value for each channel."""
+
+    scale: float | tuple[float, ...]
+    zero_point: int | tuple[int, ...] = 0
+    axis: int | None = None
+
+    def quantize(self, real: Array, dtype: np.dtype[Any]) -> Array:
+        """Round half away from zero and saturate, as TFLite's QUANTIZE operator does."""
+        scale, zero_point = self._broadcast(real.ndim)
+        steps = real.astype(np.float64) / scale
+        stored = np.trunc(steps + np.copysign(0.5, steps)) + zero_point
+        limits = np.iinfo(dtype)
+        return np.asarray(np.clip(stored, limits.min, limits.max), dtype=dtype, order="C")
+
+    def dequantize(self, stored: Array) -> Array:
+        scale, zero_point = self._broadcast(stored.ndim)
+        return np.asarray((stored.astype(np.float64) - zero_point) * scale, dtype=np.float32)
+
+    def _broadcast(self, rank: int) -> tuple[Array, Array]:
+        shape = () if self.axis is None else [-1 if i == self.axis else 1 for i in range(rank)]
+        return np.reshape(self.scale, shape), np.reshape(self.zero_point, shape)
+
+    def __str__(self) -> str:
+        if isinstance(self.scale, tuple):
+            return f"{len(self.scale)} scales along axis {self.axis}"
+        return f"scale {self.scale:g}, zero point {self.zero_point}"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One input or output. A dimension of -1 is dynamic: it follows the input."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    quantization: Quantization | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(int(size) for size in self.shape))
+        # By name, so that NumPy's aliases and unpickled dtypes become the one canonical object.
+        object.__setattr__(self, "dtype", np.dtype(np.dtype(self.dtype).name))
+
+    @property
+    def dynamic(self) -> bool:
+        return -1 in self.shape
+
+    @property
+    def smallest_shape(self) -> tuple[int, ...]:
+        """The shape with each dynamic dimension as 1."""
+        return tuple(1 if size == -1 else size for size in self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of a tensor of `smallest_shape`."""
+        return math.prod(self.smallest_shape) * self.dtype.itemsize
+
+    def accepts(self, shape: Sequence[int]) -> bool:
+        return len(shape) == len(self.shape) and all(
+            wanted in (-1, given) for wanted, given in zip(self.shape, shape, strict=True)
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, fit for JSON."""
+        return {
+            "name": self.name,
+            "shape": list(self.shape),
+            "dtype": self.dtype.name,
+            "quantization": self.quantization and dict(vars(self.quantization)),
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> TensorSpec:
+        quantization = None
+        if fields := data.get("quantization"):
+            scale, zero_point, axis = fields["scale"], fields["zero_point"], fields.get("axis")
+            if isinstance(scale, list):
+                scale = tuple(scale)
+            if isinstance(zero_point, list):
+                zero_point = tuple(zero_point)
+            quantization = Quantization(scale, zero_point, axis)
+        return cls(data["name"], data["shape"], data["dtype"], quantization)
+
+    def __str__(self) -> str:
+        return describe(self.dtype, self.shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signature:
+    """What a model file says of itself. `operators` counts those of its main graph, if known."""
+
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
+    stateful: bool = False
+    operators: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, fit for JSON."""
+        return {
+            **vars(self),
+            "inputs": [spec.to_dict() for spec in self.inputs],
+            "outputs": [spec.to_dict() for spec in self.outputs],
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Signature:
+        return cls(
+            inputs=tuple(map(TensorSpec.from_dict, data["inputs"])),
+            outputs=tuple(map(TensorSpec.from_dict, data["outputs"])),
+            stateful=data.get("stateful", False),
+            operators=data.get("operators"),
+        )
+
+
+def describe(dtype: np.dtype[Any], shape: Sequence[int]) -> str:
+    """A tensor's type as messages show it: uint8[1,224,224,3]."""
+    return f"{dtype.name}[{','.join(map(str, shape))}]"

@@ -1,0 +1,160 @@
+"""Builds .tflite and .circle models from Python, with no converter."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from inference_engine.models.schema import pack, schema
+from inference_engine.models.tflite import DTYPES
+from inference_engine.tensors import Quantization
+
+_TYPE_CODES = {name: code for code, name in DTYPES.items()}
+
+# Operators whose options table is not simply their own name.
+_OPTIONS = {
+    "AVERAGE_POOL_2D": "Pool2D",
+    "MAX_POOL_2D": "Pool2D",
+    "DEPTHWISE_CONV_2D": "DepthwiseConv2D",
+    "CONV_2D": "Conv2D",
+    "MAXIMUM": "MaximumMinimum",
+    "MINIMUM": "MaximumMinimum",
+    "MEAN": "Reducer",
+    "SUM": "Reducer",
+    "REDUCE_MAX": "Reducer",
+}
+
+
+class GraphBuilder:
+    """One graph under construction. Tensors are the integers that the methods return.
+
+    >>> graph = GraphBuilder()
+    >>> x = graph.input("x", [1, 4])
+    >>> y = graph.op("ADD", [x, graph.constant(np.full([1, 4], 2, "float32"))], name="y")
+    >>> data = graph.build([y])
+    """
+
+    def __init__(self, format: str = "tflite", name: str | None = "main") -> None:
+        self.format = format
+        self.schema = schema(format)
+        #: The schema's own ModelT and SubGraphT, for whatever the methods do not cover.
+        self.model = self.schema.ModelT()
+        self.graph = self.schema.SubGraphT()
+        self.graph.name = name
+        self.graph.tensors, self.graph.operators, self.graph.inputs = [], [], []
+        self.model.version = 3 if format == "tflite" else 0
+        self.model.subgraphs = [self.graph]
+        self.model.buffers = [self.schema.BufferT()]
+        self.model.operatorCodes = []
+        self._codes: dict[str, int] = {}
+
+    def tensor(
+        self,
+        name: str | None,
+        shape: Sequence[int],
+        dtype: Any = "float32",
+        quantization: Quantization | None = None,
+    ) -> int:
+        """Add a tensor. A dimension of -1 is dynamic."""
+        index = len(self.graph.tensors)
+        tensor = self.schema.TensorT()
+        tensor.name = f"t{index}" if name is None else name
+        tensor.type = _TYPE_CODES[np.dtype(dtype).name]
+        tensor.shape = [1 if size == -1 else size for size in shape]
+        if -1 in shape:
+            tensor.shapeSignature = list(shape)
+        if quantization is not None:
+            tensor.quantization = self.schema.QuantizationParametersT()
+            tensor.quantization.scale = np.ravel(quantization.scale).tolist()
+            tensor.quantization.zeroPoint = np.ravel(quantization.zero_point).tolist()
+            tensor.quantization.quantizedDimension = quantization.axis or 0
+        self.graph.tensors.append(tensor)
+        return index
+
+    def input(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: Any = "float32",
+        quantization: Quantization | None = None,
+    ) -> int:
+        index = self.tensor(name, shape, dtype, quantization)
+        self.graph.inputs.append(index)
+        return index
+
+    def constant(
+        self, value: Any, name: str | None = None, quantization: Quantization | None = None
+    ) -> int:
+        """Add a tensor that holds `value`, with that array's shape and dtype."""
+        array = np.asarray(value)
+        index = self.tensor(name, array.shape, array.dtype, quantization)
+        buffer = self.schema.BufferT()
+        buffer.data = np.frombuffer(array.tobytes(), np.uint8)
+        self.graph.tensors[index].buffer = len(self.model.buffers)
+        self.model.buffers.append(buffer)
+        return index
+
+    def op(
+        self,
+        type: str,
+        inputs: Sequence[int],
+        shape: Sequence[int] | None = None,
+        dtype: Any = None,
+        *,
+        name: str | None = None,
+        quantization: Quantization | None = None,
+        **options: Any,
+    ) -> int:
+        """Add an operator with one output, by default shaped and typed like its first input."""
+        first = self.graph.tensors[inputs[0]]
+        if shape is None:
+            shape = first.shapeSignature or first.shape
+        output = self.tensor(name, shape, dtype or DTYPES[first.type], quantization)
+        self.operator(type, inputs, [output], **options)
+        return output
+
+    def operator(
+        self, type: str, inputs: Sequence[int], outputs: Sequence[int], **options: Any
+    ) -> None:
+        """Add an operator between existing tensors.
+
+        `type` is the schema's name, such as CONV_2D; any other makes a custom operator. `options`
+        are fields of its options table in the schema's object API, such as `strideW=1`.
+        """
+        operator = self.schema.OperatorT()
+        operator.opcodeIndex = self._code(type)
+        operator.inputs, operator.outputs = list(inputs), list(outputs)
+        table = _OPTIONS.get(type, type.title().replace("_", "")) + "Options"
+        if hasattr(self.schema.BuiltinOptions, table):
+            operator.builtinOptionsType = getattr(self.schema.BuiltinOptions, table)
+            operator.builtinOptions = getattr(self.schema, table + "T")()
+        for key, value in options.items():
+            if not hasattr(operator.builtinOptions, key):
+                raise ValueError(f"{type} has no option {key}")
+            setattr(operator.builtinOptions, key, value)
+        self.graph.operators.append(operator)
+
+    def build(self, outputs: Sequence[int]) -> bytes:
+        self.graph.outputs = list(outputs)
+        return pack(self.model, self.format)
+
+    def save(self, path: str | os.PathLike[str], outputs: Sequence[int]) -> str:
+        """Write the model, and return its path."""
+        with open(path, "wb") as file:
+            file.write(self.build(outputs))
+        return os.fspath(path)
+
+    def _code(self, type: str) -> int:
+        if type not in self._codes:
+            code = self.schema.OperatorCodeT()
+            builtins = self.schema.BuiltinOperator
+            code.builtinCode = getattr(builtins, type, builtins.CUSTOM)
+            code.deprecatedBuiltinCode = min(code.builtinCode, 127)
+            if not hasattr(builtins, type):
+                code.customCode = type
+            self._codes[type] = len(self.model.operatorCodes)
+            self.model.operatorCodes.append(code)
+        return self._codes[type]
