@@ -1,0 +1,128 @@
+"""INI text as people type it, turned into statements that keep their line numbers."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import iniconfig
+
+from inference_engine.errors import ConfigError
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+
+
+class Statement(NamedTuple):
+    """A section header (`key` is None) or a setting, on lines `line` to `last_line`."""
+
+    section: str
+    key: str | None
+    value: str
+    line: int
+    last_line: int
+
+
+def encoding_of(data: bytes) -> str:
+    """The codec of a text file. Decoding with it keeps any byte-order mark, as U+FEFF."""
+    for bom, encoding in _BOMS:
+        if data.startswith(bom):
+            return encoding
+    if len(data) > 1 and (data[0] == 0) != (data[1] == 0):
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        data.decode("utf-8")
+    except UnicodeDecodeError:
+        return "latin-1"
+    return "utf-8"
+
+
+def decode(data: bytes) -> str:
+    return data.removeprefix(codecs.BOM_UTF8).decode(encoding_of(data), errors="replace")
+
+
+def normal_key(key: str) -> str:
+    """`API  framework`, `api-framework` and `API_framework` are all `api_framework`."""
+    return re.sub(r"[\s_-]+", "_", key.strip().lower())
+
+
+def parse(text: str, path: str) -> list[Statement]:
+    """Every statement in order. One before the first header has the section ""."""
+    lines = list(_logical_lines(text))
+    # iniconfig refuses repeated names, so each gets its position as a prefix.
+    numbered = ["[-1 ]"]
+    for position, (line, _, content) in enumerate(lines):
+        _check(content, f"{path}:{line}")
+        header = content.startswith("[")
+        numbered.append(f"[{position} {content[1:]}" if header else f"{position} {content}")
+    try:
+        sections = iniconfig.IniConfig(path, data="\n".join(numbered)).sections
+    except iniconfig.ParseError as error:
+        line, _, content = lines[error.lineno - 1]
+        raise _not_ini(content, f"{path}:{line}") from None
+
+    statements = []
+    for header_name, settings in sections.items():
+        number, _, section = header_name.partition(" ")
+        section = section.strip()
+        if int(number) >= 0:
+            statements.append(Statement(section, None, "", *lines[int(number)][:2]))
+        for name, value in settings.items():
+            number, _, key = name.partition(" ")
+            statements.append(Statement(section, key, unquote(value), *lines[int(number)][:2]))
+    return statements
+
+
+def unquote(value: str) -> str:
+    value = value.strip()
+    closing = _QUOTES.get(value[:1])
+    if closing and len(value) > 1 and value.find(closing, 1) == len(value) - 1:
+        return value[1:-1].strip()
+    return value
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, int, str]]:
+    """(first line, last line, content), without indentation, comments or continuations."""
+    first, pending = 0, ""
+    for number, raw in enumerate([*re.split(r"\r\n|\r|\n", text), ""], 1):
+        # Other characters that Python takes for line ends are only blanks in an editor.
+        line = " ".join(re.sub("[\ufeff\u200b\x1a]", "", raw).splitlines()).strip()
+        content = _without_comment(pending + line)
+        first = first if pending else number
+        pending = content[:-1] if content.endswith("\\") else ""
+        if content and not pending:
+            yield first, number, content
+
+
+def _without_comment(line: str) -> str:
+    start = 0
+    if value := re.match(r"[^\[#;=:][^#;=:]*[=:]\s*(.)", line):
+        closing = _QUOTES.get(value[1])
+        start = line.find(closing, value.end()) + 1 if closing else 0
+    return (line[:start] + re.split("[#;]", line[start:], maxsplit=1)[0]).rstrip()
+
+
+def _check(content: str, where: str) -> None:
+    if "\0" in content:
+        raise ConfigError(f"{where}: this is binary data, not an INI file. Check the path.")
+    if content.startswith("[") and not re.fullmatch(r"\[\s*\S.*\]", content):
+        raise ConfigError(
+            f'{where}: "{content[:60]}" is not a section header. Write it as [TFLITE], alone on '
+            "its line."
+        )
+    if content.startswith(("=", ":", "//")):
+        raise _not_ini(content, where)
+
+
+def _not_ini(content: str, where: str) -> ConfigError:
+    return ConfigError(
+        f'{where}: "{content[:60]}" is neither a [section] nor a "key = value" line. '
+        "A comment starts with ; or #."
+    )
