@@ -1,0 +1,46 @@
+"""The two calls that an app starts with."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from inference_engine.dispatcher import ConfigSource, Dispatcher
+from inference_engine.models.source import ModelPath
+from inference_engine.routing import Route
+from inference_engine.session import Session
+
+if TYPE_CHECKING:
+    from inference_engine.profiler import Profiler
+
+
+def load(
+    model: ModelPath,
+    backend: str = "auto",
+    device: str | Sequence[str] | None = None,
+    *,
+    config: ConfigSource = None,
+    profiler: Profiler | None = None,
+    **options: Any,
+) -> Session:
+    """Load a model on the route that the INI gives this request.
+
+    `model` is a path, or several where the format needs them. `device` is cpu, gpu or npu, or a
+    list such as "npu,cpu" to try in order. An option is an INI key with underscores, or
+    `float_io`; it wins over the INI, which is read anew unless `config` is a Config.
+    """
+    return Dispatcher(config).load(model, backend, device, options, profiler)
+
+
+def route(
+    backend: str = "auto",
+    device: str | Sequence[str] | None = None,
+    *,
+    model: ModelPath | None = None,
+    config: ConfigSource = None,
+    **options: Any,
+) -> Route:
+    """Say what `load` would try first, and why, without loading any runtime."""
+    dispatcher = Dispatcher(config)
+    source = None if model is None else dispatcher.read(model)
+    return dispatcher.route(backend, device, options, source)

@@ -1,0 +1,181 @@
+"""Route → Runner, through the fallbacks that someone declared."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from inference_engine.config.reader import Config, read_config
+from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
+from inference_engine.frozen import FrozenDict
+from inference_engine.models.source import ModelPath, Package, Source, formats_of, read_source
+from inference_engine.registry import discover
+from inference_engine.routing import Candidate, Request, Route, Router, with_reasons
+from inference_engine.runner import Model, Runner
+from inference_engine.session import Session
+from inference_engine.target import Target, probe
+
+if TYPE_CHECKING:
+    from inference_engine.profiler import Profiler
+
+ConfigSource = Config | str | os.PathLike[str] | None
+
+_log = logging.getLogger("inference_engine")
+
+
+class Dispatcher:
+    """Serves requests by one configuration. Several can live in one process."""
+
+    def __init__(self, config: ConfigSource = None) -> None:
+        self.config = config if isinstance(config, Config) else read_config(config)
+        self.registry = discover()
+
+    def read(self, model: ModelPath | Source) -> Source:
+        return model if isinstance(model, Source) else read_source(model, self.registry.formats)
+
+    def router(
+        self, backend: str, device: Any, options: Mapping[str, Any], source: Source | None = None
+    ) -> Router:
+        request = Request(backend, device, options)
+        if source is not None:
+            forms = tuple(map(formats_of, source.forms))
+            request = request._replace(model_name=source.name, formats=forms)
+        return Router(request, self.config, self.registry, self._installed)
+
+    def route(
+        self, backend: str, device: Any, options: Mapping[str, Any], source: Source | None = None
+    ) -> Route:
+        """The first route that the configuration allows. No runtime is loaded."""
+        attempts = _Attempts()
+        for candidate in self.router(backend, device, options, source).candidates():
+            if isinstance(candidate.outcome, Route):
+                return with_reasons(candidate.outcome, attempts.explain(candidate))
+            attempts.failed(candidate, candidate.outcome)
+        raise attempts.error()
+
+    def target(self, candidate: Candidate) -> Target:
+        """The candidate made ready, or the error that rules it out."""
+        if not isinstance(candidate.outcome, Route):
+            raise candidate.outcome
+        return Target(candidate.outcome, self.registry)
+
+    def load(
+        self,
+        model: ModelPath | Source,
+        backend: str,
+        device: Any,
+        options: Mapping[str, Any],
+        profiler: Profiler | None = None,
+    ) -> Session:
+        source = self.read(model)
+        router = self.router(backend, device, options, source)
+        succession = _Succession(self, router, source, profiler)
+        return Session(*succession.next(), succession.next, source.descriptor)
+
+    def _installed(self, name: str) -> bool:
+        options = {key: option.default for key, option in self.registry.options(name).items()}
+        options |= {key: setting.value for key, setting in self.config.section(name).items()}
+        return not probe(self.registry.get(name), options).unavailable
+
+
+class _Attempts:
+    """The candidates that could not serve, kept to explain a fallback or the final error."""
+
+    def __init__(self) -> None:
+        self._failures: list[tuple[str, type[InferenceEngineError], str]] = []
+
+    def failed(self, candidate: Candidate, error: InferenceEngineError) -> None:
+        # Not the error itself, whose traceback would keep a half-loaded runtime alive.
+        self._failures.append((candidate.label, type(error), str(error)))
+
+    def explain(self, candidate: Candidate) -> list[str]:
+        if not self._failures:
+            return []
+        reasons = [f"{label} cannot serve: {message}" for label, _, message in self._failures]
+        return [*reasons, f"{candidate.allowed_by}, so it falls back to {candidate.label}."]
+
+    def error(self) -> InferenceEngineError:
+        _, kind, message = self._failures[0]
+        if len(self._failures) > 1:
+            causes = (
+                f"- {label}: {text}".replace("\n", "\n  ") for label, _, text in self._failures
+            )
+            message = "\n".join(["No route can serve this request:", *causes])
+        return kind(message)
+
+
+class _Succession:
+    """Opens one request's candidates in turn: at load, and again when a route is given up."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, router: Router, source: Source, profiler: Profiler | None
+    ) -> None:
+        self._dispatcher, self._router, self._source = dispatcher, router, source
+        self._profiler = profiler
+        self._candidates = _distinct(router.candidates())
+        self._attempts = _Attempts()
+        self._serving: Candidate | None = None
+
+    def next(self, cause: InferenceEngineError | None = None) -> tuple[Runner, Route]:
+        """The next route that works. `cause` is why the one that was serving no longer does."""
+        if self._serving is not None and cause is not None:
+            self._attempts.failed(self._serving, cause)
+            self._serving = None
+        original = None
+        for candidate in self._candidates:
+            try:
+                runner, route = self._open(candidate)
+            except ConfigError:
+                raise
+            except InferenceEngineError as error:
+                self._attempts.failed(candidate, error)
+                original = error.__cause__
+                continue
+            if history := self._attempts.explain(candidate):
+                _log.warning("%s: %s", self._source.name, " ".join(history))
+            self._serving = candidate
+            route = with_reasons(route, history)
+            return self._profiler.watch(
+                runner, route, self._source
+            ) if self._profiler else runner, route
+        raise self._attempts.error() from original
+
+    def _open(self, candidate: Candidate) -> tuple[Runner, Route]:
+        with self._phase("bind"):
+            target = self._dispatcher.target(candidate)
+        form = next(f for f in self._source.forms if formats_of(f) <= target.backend.format_names)
+        with self._phase("load"):
+            runner, notes = self._open_form(target, form)
+        info = runner.info
+        signature = form.signature if isinstance(form, Model) else None
+        whole = {target.label: signature.operators} if signature and signature.operators else {}
+        return runner, replace(
+            with_reasons(target.route, after=[*info.get("notes", ()), *notes]),
+            version=info.get("version") or target.probe.version,
+            provider=info.get("provider"),
+            shares=FrozenDict(info.get("shares") or whole),
+        )
+
+    def _open_form(self, target: Target, form: Model | Package) -> tuple[Runner, list[str]]:
+        if isinstance(form, Package):
+            raise ModelError(f"{form.name} holds several models, which needs a plan.")
+        return target.open(form), []
+
+    def _phase(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self._profiler.phase(name) if self._profiler else contextlib.nullcontext()
+
+
+def _distinct(candidates: Iterator[Candidate]) -> Iterator[Candidate]:
+    """Skips a fallback that would do exactly what an earlier candidate did."""
+    seen: list[object] = []
+    for candidate in candidates:
+        identity: object = candidate.label
+        if isinstance(route := candidate.outcome, Route):
+            identity = route.runtime, route.device, {**route.options, "fallback": ()}
+        if identity not in seen:
+            seen.append(identity)
+            yield candidate

@@ -1,0 +1,194 @@
+"""A loaded model, under the tensor contract that is the same on every backend."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from numpy import ndarray
+
+from inference_engine import contract, forks
+from inference_engine.errors import InferenceEngineError, InferenceError, RouteGivenUpError
+from inference_engine.routing import Route
+from inference_engine.runner import Runner, deliver
+from inference_engine.tensors import Array, TensorSpec
+
+if TYPE_CHECKING:
+    from inference_engine.models.descriptor import Descriptor
+
+_CLOSED = "This session is closed. Load the model again."
+_FORKED = (
+    "This session belongs to the process that loaded it, and this one is a fork of that. "
+    "Load the model after forking."
+)
+
+
+class Session:
+    """What `load` returns. Threads may share it; their calls take turns."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    #: What really serves this session, and why.
+    route: Route
+    #: Whether a run depends on earlier ones, until `reset`.
+    stateful: bool
+
+    def __init__(
+        self,
+        runner: Runner,
+        route: Route,
+        successor: Callable[[InferenceEngineError], tuple[Runner, Route]],
+        descriptor: Descriptor | None = None,
+    ) -> None:
+        #: The labels and preprocessing, where the model came from a YAML descriptor.
+        self.descriptor = descriptor
+        self._successor = successor
+        self._lock = threading.RLock()
+        self._refusal: str | None = None
+        self._adopt(runner, route)
+        forks.watch(self)
+
+    def run(self, *inputs: Any, out: Sequence[Array] | None = None) -> list[Array]:
+        """Run the model on arrays in its input order, or on one dict of them by name.
+
+        Returns a list in the model's output order. The arrays are the caller's: new ones, or those
+        of `out`. Inputs are never changed.
+        """
+        with self._lock:
+            try:
+                # Arrays just like those of the last call that passed the checks need no more.
+                accepted = self._accepted
+                if out is None and len(inputs) == len(accepted):
+                    position = 0
+                    for array in inputs:
+                        dtype, shape = accepted[position]
+                        if not (
+                            type(array) is ndarray
+                            and array.dtype is dtype
+                            and array.shape == shape
+                            and array.flags.carray
+                        ):
+                            break
+                        position += 1  # noqa: SIM113
+                    else:
+                        return self._run(inputs)
+                return self._run_checked(inputs, out)
+            except RouteGivenUpError as error:
+                self._move_on(error)
+            except Exception as error:
+                self._raise(error)
+            return self.run(*inputs, out=out)
+
+    def reset(self) -> None:
+        """Put a stateful model back as it was when loaded."""
+        with self._lock:
+            self._check_open()
+            try:
+                self._runner.reset()
+            except Exception as error:
+                self._raise(error)
+
+    def close(self) -> None:
+        """Free everything. A run in a worker that is under way is ended. Twice is harmless."""
+        if self._refusal is not None:
+            return
+        self._refusal = _CLOSED
+        if not self._lock.acquire(blocking=False):
+            self._runner.interrupt()
+            self._lock.acquire()
+        try:
+            runner = self._let_go()
+            runner.close()
+        except InferenceEngineError:
+            raise
+        except Exception as error:
+            raise InferenceError(f"{self.route.runtime} failed to close: {error!r}") from error
+        finally:
+            self._lock.release()
+
+    @property
+    def worker_pids(self) -> tuple[int, ...]:
+        """The ids of the worker processes that serve this session now."""
+        return tuple(getattr(self._runner, "pids", ()))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Session {self.route}{', closed' * (self._refusal is not None)}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Session cannot be copied or pickled. Load the model where it is used.")
+
+    def _adopt(self, runner: Runner, route: Route) -> None:
+        self._runner, self.route, self.stateful = runner, route, runner.stateful
+        self._run: Callable[..., list[Array]] = runner.run
+        self.inputs, self.outputs = tuple(runner.inputs), tuple(runner.outputs)
+        specs = self.inputs + self.outputs
+        if route.options["float_io"] and any(spec.quantization for spec in specs):
+            self.inputs = tuple(map(contract.as_float, self.inputs))
+            self.outputs = tuple(map(contract.as_float, self.outputs))
+            self._run = _with_float_io(runner)
+        self._accepted = [(spec.dtype, spec.smallest_shape) for spec in self.inputs]
+
+    def _run_checked(self, given: Sequence[Any], out: Sequence[Array] | None) -> list[Array]:
+        self._check_open()
+        inputs = contract.check_inputs(given, self.inputs)
+        self._accepted = [(array.dtype, array.shape) for array in inputs]
+        if out is None:
+            return self._run(inputs)
+        out = contract.check_out(out, self.outputs, given)
+        if all(array.flags.carray for array in out) and not any(s.dynamic for s in self.outputs):
+            self._run(inputs, out)
+            return out
+        return deliver(self._run(inputs), out)
+
+    def _move_on(self, cause: RouteGivenUpError) -> None:
+        """Leave a route that keeps failing for its declared fallback, or raise its history."""
+        self._check_open()
+        given_up = self._runner
+        self._adopt(*self._successor(cause))
+        given_up.close()
+
+    def _raise(self, error: Exception) -> NoReturn:
+        if self._refusal == _CLOSED and isinstance(error, InferenceError):
+            raise InferenceError(_CLOSED) from None
+        if isinstance(error, InferenceEngineError):
+            raise error
+        raise InferenceError(
+            f"{self.route.runtime} failed: {type(error).__name__}: {error}"
+        ) from error
+
+    def _check_open(self) -> None:
+        if self._refusal is not None:
+            raise InferenceError(self._refusal)
+
+    def _let_go(self) -> Runner:
+        runner, refusal = self._runner, self._refusal
+
+        def refuse(*arguments: Any) -> NoReturn:
+            raise InferenceError(refusal)
+
+        self._runner = Runner.__new__(Runner)
+        self._run = self._successor = refuse
+        return runner
+
+    def _inherited(self) -> None:
+        import ctypes
+
+        self._lock = threading.RLock()  # Its holder may be a thread that the fork left behind.
+        self._refusal = self._refusal or _FORKED
+        # Never freed here: a runtime's destructor would wait for threads that no longer exist.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._let_go()))
+
+
+def _with_float_io(runner: Runner) -> Callable[..., list[Array]]:
+    def run(inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
+        results = runner.run(list(map(contract.quantize, inputs, runner.inputs)))
+        return deliver(list(map(contract.dequantize, results, runner.outputs)), out)
+
+    return run

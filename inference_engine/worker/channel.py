@@ -1,0 +1,118 @@
+"""What the supervisor and its child share: the wire format and the shared memory.
+
+The pipes carry only 8-byte headers, which never block a writer. Anything longer lies in the
+mailbox, and tensors in the region. Both are anonymous memory files, which the kernel frees when
+the last process that has them ends, however it ends.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import mmap
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from inference_engine.runner import Model, RunnerSpec
+from inference_engine.tensors import Array, Signature
+
+#: A runner's number, and the length of the message in the mailbox. Without a message, a request
+#: means "run, on inputs laid out as last time", and a reply "done, outputs laid out as last time".
+HEADER = struct.Struct("<II")
+DONE = HEADER.pack(0, 0)
+ALIGNMENT = 64
+
+Layout = list[tuple[str, tuple[int, ...]]]
+
+
+def post(mailbox: int, number: int, message: dict[str, Any], blobs: Sequence[bytes] = ()) -> bytes:
+    """Put a message and its blobs in the mailbox, and return the header that announces them."""
+    text = json.dumps({**message, "blobs": list(map(len, blobs))}, default=_plain).encode()
+    with open(mailbox, "r+b", closefd=False) as file:
+        file.seek(0)
+        file.writelines([text, *blobs])
+    return HEADER.pack(number, len(text))
+
+
+def collect(mailbox: int, length: int) -> tuple[dict[str, Any], list[bytes]]:
+    """Take the message and its blobs out of the mailbox."""
+    with open(mailbox, "rb", closefd=False) as file:
+        file.seek(0)
+        message = json.loads(file.read(length))
+        blobs = [file.read(size) for size in message.pop("blobs")]
+    os.ftruncate(mailbox, 0)
+    return message, blobs
+
+
+def encode_spec(spec: RunnerSpec) -> tuple[dict[str, Any], list[bytes]]:
+    model = spec.model
+    fields = {
+        "runner": spec.runner,
+        "device": spec.device,
+        "options": dict(spec.options),
+        "format": model.format,
+        "paths": model.paths,
+        "signature": model.signature and model.signature.to_dict(),
+    }
+    return fields, [model.data, *model.companions]
+
+
+def decode_spec(fields: dict[str, Any], blobs: Sequence[bytes]) -> RunnerSpec:
+    model = Model(
+        format=fields["format"],
+        data=blobs[0],
+        paths=tuple(fields["paths"]),
+        signature=fields["signature"] and Signature.from_dict(fields["signature"]),
+        companions=tuple(blobs[1:]),
+    )
+    return RunnerSpec(
+        runner=fields["runner"], model=model, device=fields["device"], options=fields["options"]
+    )
+
+
+def layout_of(arrays: Sequence[Array]) -> Layout:
+    return [(array.dtype.name, array.shape) for array in arrays]
+
+
+class Region:
+    """The memory that tensors cross in: a call's inputs, then its outputs.
+
+    Calls take turns, so all of a worker's runners use the same bytes. It only grows, which keeps
+    earlier views valid.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._map: mmap.mmap | None = None
+
+    def views(self, layout: Layout, start: int = 0) -> tuple[list[Array], int]:
+        """An array for each tensor from `start` on, and where the last one ends."""
+        offsets, end = [], start
+        for dtype, shape in layout:
+            offsets.append(end)
+            end += -(-math.prod(shape) * np.dtype(dtype).itemsize // ALIGNMENT) * ALIGNMENT
+        if self._map is None or len(self._map) < end:
+            # Doubling keeps the mappings few; pages that are never touched cost nothing.
+            size = max(1 << end.bit_length(), mmap.PAGESIZE, os.fstat(self._descriptor).st_size)
+            os.ftruncate(self._descriptor, size)
+            self._map = mmap.mmap(self._descriptor, size)
+        return [
+            np.ndarray(shape, dtype, self._map, offset)
+            for (dtype, shape), offset in zip(layout, offsets, strict=True)
+        ], end
+
+    def release(self) -> None:
+        """The mapping goes with its last view. Closing it under a view would crash the app."""
+        self._map = None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    raise TypeError(f"{value!r} is not plain data, so it cannot cross to or from a worker")

@@ -1,0 +1,255 @@
+"""One worker process: starting it, one exchange with it, and ending it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import importlib.util
+import json
+import logging
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable
+
+from inference_engine import forks
+from inference_engine.errors import BackendUnavailableError
+from inference_engine.runner import scratch_prefix
+from inference_engine.worker import channel
+
+_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
+_KEPT_BYTES = 8192
+_KEPT_LINES = 12
+_LONGEST_POLL = 86_400.0
+_TIME_TO_CLOSE = 2.0
+
+_log = logging.getLogger("inference_engine.worker")
+
+
+class DiedError(Exception):
+    """The process ended without answering."""
+
+
+class LateError(Exception):
+    """The deadline passed without an answer."""
+
+
+class Process:
+    """A fresh interpreter, never a fork, and everything that connects us to it."""
+
+    def __init__(self, python: str | None, packages: Iterable[str]) -> None:
+        #: True from a request until its reply has been dealt with. Found true between calls, it
+        #: means that one was cut short, and that the next reply would be a stale one.
+        self.busy = False
+        self._kept = b""
+        self._printed = 0
+        self._lock = threading.RLock()
+        self._descriptors: list[int] = []
+        self._popen: subprocess.Popen[bytes] | None = None
+        forks.watch(self)
+        try:
+            self._start(python, packages)
+        except BaseException as error:
+            self.stop()
+            if not isinstance(error, OSError):
+                raise
+            raise BackendUnavailableError(
+                f"A worker cannot be started with {python or sys.executable}: {error.strerror}."
+                + " Correct the `python` option." * bool(python)
+            ) from None
+
+    def _start(self, python: str | None, packages: Iterable[str]) -> None:
+        # We keep the requests' reading end too, so that a write can never raise SIGPIPE.
+        their_requests, self._requests = self._own(*os.pipe())
+        self._replies, their_replies = self._own(*os.pipe())
+        self._output, their_output = self._own(*os.pipe())
+        lifeline, _ = self._own(*os.pipe())
+        (self.mailbox,) = self._own(os.memfd_create("inference-engine-mailbox"))
+        (region,) = self._own(os.memfd_create("inference-engine-tensors"))
+        self.region = channel.Region(region)
+
+        theirs = [their_requests, their_replies, self.mailbox, region]
+        setup = {
+            "descriptors": theirs,
+            "path": None
+            if python
+            else [os.path.abspath(p) for p in sys.path if isinstance(p, str)],
+            "homes": _homes(packages if python else ()),
+        }
+        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+        for name in ("PYTHONHOME", "PYTHONPATH") if python else ():
+            environment.pop(name, None)
+        self._popen = subprocess.Popen(
+            [python or sys.executable, "-u", _BOOT, json.dumps(setup)],
+            stdin=subprocess.DEVNULL,
+            stdout=their_output,
+            stderr=their_output,
+            pass_fds=[*theirs, lifeline],
+            env=environment,
+            start_new_session=True,  # Ctrl-C is for the app to handle.
+        )
+        self.pid = self._popen.pid
+        # When the app ends, even by SIGKILL, its end of the lifeline closes and the kernel kills
+        # the worker's group. PR_SET_PDEATHSIG would fire when the loading *thread* ends, and a
+        # watchdog thread could not run while a hung runtime holds the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -self.pid)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        for descriptor in (their_replies, their_output, lifeline):
+            self._close(descriptor)
+        os.set_blocking(self._output, False)
+        self._poll = select.poll()
+        self._poll.register(self._replies, select.POLLIN)
+        self._poll.register(self._output, select.POLLIN)
+        self._answered = [(self._replies, select.POLLIN)]
+
+    def exchange(self, request: bytes, seconds: float) -> bytes:
+        """Send a header and wait for the reply's. The caller clears `busy` when it has used it."""
+        self.busy = True
+        self._printed = 0
+        deadline = time.monotonic() + seconds
+        os.write(self._requests, request)
+        while True:
+            events = self._poll.poll(1000 * (seconds if seconds < _LONGEST_POLL else _LONGEST_POLL))
+            if events == self._answered:
+                return os.read(self._replies, 8)
+            ready = dict(events)
+            if self._output in ready:
+                self._drain()
+            if self._replies in ready:
+                if reply := os.read(self._replies, 8):
+                    return reply
+                raise DiedError
+            if (seconds := deadline - time.monotonic()) <= 0:
+                raise LateError
+
+    def printed(self, *, this_call: bool) -> str:
+        """The last lines that the runtime printed, worded to end an error message."""
+        text = self._kept[max(len(self._kept) - self._printed, 0) :] if this_call else self._kept
+        lines = [line.strip()[:300] for line in text.decode(errors="replace").splitlines()]
+        lines = [line for line in lines if line][-_KEPT_LINES:]
+        return "\n  ".join(["\nThe runtime printed:", *lines]) if lines else ""
+
+    def kill(self) -> None:
+        """End the process and all that it started. Any thread may call this."""
+        with self._lock, contextlib.suppress(OSError):
+            if self._popen is not None:
+                os.killpg(self._popen.pid, signal.SIGKILL)
+
+    def stop(self, patience: float = _TIME_TO_CLOSE) -> str:
+        """End the process, free everything, and say how it ended, if it has within `patience`.
+
+        An idle one first gets time to close its runners, since a driver may hold on to what is
+        not released.
+        """
+        try:
+            if self._popen is not None and not self.busy and hasattr(self, "_poll"):
+                self._ask_to_leave()
+        finally:
+            self.busy = True
+            with self._lock:
+                self.kill()
+                popen, self._popen = self._popen, None
+            status = _reap(popen, patience) if popen is not None else None
+            if popen is not None and hasattr(self, "_poll"):
+                self._drain()
+            self._release()
+        if popen is not None and status != 0:
+            _sweep(popen.pid)
+        return _ending(status)
+
+    def _ask_to_leave(self) -> None:
+        self._close(self._requests)
+        deadline = time.monotonic() + _TIME_TO_CLOSE
+        while (seconds := deadline - time.monotonic()) > 0:
+            if self._replies in dict(self._poll.poll(1000 * seconds)):
+                return
+            self._drain()
+
+    def _drain(self) -> None:
+        try:
+            text = os.read(self._output, 1 << 20)  # A whole pipeful, and no more: floods go on.
+        except BlockingIOError:
+            return
+        if not text:
+            with contextlib.suppress(KeyError):
+                self._poll.unregister(self._output)
+        elif _log.isEnabledFor(logging.DEBUG):
+            _log.debug("worker %d: %s", self.pid, text.decode(errors="replace").rstrip())
+        self._kept = (self._kept + text)[-_KEPT_BYTES:]
+        self._printed += len(text)
+
+    def _own(self, *descriptors: int) -> list[int]:
+        """Take charge of descriptors, moving any that took the place of a closed stdio."""
+        owned = [fcntl.fcntl(d, fcntl.F_DUPFD_CLOEXEC, 3) if d < 3 else d for d in descriptors]
+        self._descriptors += owned
+        for descriptor in set(descriptors) - set(owned):
+            os.close(descriptor)
+        return owned
+
+    def _close(self, descriptor: int) -> None:
+        self._descriptors.remove(descriptor)
+        os.close(descriptor)
+
+    def _release(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+        if hasattr(self, "region"):
+            self.region.release()
+
+    def _inherited(self) -> None:
+        if self._popen is not None:
+            self._popen.returncode = 0  # It is not this process's child, to wait for or warn of.
+        self._popen, self._lock, self.busy = None, threading.RLock(), True
+        self._release()
+
+
+def _homes(import_strings: Iterable[str]) -> dict[str, str]:
+    """The directory that holds each top-level package, ours included."""
+    homes = {}
+    for name in {
+        "inference_engine",
+        *(s.partition(":")[0].partition(".")[0] for s in import_strings),
+    }:
+        with contextlib.suppress(ImportError, ValueError):
+            spec = importlib.util.find_spec(name)
+            if spec is not None and (
+                places := spec.submodule_search_locations or [spec.origin or ""]
+            ):
+                homes[name] = os.path.dirname(next(iter(places)))
+    return homes
+
+
+def _reap(popen: subprocess.Popen[bytes], patience: float) -> int | None:
+    try:
+        return popen.wait(patience)
+    except subprocess.TimeoutExpired:
+        # Stuck in a driver, or slow to give back its memory. The caller must not wait for that.
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=popen.wait, name="inference-engine-reaper", daemon=True).start()
+        return None
+
+
+def _sweep(pid: int) -> None:
+    """Remove the copies of models that a worker had on disk when it died."""
+    import glob
+    import shutil
+    import tempfile
+
+    with contextlib.suppress(OSError):
+        pattern = os.path.join(glob.escape(tempfile.gettempdir()), scratch_prefix(pid) + "*")
+        for directory in glob.glob(pattern):
+            shutil.rmtree(directory, ignore_errors=True)
+
+
+def _ending(status: int | None) -> str:
+    if status is None:
+        return "stopped answering"
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")
+    return f"died of {name} ({signal.strsignal(-status)})"

@@ -1,0 +1,288 @@
+"""A supervised worker, and the Runner that stands in for each runner it holds."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import time
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, Self
+
+from inference_engine import errors
+from inference_engine.errors import (
+    BackendCrashError,
+    InferenceEngineError,
+    InferenceError,
+    InferenceTimeoutError,
+    RouteGivenUpError,
+)
+from inference_engine.runner import Runner, RunnerSpec, deliver
+from inference_engine.tensors import Array, Signature
+from inference_engine.worker import channel
+from inference_engine.worker.process import DiedError, LateError, Process
+
+#: How long a call that has already timed out waits for its killed worker to be gone.
+_PATIENCE_WHEN_LATE = 0.03
+
+
+class Worker:
+    """Holds runners in a process of its own, and replaces that process when it dies or hangs.
+
+    One thread at a time may use a worker and its runners, apart from `interrupt`. `packages` are
+    import strings whose packages another `python` must be able to see. After `give_up_after`
+    failures in a row no new process is started; None never gives up.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        *,
+        python: str | None = None,
+        packages: Iterable[str] = (),
+        timeout: float | None = None,
+        load_timeout: float | None = None,
+        grace: float = 0.0,
+        give_up_after: int | None = None,
+    ) -> None:
+        self.label = label
+        self.timeout = timeout or math.inf
+        self.load_timeout = load_timeout or math.inf
+        self.grace = grace
+        self.process: Process | None = None
+        self.failures: list[str] = []
+        self._python, self._packages = python, tuple(packages)
+        self._give_up_after = give_up_after or math.inf
+        self._numbers = itertools.count()
+        self._closed = False
+
+    def open(self, spec: RunnerSpec, *, owner: bool = False) -> WorkerRunner:
+        """Load a runner in the worker. The worker ends with an `owner`, opened or not."""
+        try:
+            return WorkerRunner(self, next(self._numbers), spec, owner)
+        except BaseException:
+            if owner:
+                self.close()
+            raise
+
+    def interrupt(self) -> None:
+        """End whatever is running, for good. Any thread may call this."""
+        self._closed = True
+        if process := self.process:
+            process.kill()
+
+    def close(self) -> None:
+        self._closed = True
+        self.discard()
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        return (process.pid,) if (process := self.process) else ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def ready(self) -> Process:
+        """A process that is free to take a request: the present one, or a new one."""
+        if self.process is not None and self.process.busy:
+            self.discard()
+        if len(self.failures) >= self._give_up_after:
+            history = (f"  {n}. {text.splitlines()[0]}" for n, text in enumerate(self.failures, 1))
+            raise RouteGivenUpError(
+                f"{self.label} was given up after {len(self.failures)} failures in a row. Load the "
+                "model again to retry it, or declare a fallback.\n" + "\n".join(history)
+            )
+        if self.process is None and not self._closed:
+            process = Process(self._python, self._packages)
+            self._finalizer = weakref.finalize(self, process.stop)
+            self.process = process
+        if self._closed or self.process is None:
+            raise InferenceError(f"The {self.label} worker is closed.")
+        return self.process
+
+    def discard(self, **patience: float) -> str:
+        """End the present process, if there is one, and say how it ended."""
+        process, self.process = self.process, None
+        if process is None:
+            return ""
+        try:
+            return process.stop(**patience)
+        finally:
+            self._finalizer.detach()
+
+    def fail(self, process: Process, cause: BaseException, doing: str, key: str) -> NoReturn:
+        """Deal with an exchange that brought no reply. `key` is the limit that it was under."""
+        error: InferenceError
+        if isinstance(cause, LateError):
+            self.discard(patience=_PATIENCE_WHEN_LATE)
+            limit = self.timeout if key == "timeout" else self.load_timeout
+            error = InferenceTimeoutError(
+                f"{self.label} was still {doing} at its {key} of {limit:g} s, so its worker was "
+                f"killed. If it needs longer, raise `{key}`.{process.printed(this_call=True)}"
+            )
+        elif isinstance(cause, DiedError):
+            error = BackendCrashError(
+                f"The {self.label} worker {self.discard()} while {doing}."
+                + process.printed(this_call=False)
+            )
+        else:  # Ctrl-C, or an exception from a signal handler.
+            self.discard()
+            raise cause
+        self.failures = [*self.failures[-1023:], str(error)]
+        raise error from None
+
+    def read_reply(self, process: Process, reply: bytes) -> dict[str, Any]:
+        """The message that a reply announces."""
+        return channel.collect(process.mailbox, channel.HEADER.unpack(reply)[1])[0]
+
+    def error_in(self, process: Process, message: dict[str, Any]) -> InferenceEngineError:
+        text = message["message"] + process.printed(this_call=True)
+        if message["error"] is None:
+            return InferenceError(f"{self.label} failed: {text}")
+        error: InferenceEngineError = getattr(errors, message["error"])(text)
+        return error
+
+
+class WorkerRunner(Runner):
+    """A runner in a worker. After a crash it loads again, from the same bytes, at the next call."""
+
+    def __init__(self, worker: Worker, number: int, spec: RunnerSpec, owner: bool) -> None:
+        self.worker = worker
+        self._number, self._spec, self._owner = number, spec, owner
+        self._again = channel.HEADER.pack(number, 0)
+        self._limit = worker.timeout + worker.grace
+        self._detach()
+        reply = self._load()
+        signature = Signature.from_dict(reply["signature"])
+        self.inputs, self.outputs = signature.inputs, signature.outputs
+        self.stateful, self.info = signature.stateful, reply["info"]
+
+    def run(
+        self,
+        inputs: Sequence[Array],
+        out: Sequence[Array] | None = None,
+        deadline: float | None = None,
+    ) -> list[Array]:
+        """A `deadline`, in `time.monotonic()`, takes the place of the worker's own timeout."""
+        worker, process = self.worker, self._process
+        if process is None or process is not worker.process or process.busy:
+            process = self.ready()
+        seconds = self._limit
+        if deadline is not None:
+            seconds = max(deadline + worker.grace - time.monotonic(), 0.0)
+        try:
+            process.busy = True
+            request, views, position = self._again, self._inputs, 0
+            for array in inputs:
+                if views is None or views[position].shape != array.shape:
+                    break
+                views[position][...] = array
+                position += 1
+            if views is None or position < len(inputs):
+                request = self._lay_out(process, inputs)
+            reply = process.exchange(request, seconds)
+            error = None if reply == channel.DONE else self._take_news(process, reply)
+            process.busy = False
+        except BaseException as cause:
+            views = None
+            self._detach()
+            worker.fail(process, cause, f"running {self._spec.model.name}", "timeout")
+        if error is not None:
+            views = None  # A traceback must not keep the shared memory mapped.
+            raise worker.error_in(process, error)
+        if worker.failures:
+            worker.failures = []
+        results = []
+        for view in self._outputs:
+            results.append(view.copy() if out is None else view)
+        return results if out is None else deliver(results, out)
+
+    def ready(self) -> Process:
+        """Load again if the worker was replaced. That comes under `load timeout`, not `timeout`."""
+        if not self._attached():
+            self._detach()
+            if self.stateful and not self._fresh:
+                raise InferenceError(
+                    f"{self._spec.model.name} lost its state when its {self.worker.label} worker "
+                    "ended. Call reset(), and start the sequence again."
+                )
+            try:
+                self._load()
+            except (errors.ModelError, errors.BackendUnavailableError) as error:
+                self.worker.failures.append(str(error))
+                raise
+        assert self._process is not None
+        return self._process
+
+    def reset(self) -> None:
+        if not self._attached():
+            self._fresh = True
+        elif self.stateful:
+            self._ask({"do": "reset"}, "resetting")
+
+    def interrupt(self) -> None:
+        self.worker.interrupt()
+
+    def close(self) -> None:
+        if self._owner:
+            self.worker.close()
+        elif self._attached():
+            with contextlib.suppress(InferenceEngineError):
+                self._ask({"do": "close"}, "closing")
+        self._detach()
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        return self.worker.pids
+
+    def _attached(self) -> bool:
+        process = self._process
+        return process is not None and process is self.worker.process and not process.busy
+
+    def _detach(self) -> None:
+        self._process: Process | None = None
+        self._inputs: list[Array] | None = None
+        self._outputs: list[Array] = []
+
+    def _load(self) -> dict[str, Any]:
+        fields, blobs = channel.encode_spec(self._spec)
+        reply: dict[str, Any] = self._ask({"do": "open", "spec": fields}, "loading", blobs)
+        self._process, self._fresh = self.worker.process, False
+        return reply
+
+    def _ask(self, message: dict[str, Any], doing: str, blobs: Sequence[bytes] = ()) -> Any:
+        worker = self.worker
+        process = worker.ready()
+        try:
+            request = channel.post(process.mailbox, self._number, message, blobs)
+        except (TypeError, OSError) as error:
+            raise errors.ModelError(f"{self._spec.model.name} cannot be sent: {error}") from None
+        try:
+            reply = worker.read_reply(process, process.exchange(request, worker.load_timeout))
+            process.busy = False
+        except BaseException as cause:
+            self._detach()
+            worker.fail(process, cause, f"{doing} {self._spec.model.name}", "load timeout")
+        if "error" in reply:
+            raise worker.error_in(process, reply)
+        return reply
+
+    def _lay_out(self, process: Process, inputs: Sequence[Array]) -> bytes:
+        layout = channel.layout_of(inputs)
+        self._inputs, self._inputs_end = process.region.views(layout)
+        for view, array in zip(self._inputs, inputs, strict=True):
+            view[...] = array
+        return channel.post(process.mailbox, self._number, {"do": "run", "layout": layout})
+
+    def _take_news(self, process: Process, reply: bytes) -> dict[str, Any] | None:
+        """Follow outputs that have moved, or return the report of an error."""
+        message = self.worker.read_reply(process, reply)
+        if "error" in message:
+            self._inputs = None  # The child may have failed before it took the layout.
+            return message
+        self._outputs, _ = process.region.views(message["layout"], self._inputs_end)
+        return None
