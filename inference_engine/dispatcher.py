@@ -163,6 +163,12 @@ class _Succession:
     def _open_form(self, target: Target, form: Model | Package) -> tuple[Runner, list[str]]:
         if isinstance(form, Package):
             raise ModelError(f"{form.name} holds several models, which needs a plan.")
+        if target.route.options["verify"] == "yes":
+            from inference_engine.verify import Reference, open_verified
+
+            reference = Reference(self._dispatcher.config, self._dispatcher.registry)
+            runner, verdict = open_verified(target, form, reference)
+            return runner, [verdict]
         return target.open(form), []
 
     def _phase(self, name: str) -> contextlib.AbstractContextManager[None]:

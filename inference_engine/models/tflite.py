@@ -37,6 +37,11 @@ class Tensor(NamedTuple):
         return self.table.text(3)
 
     @property
+    def quantized(self) -> bool:
+        quantization = self.table.table(4)
+        return quantization is not None and any(quantization.vector(2, "f"))
+
+    @property
     def nbytes(self) -> int:
         return math.prod(max(size, 1) for size in self.shape) * _ITEM_SIZES.get(self.type, 1)
 
