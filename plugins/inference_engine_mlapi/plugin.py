@@ -11,7 +11,7 @@ Beside the route's own options, the dispatcher gives `probe` and the runner thes
 from collections.abc import Mapping
 from typing import Any
 
-from inference_engine.plugin import Backend, Probe, hookimpl
+from inference_engine.plugin import Backend, Option, Probe, hookimpl
 
 
 def _probe(options: Mapping[str, Any]) -> Probe:
@@ -26,6 +26,10 @@ def inference_engine_backends() -> list[Backend]:
             runner="inference_engine_mlapi.runner:open_filter",
             formats={"tflite"},
             devices={"cpu", "gpu", "npu"},
+            options=[
+                Option(name="provider", choices=("auto", "platform", "builtin"), default="auto"),
+                Option(name="mlapi_library", path=True, help="libcapi-ml-inference-single.so.1"),
+            ],
             wants_worker=True,
             probe=_probe,
         )
