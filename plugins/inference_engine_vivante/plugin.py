@@ -1,0 +1,32 @@
+"""Declares the VIVANTE backend: VeriSilicon's NPU, through a TFLite delegate."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from inference_engine.plugin import Backend, Format, Option, Probe, hookimpl
+
+
+def _probe(options: Mapping[str, Any]) -> Probe:
+    from inference_engine_vivante.stack import NOT_FOUND, find_delegate
+
+    return Probe(unavailable=None if find_delegate(options) else NOT_FOUND)
+
+
+@hookimpl
+def inference_engine_backends() -> list[Backend]:
+    return [
+        Backend(
+            name="vivante",
+            runner="inference_engine_vivante.runner:open_vivante",
+            formats=["tflite", Format(name="nb", extensions=[".nb"], files=2)],
+            devices={"npu"},
+            options=[
+                Option(name="delegate", path=True, help="libvx_delegate.so or libteflon.so"),
+                Option(name="device_node", path=True, help="the NPU's node, to explain a failure"),
+            ],
+            takes_irregular_graphs=True,
+            install="sudo apt install mesa-teflon-delegate (for .tflite; the board vendor's image "
+            "has libvx_delegate.so instead)",
+            probe=_probe,
+        )
+    ]
