@@ -1,10 +1,12 @@
 """Declares the TFLITE backend: LiteRT, or tflite_runtime where that is what a board has."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from inference_engine.plugin import Backend, Option, Probe, hookimpl, probe_module
+from inference_engine.runner import Model
 
 
 def _probe(options: Mapping[str, Any]) -> Probe:
@@ -12,6 +14,23 @@ def _probe(options: Mapping[str, Any]) -> Probe:
     if litert.unavailable and not (older := probe_module("tflite_runtime")).unavailable:
         return older
     return litert
+
+
+def _prepare(model: Model, device: str, options: Mapping[str, Any]) -> Model:
+    """CompiledModel finds tensors by name, and in a SignatureDef's order where there is one."""
+    if device != "gpu" or options.get("delegate"):
+        return model
+    from inference_engine.models.schema import pack, unpack
+
+    tree = unpack(model.data, "tflite")
+    tensors = tree.subgraphs[0].tensors
+    distinct = len({tensor.name for tensor in tensors if tensor.name}) == len(tensors)
+    if distinct and not tree.signatureDefs:
+        return model
+    tree.signatureDefs = None
+    for index, tensor in enumerate(() if distinct else tensors):
+        tensor.name = b"%d:%s" % (index, tensor.name or b"")
+    return dataclasses.replace(model, data=pack(tree, "tflite"))
 
 
 def _pairs(text: str) -> dict[str, str]:
@@ -26,15 +45,19 @@ def inference_engine_backends() -> list[Backend]:
     return [
         Backend(
             name="tflite",
-            runner="inference_engine_tflite.runner:TFLiteRunner",
+            runner="inference_engine_tflite.runner:open_tflite",
             formats={"tflite"},
-            devices={"cpu"},
+            devices={"cpu", "gpu"},
             options=[
                 Option(name="delegate", path=True, help="an external delegate's library"),
                 Option(name="delegate_options", type=_pairs, help="key:value, key:value"),
+                Option(name="allow_fp16", type=bool, default=False, help="let the GPU use fp16"),
             ],
+            wants_worker={"gpu"},
+            wants_verify={"gpu"},
             takes_irregular_graphs=True,
             install="pip install ai-edge-litert",
             probe=_probe,
+            prepare=_prepare,
         )
     ]

@@ -19,6 +19,15 @@ from inference_engine_tflite.delegate import count_delegated, load_delegate
 _PACKAGES = {"ai_edge_litert": "LiteRT", "tflite_runtime": "tflite_runtime"}
 
 
+def open_tflite(model: Model, device: str, options: Mapping[str, Any]) -> Runner:
+    if device != "gpu":
+        return TFLiteRunner(model, device, options)
+    from inference_engine_tflite.gpu import CompiledRunner, GpuDelegateRunner
+
+    kind = GpuDelegateRunner if options.get("delegate") else CompiledRunner
+    return kind(model, device, options)
+
+
 class TFLiteRunner(Runner):
     """Beyond the usual keys, `info["delegated"]` is how many operators a delegate took."""
 
