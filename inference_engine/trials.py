@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from inference_engine.agreement import Noise, Tolerance, disagreement
 from inference_engine.errors import (
     BackendCrashError,
     InferenceError,
@@ -26,6 +27,7 @@ COUNT = 4
 EXTENTS = (1, 64)
 
 _CANDIDATES = 24
+_JITTERS = 5
 _SKETCH = 4096
 _FLOAT_RANGES = ((-1.0, 1.0), (0.0, 1.0), (0.0, 255.0), (-4.0, 4.0))
 _INTEGER_RANGES = ((0, 1), (1, 3), (0, 9), (-100, 100))
@@ -36,6 +38,15 @@ class Trial(NamedTuple):
 
     inputs: list[Array]
     expected: list[Array] | None = None
+    noise: Sequence[Noise] = ()
+
+    def fault(
+        self, specs: Sequence[TensorSpec], outputs: Sequence[Array], tolerance: Tolerance
+    ) -> str | None:
+        """What is wrong with these outputs, or None."""
+        if self.expected is None:
+            return None
+        return disagreement(specs, self.expected, outputs, tolerance, self.noise)
 
 
 def seeded_inputs(specs: Sequence[TensorSpec], seed: int = 0, extent: int = 1) -> list[Array]:
@@ -44,7 +55,7 @@ def seeded_inputs(specs: Sequence[TensorSpec], seed: int = 0, extent: int = 1) -
     return [_pattern(spec, seed, extent, random) for spec in specs]
 
 
-def choose_trials(reference: Runner, count: int = COUNT) -> list[Trial]:
+def choose_trials(reference: Runner, tolerance: Tolerance, count: int = COUNT) -> list[Trial]:
     """The most telling inputs, with the reference's outputs. Empty where it can run none.
 
     For a stateful model, the trials are one sequence that starts from a reset.
@@ -62,12 +73,35 @@ def choose_trials(reference: Runner, count: int = COUNT) -> list[Trial]:
             sketches[seed] = _sketch(outputs)
         if sketches:
             break
-    trials = []
+    chosen = [seeded_inputs(reference.inputs, s, extent) for s in _most_telling(sketches, count)]
+    return answer(reference, chosen, tolerance)
+
+
+def answer(reference: Runner, sequence: Sequence[list[Array]], tolerance: Tolerance) -> list[Trial]:
+    """The reference's outputs for these inputs, run in order from a reset, and their noise."""
     reference.reset()
-    for seed in _most_telling(sketches, count):
-        inputs = seeded_inputs(reference.inputs, seed, extent)
-        trials.append(Trial(inputs, reference.run(inputs)))
-    return trials
+    answers = [reference.run(inputs) for inputs in sequence]
+    noise = [[Noise()] * len(outputs) for outputs in answers]
+    random = np.random.default_rng(0)
+    for _ in range(_JITTERS):
+        reference.reset()
+        for position, inputs in enumerate(sequence):
+            pairs = zip(reference.inputs, inputs, strict=True)
+            moved = reference.run([_jittered(*pair, tolerance.jitter, random) for pair in pairs])
+            noise[position] = list(map(Noise.widened, noise[position], answers[position], moved))
+    return list(map(Trial, sequence, answers, noise))
+
+
+def _jittered(spec: TensorSpec, array: Array, share: float, random: np.random.Generator) -> Array:
+    signs = random.integers(-1, 2, array.shape, dtype=np.int8)
+    if array.dtype.kind == "f":
+        peak = float(np.abs(array[np.isfinite(array)]).max(initial=0))
+        return np.asarray(array + signs * np.float32(share * peak), array.dtype, order="C")
+    if spec.quantization is None:
+        return array
+    limits = np.iinfo(array.dtype)
+    moved = np.clip(array.astype(np.int64) + signs, limits.min, limits.max)
+    return np.asarray(moved, array.dtype, order="C")
 
 
 def _pattern(spec: TensorSpec, seed: int, extent: int, random: np.random.Generator) -> Array:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from inference_engine import cache
-from inference_engine.agreement import Tolerance, disagreement, tolerance_for
+from inference_engine.agreement import Tolerance, tolerance_for
 from inference_engine.config.reader import Config
 from inference_engine.errors import (
     BackendCrashError,
@@ -65,11 +65,11 @@ class Reference:
             raise BackendUnavailableError("the tflite backend is not installed")
         return self.target.open(model)
 
-    def trials(self, model: Model, count: int = COUNT) -> list[Trial]:
+    def trials(self, model: Model, tolerance: Tolerance, count: int = COUNT) -> list[Trial]:
         """Telling inputs with their right outputs, or an error that says why there are none."""
         runner = self.open(model)
         try:
-            if trials := choose_trials(runner, count):
+            if trials := choose_trials(runner, tolerance, count):
                 return trials
         finally:
             runner.close()
@@ -127,8 +127,9 @@ def judge(
     reference: Reference,
 ) -> Verdict:
     """Try a runner out through `run`, and leave it reset."""
+    tolerance = route_tolerance(model, route.options)
     try:
-        trials, absent, lasting = reference.trials(model), "", True
+        trials, absent, lasting = reference.trials(model, tolerance), "", True
     except InferenceEngineError as error:
         trials, absent = [], str(error).splitlines()[0][:200].rstrip(".")
         lasting = not _circumstantial(error)
@@ -138,7 +139,7 @@ def judge(
             verdict = Verdict(
                 True, f"It passed a trial run, but was not compared: {absent}.", lasting
             )
-        elif wrong := first_fault(runner, run, trials, route_tolerance(model, route.options)):
+        elif wrong := first_fault(runner, run, trials, tolerance):
             return Verdict(False, f"it disagrees with tflite {wrong}.")
         else:
             verdict = Verdict(
@@ -164,9 +165,8 @@ def first_fault(
     tolerance: Tolerance,
 ) -> str | None:
     """Where the outputs first depart from those expected. The runner's own errors are raised."""
-    for number, (inputs, expected) in enumerate(trials, 1):
-        outputs = run(inputs)
-        if expected and (wrong := disagreement(runner.outputs, expected, outputs, tolerance)):
+    for number, trial in enumerate(trials, 1):
+        if wrong := trial.fault(runner.outputs, run(trial.inputs), tolerance):
             return f"on trial input {number}, where {wrong}"
     return None
 
