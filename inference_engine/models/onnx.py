@@ -43,6 +43,12 @@ def read_signature(data: bytes) -> Signature | None:
     return Signature(inputs=inputs, outputs=outputs, operators=len(graph.node))
 
 
+def operator_types(data: bytes) -> list[str]:
+    import onnx
+
+    return [node.op_type for node in onnx.load_model_from_string(data).graph.node]
+
+
 def _spec(value: Any) -> TensorSpec:
     import onnx
 

@@ -1,0 +1,165 @@
+"""A YAML file that stands for a model: its files, labels, preprocessing and signature."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from inference_engine.errors import ModelError
+from inference_engine.models import yaml_nodes
+from inference_engine.models.formats import identify, make_model
+from inference_engine.models.labels import read_labels
+from inference_engine.models.source import Package, Source, read_file, read_form
+from inference_engine.models.tflite import DTYPES
+from inference_engine.models.yaml_nodes import Value
+from inference_engine.pictures import Preprocess
+from inference_engine.plugin import Format
+from inference_engine.runner import Model
+from inference_engine.tensors import Quantization, Signature, TensorSpec
+from inference_engine.wording import did_you_mean
+
+_KEYS = ("model", "labels", "preprocess", "inputs", "outputs", "name", "description")
+_ALIASES = {
+    "models": "model", "file": "model", "files": "model", "label": "labels", "classes": "labels",
+    "preprocessing": "preprocess", "input": "inputs", "output": "outputs", "colour": "color",
+    "color_order": "color", "colour_order": "color", "channel_order": "color", "resize": "size",
+    "stddev": "std", "type": "dtype", "zeropoint": "zero_point", "dims": "shape",
+}  # fmt: skip
+_UNKNOWN_SIZES = ("?", "none", "null", "n", "batch")
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    """What a descriptor adds to a model. `labels` is empty where it gives none."""
+
+    path: str
+    labels: tuple[str, ...]
+    preprocess: Preprocess
+
+
+def read_described(path: str, formats: Sequence[Format]) -> Source:
+    name, data = os.path.basename(path), read_file(path)
+    if identify(path, data, formats):  # A model is told by its content, whatever it is called.
+        return Source(name, (make_model([path], [data], formats),))
+    root = yaml_nodes.parse(data, path)
+    fields = root.fields(_KEYS, _ALIASES)
+    if "model" not in fields or not fields["model"].items():
+        raise root.error('names no model. Add a line such as "model: detector.tflite".')
+    directory = os.path.dirname(path)
+    labels = _labels(fields["labels"], directory) if "labels" in fields else ()
+    preprocess = _preprocess(fields["preprocess"]) if "preprocess" in fields else Preprocess()
+    signature = _signature(root, fields)
+    forms = tuple(_form(entry, directory, formats, signature) for entry in fields["model"].items())
+    return Source(name, forms, Descriptor(path, labels, preprocess))
+
+
+def _located(value: Value, directory: str) -> str:
+    path = os.path.join(directory, value.text())
+    return path if os.path.exists(path) else path.replace("\\", "/")
+
+
+def _form(
+    entry: Value, directory: str, formats: Sequence[Format], signature: Signature | None
+) -> Model | Package:
+    if entry.is_list or ".so" in os.path.splitext(entry.text().rstrip(".0123456789"))[1:]:
+        raise entry.error(
+            "must be one model file. A descriptor is not trusted to name a library, so the app "
+            "itself must give both paths of a model that comes with one."
+        )
+    path = _located(entry, directory)
+    try:
+        form = read_form([path], formats)
+    except ModelError as error:
+        raise entry.error(f"cannot be used: {error}") from None
+    if isinstance(form, Model) and form.signature is None:
+        return replace(form, signature=signature)
+    return form
+
+
+def _labels(value: Value, directory: str) -> tuple[str, ...]:
+    if value.is_list:
+        return tuple(item.text() for item in value.items())
+    if value.is_mapping:
+        by_index = {key.integers(0)[0]: label.text() for key, label in value.pairs()}
+        if max(by_index, default=0) > 100 * len(by_index) + 1000:
+            raise value.error("has indices far beyond its number of labels.")
+        return tuple(by_index.get(index, "") for index in range(max(by_index, default=-1) + 1))
+    path = _located(value, directory)
+    try:
+        return read_labels(path)
+    except ModelError as error:
+        raise value.error(f"must be a list or a file: {error}") from None
+
+
+def _preprocess(value: Value) -> Preprocess:
+    fields = value.fields(("size", "color", "mean", "std"), _ALIASES)
+    color = fields["color"].text().lower() if "color" in fields else "rgb"
+    if color not in ("rgb", "bgr", "gray", "grey", "grayscale", "greyscale"):
+        raise fields["color"].error(f'= "{color}" is not a colour order. Use RGB or BGR.')
+    numbers = {key: fields[key].numbers() for key in ("mean", "std") if key in fields}
+    for key, values in numbers.items():
+        if len(values) not in (1, 3, 4):
+            raise fields[key].error("must be one number, or one for each channel.")
+    if 0 in numbers.get("std", ()):
+        raise fields["std"].error("cannot be 0: pixels are divided by it.")
+    return Preprocess(
+        size=_size(fields["size"]) if "size" in fields else None,
+        color="bgr" if color == "bgr" else "rgb",  # A one-channel input gets grey in any case.
+        mean=numbers.get("mean"),
+        std=numbers.get("std"),
+    )
+
+
+def _size(value: Value) -> tuple[int, int]:
+    if value.is_mapping:
+        fields = value.fields(("width", "height"), {"w": "width", "h": "height"})
+        sizes = [fields[key].integers(1)[0] for key in ("width", "height") if key in fields]
+        sizes *= len(sizes) == 2
+    else:
+        sizes = list(value.integers(1))
+        by = not value.is_list and any(sign in value.text().lower() for sign in "x×")
+        if len(sizes) == 2 and sizes[0] != sizes[1] and not by:
+            raise value.error("could be width or height first. Write it as WIDTHxHEIGHT.")
+    if len(sizes) not in (1, 2) or max(sizes) > 16384:
+        raise value.error("must be one number, or WIDTHxHEIGHT, of at most 16384 each.")
+    return sizes[0], sizes[-1]
+
+
+def _signature(root: Value, fields: dict[str, Value]) -> Signature | None:
+    if "inputs" not in fields and "outputs" not in fields:
+        return None
+    if "inputs" not in fields or "outputs" not in fields:
+        raise root.error("must give both inputs and outputs, or neither.")
+    inputs, outputs = (
+        tuple(_tensor(item, f"{noun}{i}") for i, item in enumerate(fields[f"{noun}s"].items()))
+        for noun in ("input", "output")
+    )
+    return Signature(inputs=inputs, outputs=outputs)
+
+
+def _tensor(value: Value, default_name: str) -> TensorSpec:
+    fields = value.fields(("name", "shape", "dtype", "scale", "zero_point"), _ALIASES)
+    if absent := [key for key in ("shape", "dtype") if key not in fields]:
+        raise value.error(f"needs a {absent[0]}.")
+    typed = fields["dtype"].text().lower()
+    dtype = {"float": "float32", "fp32": "float32", "fp16": "float16"}.get(typed, typed)
+    if dtype not in DTYPES.values():
+        hint = did_you_mean(dtype, DTYPES.values())
+        raise fields["dtype"].error(f'= "{typed}" is not a tensor type.{hint}')
+    shape: list[int] = []
+    for item in fields["shape"].items():
+        shape += [-1] if item.text().lower() in _UNKNOWN_SIZES else item.integers(-1)
+    quantization = None
+    if "scale" in fields:
+        scale = fields["scale"].numbers()
+        if len(scale) > 1 or scale[0] <= 0 or np.dtype(dtype).kind not in "iu":
+            raise fields["scale"].error("must be one number above 0, on an integer tensor.")
+        zero_point = fields["zero_point"].integers(-(2**31))[0] if "zero_point" in fields else 0
+        quantization = Quantization(scale[0], zero_point)
+    elif "zero_point" in fields:
+        raise fields["zero_point"].error("needs a scale beside it.")
+    name = fields["name"].text() if "name" in fields else default_name
+    return TensorSpec(name, tuple(shape), np.dtype(dtype), quantization)
