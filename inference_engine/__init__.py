@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         InputError,
         ModelError,
     )
+    from inference_engine.profiler import Profiler
     from inference_engine.routing import Route
     from inference_engine.session import Session
     from inference_engine.tensors import Quantization, TensorSpec
@@ -32,6 +33,7 @@ __all__ = [
     "InferenceTimeoutError",
     "InputError",
     "ModelError",
+    "Profiler",
     "Quantization",
     "Route",
     "Session",
@@ -44,6 +46,7 @@ __all__ = [
 # Names load on first use: a worker imports this package in an interpreter that has only NumPy.
 _MODULES = {
     "Config": "config.reader",
+    "Profiler": "profiler",
     "Quantization": "tensors",
     "Route": "routing",
     "Session": "session",

@@ -74,7 +74,7 @@ class Dispatcher:
         source = self.read(model)
         router = self.router(backend, device, options, source)
         succession = _Succession(self, router, source, profiler)
-        return Session(*succession.next(), succession.next, source.descriptor)
+        return Session(*succession.next(), succession.next, source, profiler)
 
     def _installed(self, name: str) -> bool:
         options = {key: option.default for key, option in self.registry.options(name).items()}
@@ -138,10 +138,7 @@ class _Succession:
             if history := self._attempts.explain(candidate):
                 _log.warning("%s: %s", self._source.name, " ".join(history))
             self._serving = candidate
-            route = with_reasons(route, history)
-            return self._profiler.watch(
-                runner, route, self._source
-            ) if self._profiler else runner, route
+            return runner, with_reasons(route, history)
         raise self._attempts.error() from original
 
     def _open(self, candidate: Candidate) -> tuple[Runner, Route]:

@@ -9,13 +9,19 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from numpy import ndarray
 
 from inference_engine import contract, forks
-from inference_engine.errors import InferenceEngineError, InferenceError, RouteGivenUpError
+from inference_engine.errors import (
+    InferenceEngineError,
+    InferenceError,
+    InputError,
+    RouteGivenUpError,
+)
 from inference_engine.routing import Route
 from inference_engine.runner import Runner, deliver
 from inference_engine.tensors import Array, TensorSpec
 
 if TYPE_CHECKING:
-    from inference_engine.models.descriptor import Descriptor
+    from inference_engine.models.source import Source
+    from inference_engine.profiler import Profiler
 
 _CLOSED = "This session is closed. Load the model again."
 _FORKED = (
@@ -39,10 +45,13 @@ class Session:
         runner: Runner,
         route: Route,
         successor: Callable[[InferenceEngineError], tuple[Runner, Route]],
-        descriptor: Descriptor | None = None,
+        source: Source,
+        profiler: Profiler | None = None,
     ) -> None:
-        #: The labels and preprocessing, where the model came from a YAML descriptor.
-        self.descriptor = descriptor
+        #: The classes' names, where the model came from a descriptor that gives them.
+        self.labels: tuple[str, ...] = source.descriptor.labels if source.descriptor else ()
+        self._name, self._descriptor = source.name, source.descriptor
+        self._profiler = profiler
         self._successor = successor
         self._lock = threading.RLock()
         self._refusal: str | None = None
@@ -80,6 +89,21 @@ class Session:
                 self._raise(error)
             return self.run(*inputs, out=out)
 
+    def preprocess(self, picture: Any, input: int = 0) -> Array:
+        """A picture as the array for one input, made as the model's descriptor says.
+
+        `picture` is a path, a PIL image, or RGB uint8 pixels. Without a descriptor it is resized
+        and its pixel values are left as they are.
+        """
+        from inference_engine.pictures import Preprocess
+
+        if not 0 <= input < len(self._stored_inputs):
+            raise InputError(f"The model has no input {input}: it has {len(self.inputs)}.")
+        spec = self._stored_inputs[input]
+        steps = self._descriptor.preprocess if self._descriptor else Preprocess()
+        array, _ = steps.apply(picture, spec)
+        return contract.dequantize(array, spec) if self.route.options["float_io"] else array
+
     def reset(self) -> None:
         """Put a stateful model back as it was when loaded."""
         with self._lock:
@@ -108,6 +132,18 @@ class Session:
             self._lock.release()
 
     @property
+    def profiler(self) -> Profiler | None:
+        """Set it to measure the runs that follow, or to None to stop."""
+        return self._profiler
+
+    @profiler.setter
+    def profiler(self, profiler: Profiler | None) -> None:
+        with self._lock:
+            self._check_open()
+            self._profiler = profiler
+            self._adopt(self._runner, self.route)
+
+    @property
     def worker_pids(self) -> tuple[int, ...]:
         """The ids of the worker processes that serve this session now."""
         return tuple(getattr(self._runner, "pids", ()))
@@ -128,11 +164,16 @@ class Session:
         self._runner, self.route, self.stateful = runner, route, runner.stateful
         self._run: Callable[..., list[Array]] = runner.run
         self.inputs, self.outputs = tuple(runner.inputs), tuple(runner.outputs)
+        self._stored_inputs = self.inputs
         specs = self.inputs + self.outputs
         if route.options["float_io"] and any(spec.quantization for spec in specs):
             self.inputs = tuple(map(contract.as_float, self.inputs))
             self.outputs = tuple(map(contract.as_float, self.outputs))
             self._run = _with_float_io(runner)
+        if self._profiler is not None:
+            self._run = self._profiler.watch(self._run, runner, route, self._name)
+        if hasattr(runner, "observer"):  # A plan, which can report each of its segments.
+            runner.observer = self._profiler and self._profiler.record
         self._accepted = [(spec.dtype, spec.smallest_shape) for spec in self.inputs]
 
     def _run_checked(self, given: Sequence[Any], out: Sequence[Array] | None) -> list[Array]:
