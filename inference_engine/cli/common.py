@@ -1,0 +1,179 @@
+"""The arguments that commands share, and the few ways in which they print."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from inference_engine.config import options as opts
+from inference_engine.config.reader import ENVIRONMENT_VARIABLE, SYSTEM_PATH, Config
+from inference_engine.config.syntax import normal_key
+from inference_engine.errors import ConfigError
+from inference_engine.models.source import Source
+from inference_engine.pictures import Preprocess
+from inference_engine.registry import discover
+from inference_engine.routing import Request, Router
+
+
+def _checked(request: Request) -> None:
+    """A slip in the flags is a wrong call (exit 2), unlike the same slip in the INI."""
+    try:
+        list(Router(request, Config(), discover(), lambda name: True).candidates())
+    except ConfigError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _backend(name: str | None) -> str | None:
+    _checked(Request(backend=name or "auto"))
+    return name
+
+
+def _device(name: str | None) -> str | None:
+    try:
+        return None if name is None else ",".join(opts.devices(name))
+    except ValueError as error:
+        raise typer.BadParameter(f'"{name}" {error}') from None
+
+
+ModelArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A model file, an nnpackage or a YAML descriptor. Join several files with commas.",
+    ),
+]
+InputsArgument = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="INPUT",
+        help="A picture, .npy or raw file for each input, or one .npz. Default: seeded values.",
+    ),
+]
+_BACKEND = typer.Option(
+    "--backend", "-b", callback=_backend, metavar="NAME", help="tflite, one, opencv, armnn, ..."
+)
+BackendOption = Annotated[str, _BACKEND]
+OptionalBackendOption = Annotated[str | None, _BACKEND]
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--device",
+        "-d",
+        callback=_device,
+        metavar="NAME",
+        help="cpu, gpu or npu, or a list such as npu,cpu.",
+    ),
+]
+ConfigOption = Annotated[
+    str | None,
+    typer.Option(
+        "--config",
+        "-c",
+        metavar="FILE",
+        help=f"The INI. Default: ${ENVIRONMENT_VARIABLE}, else the system's.",
+    ),
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", "-s", metavar="KEY=VALUE", help="Override an INI key: -s threads=2."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+MeanOption = Annotated[
+    str | None,
+    typer.Option(metavar="M[,M,M]", help="Pictures become (pixel - mean) / std; pixels are 0-255."),
+]
+StdOption = Annotated[str | None, typer.Option(metavar="S[,S,S]", help="See --mean.")]
+
+
+def model_paths(argument: str) -> list[str]:
+    return [argument] if os.path.exists(argument) else argument.split(",")
+
+
+def overrides(settings: Iterable[str] | None) -> dict[str, Any]:
+    """The options of `load` that --set gives."""
+    options = {}
+    for setting in settings or ():
+        key, equals, value = setting.partition("=")
+        if not equals:
+            raise typer.BadParameter(f'"{setting}" is not KEY=VALUE.', param_hint="--set")
+        options[normal_key(key)] = value
+    _checked(Request(options=options))
+    return options
+
+
+def preprocessing(source: Source, mean: str | None, std: str | None) -> Preprocess:
+    """The descriptor's preprocessing, if there is one, with the flags on top."""
+    steps = source.descriptor.preprocess if source.descriptor else Preprocess()
+    return replace(
+        steps, mean=_numbers(mean, "--mean") or steps.mean, std=_numbers(std, "--std") or steps.std
+    )
+
+
+def describe_config(config: Config) -> str:
+    """Which INI was read, or where to install one."""
+    if config.path:
+        return f"Configuration: {config.path}"
+    return (
+        "Configuration: built-in defaults, as there is no INI file. To install one:\n"
+        f"  inference-engine explain --template > {SYSTEM_PATH}"
+    )
+
+
+def say(message: str) -> None:
+    """A message, as opposed to a result."""
+    print(message, file=sys.stderr)
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(plain(data), indent=2))
+
+
+def plain(data: Any) -> Any:
+    """Data that strict JSON can hold: NaN, infinities and complex numbers become text."""
+    if isinstance(data, np.ndarray | np.generic):
+        exact = data.dtype.kind in "biu" or (data.dtype.kind == "f" and np.isfinite(data).all())
+        return data.tolist() if exact else plain(data.tolist())
+    if isinstance(data, dict):
+        return {key: plain(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return list(map(plain, data))
+    inexpressible = isinstance(data, float) and not math.isfinite(data)
+    return str(data) if inexpressible or isinstance(data, complex) else data
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Columns that wrap in a terminal, and keep a row on one line in a pipe or a log."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for title in header:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _numbers(text: str | None, flag: str) -> tuple[float, ...] | None:
+    if text is None:
+        return None
+    try:
+        numbers = tuple(map(float, text.strip("[]()").replace(",", " ").split()))
+    except ValueError:
+        numbers = ()
+    if not numbers or not all(map(math.isfinite, numbers)) or (flag == "--std" and 0 in numbers):
+        wanted = "a number other than 0" if flag == "--std" else "a number"
+        raise typer.BadParameter(f'"{text}" is not {wanted}, or a list of them.', param_hint=flag)
+    return numbers

@@ -1,0 +1,56 @@
+"""`inference-engine explain`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from inference_engine.cli import common
+from inference_engine.config.reader import ENVIRONMENT_VARIABLE, SYSTEM_PATH
+from inference_engine.dispatcher import Dispatcher
+from inference_engine.tools import explain as tool
+
+
+def command(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL", help="Explain the request for this model."),
+    ] = None,
+    backend: common.OptionalBackendOption = None,
+    device: common.DeviceOption = None,
+    config: common.ConfigOption = None,
+    settings: common.SetOption = None,
+    template: Annotated[
+        bool, typer.Option("--template", help="Print a commented INI to start from.")
+    ] = False,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Show how requests are routed, and which INI line decides.
+
+    With a MODEL or --backend it shows that one request and its fallbacks, and exits 1 if none of
+    them is available. Otherwise it shows every backend and device.
+    """
+    if template:
+        print(tool.template(), end="")
+        common.say(f"Save this as {SYSTEM_PATH}, or name it in ${ENVIRONMENT_VARIABLE}.")
+        return
+    options = common.overrides(settings)
+    dispatcher = Dispatcher(config)
+    source = dispatcher.read(common.model_paths(model)) if model else None
+    one_request = bool(model or backend)
+    if one_request:
+        rows = tool.explain(dispatcher, backend or "auto", device, options, source)
+    else:
+        rows = tool.explain_all(dispatcher, device, options, source)
+
+    if as_json:
+        common.print_json({"config": dispatcher.config.path, "routes": [r.to_dict() for r in rows]})
+    else:
+        print(common.describe_config(dispatcher.config))
+        for request, route, problem in rows:
+            print(f"\n{request} -> {str(route).partition(' -> ')[2] if route else 'no route'}")
+            for line in (*(route.reasons if route else ()), *([problem] if problem else ())):
+                print(f"  {'!' if line is problem else '-'} {line}")
+    if one_request and all(row.problem for row in rows):
+        raise typer.Exit(1)

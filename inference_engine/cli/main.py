@@ -1,0 +1,58 @@
+"""The entry point: gathers the commands, and turns our errors into plain lines and exit codes."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import io
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import inference_engine
+from inference_engine.errors import InferenceEngineError
+
+_COMMANDS = ("run", "explain", "inspect", "bench", "doctor", "compare", "plan", "tune")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"inference-engine {inference_engine.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Run models on any backend, routed by one INI file.
+
+    Exit status: 0 success, 1 a failure or a failed check, 2 a wrong call.
+    """
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A label or a path must not end the run.
+            stream.reconfigure(errors="backslashreplace")
+    logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    # Only the command that was asked for is imported, unless all are needed for the help.
+    for name in [name for name in _COMMANDS if [name] == sys.argv[1:2]] or _COMMANDS:
+        if importlib.util.find_spec(f"inference_engine.cli.{name}"):
+            app.command(name)(importlib.import_module(f"inference_engine.cli.{name}").command)
+    try:
+        app(prog_name="inference-engine")
+    except InferenceEngineError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,64 @@
+"""Times the phases of one request, as onert_run does."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from inference_engine.dispatcher import Dispatcher
+from inference_engine.models.source import ModelPath
+from inference_engine.profiler import Profiler, memory_kib
+from inference_engine.tools.inputs import read_inputs
+
+
+def bench(
+    dispatcher: Dispatcher,
+    model: ModelPath,
+    backend: str,
+    device: str | None,
+    options: Mapping[str, Any],
+    *,
+    inputs: Sequence[str] = (),
+    runs: int,
+    warmup: int,
+    profiler: Profiler | None = None,
+) -> dict[str, Any]:
+    """Times in ms, warm-up left out, and peak resident memory in KiB."""
+    start = time.perf_counter()
+    with profiler.phase("read") if profiler else contextlib.nullcontext():
+        source = dispatcher.read(model)
+    read = time.perf_counter()
+    with dispatcher.load(source, backend, device, options, profiler) as session:
+        prepared = time.perf_counter()
+        preprocess = source.descriptor.preprocess if source.descriptor else None
+        arrays, notes = read_inputs(inputs, session.inputs, preprocess)
+        session.profiler = None
+        for _ in range(warmup):
+            session.run(*arrays)
+        session.profiler = profiler
+        times = np.empty(runs)
+        for index in range(runs):
+            before = time.perf_counter()
+            session.run(*arrays)
+            times[index] = 1e3 * (time.perf_counter() - before)
+        processes = {"app": [os.getpid()], "workers": session.worker_pids}
+        memory = {name: memory_kib(pids, "VmHWM") for name, pids in processes.items()}
+    execute = {"mean": times.mean(), "max": times.max(), "min": times.min()}
+    execute["geomean"] = np.exp(np.log(times).mean())
+    execute |= {f"p{share}": np.percentile(times, share) for share in (50, 90, 99)}
+    return {
+        "route": session.route.to_dict(),
+        "summary": str(session.route),
+        "preprocessing": notes,
+        "runs": runs,
+        "warmup": warmup,
+        "model_load_ms": 1e3 * (read - start),
+        "prepare_ms": 1e3 * (prepared - read),
+        "execute_ms": {name: float(value) for name, value in execute.items()},
+        "peak_memory_kib": memory,
+    }
