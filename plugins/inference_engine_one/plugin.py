@@ -3,13 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
+from inference_engine.errors import BackendUnavailableError
 from inference_engine.plugin import Backend, Option, Probe, hookimpl
+from inference_engine.runner import Model
 
 
 def _probe(options: Mapping[str, Any]) -> Probe:
     from inference_engine_one.locate import find_library
 
-    return find_library(options.get("library"))[1]
+    try:
+        find_library(options.get("library"))
+    except BackendUnavailableError as error:
+        return Probe(unavailable=str(error))
+    return Probe()  # The wheel's version is not the runtime's, which only the library can tell.
+
+
+def _prepare(model: Model, device: str, options: Mapping[str, Any]) -> Model:
+    from inference_engine_one.screen import screen
+
+    return screen(model)
 
 
 @hookimpl
@@ -28,5 +40,6 @@ def inference_engine_backends() -> list[Backend]:
             wants_verify=True,
             install="pip install onert",
             probe=_probe,
+            prepare=_prepare,
         )
     ]

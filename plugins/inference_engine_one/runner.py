@@ -2,65 +2,99 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from inference_engine.errors import InferenceError, InputError, ModelError
+from inference_engine.errors import BackendUnavailableError, InferenceError, InputError, ModelError
 from inference_engine.runner import Model, Runner, deliver
 from inference_engine.tensors import Array
-from inference_engine_one import nnfw
+from inference_engine_one import process
 from inference_engine_one.locate import find_library
+from inference_engine_one.native import NativeSession, StatusError, load_library
+
+# One each: given a list, onert skips in silence those that it lacks. Never ruy, whose Conv2D is
+# wrong.
+_BACKENDS = {"cpu": "cpu", "gpu": "acl_cl"}
+_NO_BACKEND = "No loaded backends"
 
 
 class OneRunner(Runner):
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         super().__init__(model, device, options)
-        api = self._api = ctypes.CDLL(find_library(None)[0])
-        for name, arguments in nnfw.FUNCTIONS.items():
-            getattr(api, name).argtypes = arguments
-        handle = self._handle = nnfw.Session()
-        api.nnfw_create_session(handle)
-        with model.as_files() as (path,):
-            if api.nnfw_load_model_from_file(handle, os.fsencode(path)):
-                raise ModelError(f"onert cannot load {model.name}.")
-        api.nnfw_set_available_backends(handle, b"cpu" if device == "cpu" else b"acl_cl")
-        for index, spec in enumerate(self.inputs):
-            if spec.dynamic:
-                info = nnfw.TensorInfo()
-                api.nnfw_input_tensorinfo(handle, index, info)
-                info.dims[: info.rank] = spec.smallest_shape
-                api.nnfw_set_input_tensorinfo(handle, index, info)
-        if api.nnfw_prepare(handle):
-            raise ModelError(f"onert cannot prepare {model.name}.")
-        version = ctypes.c_uint32()
-        api.nnfw_query_info_u32(handle, nnfw.INFO_ID_VERSION, version)
-        v = version.value
-        self.info = {"version": f"onert {v >> 24}.{v >> 8 & 0xFFFF}.{v & 0xFF}"}
-        self._inputs = [self._bind("input", i) for i in range(len(self.inputs))]
-        self._outputs = [self._bind("output", i) for i in range(len(self.outputs))]
-
-    def _bind(self, side: str, index: int) -> Array:
-        info = nnfw.TensorInfo()
-        getattr(self._api, f"nnfw_{side}_tensorinfo")(self._handle, index, info)
-        array = np.zeros(info.dims[: info.rank], nnfw.TYPES[info.dtype])
-        bind = getattr(self._api, f"nnfw_set_{side}")
-        bind(self._handle, index, info.dtype, array.ctypes.data, array.nbytes)
-        return array
+        process.claim()
+        self._model, self._backend = model, _BACKENDS[device]
+        self._settings = (
+            {"FP16_ENABLE": "1"} if device == "gpu" and options.get("allow_fp16") else {}
+        )
+        if threads := options.get("threads"):
+            self._settings["NUM_THREADS"] = str(threads)
+        self._library = find_library(options.get("library"))
+        self._resizable = any(spec.dynamic for spec in self.inputs)
+        self._shapes = [spec.smallest_shape for spec in self.inputs]
+        try:
+            self._native = self._compile(self._shapes)
+        except StatusError:
+            raise self._refusal(_why(lambda: self._compile(self._shapes).close())) from None
+        self.info = {"version": f"onert {self._native.version()}"}
+        if device == "gpu":
+            precision = "fp16" if "FP16_ENABLE" in self._settings else "fp32"
+            self.info = {**self.info, "notes": [f"onert computes on acl_cl, in {precision}."]}
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
-        for buffer, array in zip(self._inputs, inputs, strict=True):
-            if buffer.shape != array.shape:
-                raise InputError(f"onert loaded this model for the shape {buffer.shape}.")
-            buffer[...] = array
-        if self._api.nnfw_run(self._handle):
-            raise InferenceError("onert failed to run the model.")
-        return deliver([buffer.copy() for buffer in self._outputs], out)
+        if self._resizable and (shapes := [array.shape for array in inputs]) != self._shapes:
+            self._resize(shapes)
+        try:
+            results = self._native.run(inputs)
+        except StatusError:
+            reason = _why(lambda: self._native.run(inputs))
+            raise InferenceError(f"onert failed to run {self._model.name}: {reason}.") from None
+        return results if out is None else deliver(results, out)
+
+    def reset(self) -> None:
+        if self.stateful:  # The C API has no call for it.
+            self._resize(self._shapes)
 
     def close(self) -> None:
-        if self._handle:
-            self._api.nnfw_close_session(self._handle)
-            self._handle.value = None
+        self._native.close()
+
+    def _compile(self, shapes: list[tuple[int, ...]]) -> NativeSession:
+        # onert reads settings at every step from the loading of its library to `prepare`.
+        with process.settings(self._settings):
+            native = NativeSession(load_library(self._library))
+            try:
+                native.compile(self._model, self._backend, shapes)
+            except BaseException:
+                native.close()
+                raise
+        return native
+
+    def _resize(self, shapes: list[tuple[int, ...]]) -> None:
+        """Compile again, as only that checks the sizes before any kernel relies on them."""
+        refusal = f"onert cannot run {self._model.name} on inputs of the shapes {shapes}"
+        if any(0 in shape for shape in shapes):
+            raise InputError(f"{refusal}: it has no empty tensors.")
+        try:
+            native = self._compile(shapes)
+        except StatusError:
+            raise InputError(f"{refusal}: {_why(lambda: self._compile(shapes).close())}.") from None
+        except ModelError as error:
+            raise InputError(f"{refusal}: {error}") from None
+        previous, self._native, self._shapes = self._native, native, shapes
+        previous.close()
+
+    def _refusal(self, reason: str) -> Exception:
+        if _NO_BACKEND in reason:
+            return BackendUnavailableError(
+                f"{self._library} cannot start its {self._backend} backend ({reason}). Name an "
+                "onert that has it with [ONE] library, or ask for another device."
+            )
+        return ModelError(f"onert cannot load {self._model.name}: {reason}. Use another backend.")
+
+
+def _why(failing: Callable[[], object]) -> str:
+    def repeat() -> None:
+        with contextlib.suppress(StatusError):
+            failing()
+
+    return process.complaint(repeat)

@@ -5,10 +5,16 @@ from typing import Any
 
 from inference_engine.plugin import Backend, Option, Probe, hookimpl, probe_module
 from inference_engine.runner import Model
+from inference_engine_opencv.versions import INSTALL, too_old
+
+_DISTRIBUTIONS = [f"opencv{a}-python{b}" for a in ("", "-contrib") for b in ("-headless", "")]
 
 
 def _probe(options: Mapping[str, Any]) -> Probe:
-    return probe_module("cv2", "opencv-python-headless", "opencv-python")
+    found = probe_module("cv2", *_DISTRIBUTIONS)
+    # Without a wheel's record there is no version here, and the runner makes the same check.
+    reason = found.version and too_old(found.version)
+    return Probe(unavailable=reason) if reason else found
 
 
 def _prepare(model: Model, device: str, options: Mapping[str, Any]) -> Model:
@@ -32,7 +38,7 @@ def inference_engine_backends() -> list[Backend]:
             ],
             wants_worker=True,
             wants_verify=True,
-            install='pip install "opencv-python-headless>=5.1" onnx',
+            install=INSTALL,
             probe=_probe,
             prepare=_prepare,
         )

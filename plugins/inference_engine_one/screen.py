@@ -1,0 +1,99 @@
+"""Keeps from onert what it crashes on or gets wrong, and mends what can be mended."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from inference_engine.errors import ModelError
+from inference_engine.models.schema import operator_name, pack, schema, unpack
+from inference_engine.runner import Model
+from inference_engine_one import nnfw
+
+_ADVICE = "Use another backend, or give it those operators with [ONE] op fallback = TFLITE."
+
+#: Kernels that index four dimensions, whatever the tensor has.
+_AT_MOST_4D = {"MAXIMUM", "MINIMUM", "SLICE"}
+
+
+def screen(model: Model) -> Model:
+    _check_signature(model)
+    tree = unpack(model.data, model.format)
+    mended = False
+    for number, graph in enumerate(tree.subgraphs):
+        operators = []
+        for position, operator in enumerate(graph.operators or ()):
+            kind, custom = _kind(tree, operator, model.format)
+            if fault := _fault(kind, custom, graph, operator):
+                place = f"operator {position} ({kind})" + f" of subgraph {number}" * bool(number)
+                raise ModelError(f"onert cannot run {place} of {model.name}: {fault}. {_ADVICE}")
+            operators.append(operator)
+            if kind == "FULLY_CONNECTED" and len(_shape(graph.tensors[operator.outputs[0]])) != 2:
+                operators.append(_restore_shape(tree, graph, operator, model.format))
+                mended = True
+        graph.operators = operators
+    return dataclasses.replace(model, data=pack(tree, model.format)) if mended else model
+
+
+def _check_signature(model: Model) -> None:
+    for spec in (*model.signature.inputs, *model.signature.outputs) if model.signature else ():
+        if spec.dtype.name not in nnfw.TYPES.values() or len(spec.shape) > nnfw.MAX_RANK:
+            raise ModelError(
+                f'onert cannot take or give "{spec.name}" of {model.name}, which is {spec}: its '
+                f"tensors have up to {nnfw.MAX_RANK} dimensions and are one of "
+                f"{', '.join(sorted(set(nnfw.TYPES.values())))}. Use another backend."
+            )
+
+
+def _kind(tree: Any, operator: Any, format: str) -> tuple[str, bool]:
+    code = tree.operatorCodes[operator.opcodeIndex]
+    numbers = code.builtinCode, code.deprecatedBuiltinCode
+    number = min(numbers) if min(numbers) < 0 else max(numbers)  # Circle's own are negative.
+    name = operator_name(number, (code.customCode or b"").decode(errors="replace"), format)
+    return name, number == schema(format).BuiltinOperator.CUSTOM
+
+
+def _fault(kind: str, custom: bool, graph: Any, operator: Any) -> str | None:
+    indices = () if operator.inputs is None else operator.inputs
+    inputs = [graph.tensors[index] for index in indices if index >= 0]
+    if custom:
+        return "it is a custom operator, and onert crashes on those"
+    if any(tensor.isVariable for tensor in inputs):
+        return "it keeps state in a variable tensor, and onert crashes on those"
+    if kind in _AT_MOST_4D and any(len(_shape(tensor)) > 4 for tensor in inputs):
+        return "onert gives wrong values for it above four dimensions"
+    return None
+
+
+def _restore_shape(tree: Any, graph: Any, dense: Any, format: str) -> Any:
+    """onert ignores keep_num_dims, so give its matrix a tensor of its own and reshape that."""
+    types = schema(format)
+    result = graph.tensors[dense.outputs[0]]
+    shape = _shape(result)
+    if not shape or shape.count(-1) > 1:
+        raise ModelError(f"onert cannot keep the shape {shape} in FULLY_CONNECTED. {_ADVICE}")
+    matrix = copy.copy(result)
+    matrix.name = (result.name or b"") + b"/matrix"
+    matrix.shape = [int(np.prod(result.shape[:-1])), shape[-1]]
+    matrix.shapeSignature = [-1, shape[-1]] if -1 in shape else None
+    sizes, buffer = types.TensorT(), types.BufferT()
+    sizes.name, sizes.shape = matrix.name + b"/shape", [len(shape)]
+    sizes.type, sizes.buffer = types.TensorType.INT32, len(tree.buffers)
+    buffer.data = np.array(shape, np.int32).view(np.uint8)
+    code, reshape = types.OperatorCodeT(), types.OperatorT()
+    code.builtinCode = code.deprecatedBuiltinCode = types.BuiltinOperator.RESHAPE
+    reshape.opcodeIndex = len(tree.operatorCodes)
+    reshape.inputs, reshape.outputs = [len(graph.tensors), len(graph.tensors) + 1], dense.outputs
+    dense.outputs = reshape.inputs[:1]
+    graph.tensors += [matrix, sizes]
+    tree.buffers.append(buffer)
+    tree.operatorCodes.append(code)
+    return reshape
+
+
+def _shape(tensor: Any) -> list[int]:
+    given = (s for s in (tensor.shapeSignature, tensor.shape) if s is not None and len(s))
+    return list(map(int, next(given, ())))
