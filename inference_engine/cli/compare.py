@@ -1,0 +1,100 @@
+"""`inference-engine compare`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from inference_engine.cli import common, surveys
+from inference_engine.config.options import WORKER_TIMEOUT
+from inference_engine.dispatcher import Dispatcher
+from inference_engine.tools.compare import Comparison, Row, compare
+
+
+def command(
+    model: common.ModelArgument,
+    inputs: common.InputsArgument = None,
+    backend: common.OptionalBackendOption = None,
+    device: common.DeviceOption = None,
+    config: common.ConfigOption = None,
+    settings: common.SetOption = None,
+    mean: common.MeanOption = None,
+    std: common.StdOption = None,
+    timeout: Annotated[
+        float,
+        typer.Option(parser=surveys.seconds, metavar="TIME", help="For each load and each run."),
+    ] = WORKER_TIMEOUT,
+    thorough: Annotated[
+        bool, typer.Option("--thorough", help="Give even a slow route every input.")
+    ] = False,
+    locate: Annotated[
+        bool, typer.Option("--locate", help="Find the first operator at fault on each bad route.")
+    ] = False,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Run a model on every route: agreement, load time and latency.
+
+    INPUT may also be a folder of samples. It exits 1 if a route disagrees with the baseline, or if
+    none runs.
+    """
+    options = common.overrides(settings)
+    dispatcher = Dispatcher(config)
+    source = dispatcher.read(common.model_paths(model))
+    with surveys.progress("Trying") as progress:
+        report = compare(
+            dispatcher,
+            source,
+            inputs or (),
+            backend=backend,
+            device=device,
+            options=options,
+            preprocess=common.preprocessing(source, mean, std),
+            timeout=timeout,
+            thorough=thorough,
+            locate=locate,
+            progress=progress,
+        )
+    for note in report.notes:
+        common.say(f"input {note}")
+    if report.skipped:
+        common.say(
+            "\n  ".join([f"warning: {report.skipped} file(s) skipped", *report.skip_reasons])
+        )
+    if as_json:
+        common.print_json(report.to_dict())
+    else:
+        _print(report, top1=bool(inputs) and any(r.same_top1 is not None for r in report.rows))
+    if not report.passed:
+        raise typer.Exit(1)
+
+
+def _print(report: Comparison, top1: bool) -> None:
+    print(f"{report.model} on {report.inputs} input(s). Baseline: {report.baseline}.\n")
+    header = ["route", "version", "result", "max diff", *["top-1"] * top1, "load", "latency"]
+    common.print_table(header, (_cells(row, report.inputs, top1) for row in report.rows))
+    details = [
+        # What an absent runtime printed is for doctor to show.
+        (row.label, surveys.first_line(row.detail) if row.status == "unavailable" else text)
+        for row in report.rows
+        if (text := "\n".join(filter(None, [row.detail, row.located])))
+    ]
+    surveys.print_details(details)
+
+
+def _cells(row: Row, inputs: int, top1: bool) -> list[str]:
+    result = row.status
+    if row.wrong and inputs > 1:
+        result += f" on {row.wrong} of {row.compared}"
+    elif row.status == "agrees" and row.compared < inputs:
+        result += f" on the {row.compared} it had time for"
+    same = row.same_top1
+    return [
+        row.label,
+        (row.route and row.route.version) or "",
+        result,
+        "" if row.largest_difference is None else f"{row.largest_difference:.2g}",
+        *["" if same is None else f"{same / row.compared:.1%} ({same}/{row.compared})"] * top1,
+        surveys.milliseconds(row.load_ms),
+        surveys.milliseconds(row.latency_ms),
+    ]

@@ -1,0 +1,59 @@
+"""What compare, doctor and tune share: a time as a flag, progress, and figures as text."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
+
+import typer
+
+from inference_engine.config.options import duration
+
+
+def seconds(text: str | float) -> float:
+    """A flag's time, written as the INI writes one."""
+    try:
+        value = duration(str(text))
+    except ValueError:
+        value = None
+    if value is None:
+        raise typer.BadParameter(f'"{text}" is not a time above zero, such as 30, 500ms or 2min.')
+    return value
+
+
+@contextlib.contextmanager
+def progress(verb: str, total: float | None = None) -> Iterator[Callable[..., None]]:
+    """A bar on a terminal's stderr. Call it with what is under way, and how much is done."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    hidden = not sys.stderr.isatty()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=hidden) as bar:
+        task = bar.add_task(verb, total=total)
+        yield lambda doing, done=None: bar.update(
+            task, description=f"{verb} {doing}", completed=done
+        )
+
+
+def milliseconds(value: float | None) -> str:
+    """Three significant digits, never in scientific notation."""
+    if value is None:
+        return ""
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(max(value, 1e-4))))}f} ms"
+
+
+def first_line(text: str | None) -> str:
+    return (text or "").partition("\n")[0]
+
+
+def print_details(details: Iterable[tuple[str, str]]) -> None:
+    """Below a table, what is too long for its rows. Rows with the same text share it."""
+    labels: dict[str, list[str]] = {}
+    for label, text in details:
+        labels.setdefault(text, []).append(label)
+    for text, names in labels.items():
+        print(f"\n{', '.join(names)}:\n{textwrap.indent(text, '  ')}")

@@ -1,0 +1,136 @@
+"""The route whose answers count as right, and the inputs on which others are held to them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from inference_engine.agreement import Tolerance
+from inference_engine.config.reader import Config
+from inference_engine.dispatcher import Dispatcher
+from inference_engine.errors import (
+    BackendCrashError,
+    InferenceEngineError,
+    InferenceError,
+    InferenceTimeoutError,
+    InputError,
+    ModelError,
+)
+from inference_engine.models.source import Package, Source
+from inference_engine.pictures import Preprocess
+from inference_engine.tensors import Array
+from inference_engine.tools.inputs import read_inputs
+from inference_engine.tools.survey import UNAIDED, Choice, Contender, choices, status_of
+from inference_engine.trials import Trial, answer, choose_trials, seeded_inputs
+from inference_engine.verify import route_tolerance
+
+_TFLITE = Choice("tflite", "cpu")
+#: About how many runs it takes to choose trials, and to measure one input's rounding noise.
+_RUNS_TO_CHOOSE, _RUNS_FOR_NOISE = 48, 6
+
+
+def tolerance_of(source: Source, options: Mapping[str, Any]) -> Tolerance:
+    """The widest that any model in the source calls for."""
+    groups = (form.models if isinstance(form, Package) else [form] for form in source.forms)
+    return max(route_tolerance(model, options) for group in groups for model in group)
+
+
+class Baseline:
+    """A loaded route that has run the model. `plain` means tflite, untouched by the INI."""
+
+    def __init__(
+        self, choice: Choice, plain: bool, runner: Contender, source: Source, seconds: float
+    ) -> None:
+        self.choice, self.plain, self.runner = choice, plain, runner
+        self._tolerance, self._seconds = tolerance_of(source, {}), seconds
+        #: Inputs with their answers, and how the inputs were made.
+        self.trials: list[Trial] = []
+        self.notes: list[str] = []
+
+    @property
+    def title(self) -> str:
+        if self.plain:
+            return f"{self.choice}, with LiteRT's own kernels"
+        return f"{self.choice}, the first route that runs this model, as plain tflite does not"
+
+    def given(self, files: Sequence[str], preprocess: Preprocess | None) -> list[Trial]:
+        arrays, notes = read_inputs(files, self.runner.inputs, preprocess)
+        self.notes += notes
+        return self._answered(arrays, self._seconds_for(arrays))
+
+    def seeded(self) -> list[Trial]:
+        """The inputs that `verify` would choose, or just one where the model is slow."""
+        first = seeded_inputs(self.runner.inputs)
+        try:
+            each = self._seconds_for(first)
+        except (BackendCrashError, InferenceTimeoutError):
+            raise
+        except (InferenceError, InputError) as error:  # Other seeds or sizes may suit the model.
+            if trials := choose_trials(self.runner, self._tolerance):
+                return trials
+            raise ModelError(f"It takes no seeded input, so give it a real one. {error}") from None
+        if each * _RUNS_TO_CHOOSE > self._seconds:
+            return self._answered(first, each)
+        return choose_trials(self.runner, self._tolerance)
+
+    def with_noise(self, inputs: list[Array]) -> Trial:
+        return answer(self.runner, [inputs], self._tolerance)[0]
+
+    def _seconds_for(self, inputs: list[Array]) -> float:
+        self.runner.reset()
+        self._first, seconds = self.runner.timed(inputs)
+        return seconds
+
+    def _answered(self, inputs: list[Array], each: float) -> list[Trial]:
+        if each * _RUNS_FOR_NOISE > self._seconds:
+            self.notes.append("the baseline is too slow to measure its rounding noise")
+            return [Trial(inputs, self._first)]
+        return [self.with_noise(inputs)]
+
+
+@contextlib.contextmanager
+def open_baseline(
+    dispatcher: Dispatcher,
+    source: Source,
+    options: Mapping[str, Any],
+    *,
+    files: Sequence[str] | None,
+    preprocess: Preprocess | None,
+    limit: Callable[[], float],
+    seconds: float,
+) -> Iterator[Baseline]:
+    """tflite on the CPU whatever the INI says of delegates, else the first route that runs.
+
+    Its trials are made from `files`, or are seeded where that is empty, within about `seconds`.
+    With None there are no trials. `limit` gives the seconds for a route's load and for each run.
+    """
+    attempts = [(Dispatcher(_plain(dispatcher.config)), _TFLITE, UNAIDED)]
+    others = [choice for choice in choices(dispatcher.registry) if choice != _TFLITE]
+    # A custom operator may come with the INI's delegate.
+    others += [_TFLITE] if dispatcher.config.section("tflite") else []
+    attempts += [(dispatcher, choice, {**options, **UNAIDED}) for choice in others]
+    causes: list[str] = []
+    for serving, choice, settings in attempts:
+        with contextlib.ExitStack() as stack:
+            try:
+                runner = Contender(serving, source, choice, settings, limit(), limit())
+                stack.enter_context(runner)
+                baseline = Baseline(choice, not causes, runner, source, seconds)
+                if files is not None:
+                    trials = baseline.given(files, preprocess) if files else baseline.seeded()
+                    baseline.trials = trials
+            except InputError:  # The user's files are at fault, not this route.
+                raise
+            except InferenceEngineError as error:
+                causes.append(f"- {choice} {status_of(error)}: {error}".replace("\n", "\n  "))
+                continue
+            yield baseline
+            return
+    raise ModelError("\n".join([f"No route can run {source.name}:", *causes]))
+
+
+def _plain(config: Config) -> Config:
+    """Nothing of the INI but where LiteRT is installed."""
+    python = {key: value for key, value in config.section("tflite").items() if key == "python"}
+    return Config(sections={"tflite": python})
