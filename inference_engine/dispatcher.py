@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from inference_engine.config.reader import Config, read_config
-from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
+from inference_engine.errors import ConfigError, InferenceEngineError
 from inference_engine.frozen import FrozenDict
 from inference_engine.models.source import ModelPath, Package, Source, formats_of, read_source
 from inference_engine.registry import discover
@@ -21,6 +21,7 @@ from inference_engine.target import Target, probe
 
 if TYPE_CHECKING:
     from inference_engine.profiler import Profiler
+    from inference_engine.verify import Reference
 
 ConfigSource = Config | str | os.PathLike[str] | None
 
@@ -72,9 +73,14 @@ class Dispatcher:
         profiler: Profiler | None = None,
     ) -> Session:
         source = self.read(model)
-        router = self.router(backend, device, options, source)
-        succession = _Succession(self, router, source, profiler)
+        succession = _Succession(self, source, backend, device, options, profiler)
         return Session(*succession.next(), succession.next, source, profiler)
+
+    def open(
+        self, source: Source, backend: str, device: Any, options: Mapping[str, Any]
+    ) -> tuple[Runner, Route]:
+        """What `load` would wrap in a session, for the caller to close."""
+        return _Succession(self, source, backend, device, options, None).next()
 
     def _installed(self, name: str) -> bool:
         options = {key: option.default for key, option in self.registry.options(name).items()}
@@ -112,10 +118,17 @@ class _Succession:
     """Opens one request's candidates in turn: at load, and again when a route is given up."""
 
     def __init__(
-        self, dispatcher: Dispatcher, router: Router, source: Source, profiler: Profiler | None
+        self,
+        dispatcher: Dispatcher,
+        source: Source,
+        backend: str,
+        device: Any,
+        options: Mapping[str, Any],
+        profiler: Profiler | None,
     ) -> None:
-        self._dispatcher, self._router, self._source = dispatcher, router, source
-        self._profiler = profiler
+        self._dispatcher, self._source, self._profiler = dispatcher, source, profiler
+        self._options = options
+        router = dispatcher.router(backend, device, options, source)
         self._candidates = _distinct(router.candidates())
         self._attempts = _Attempts()
         self._serving: Candidate | None = None
@@ -158,18 +171,40 @@ class _Succession:
         )
 
     def _open_form(self, target: Target, form: Model | Package) -> tuple[Runner, list[str]]:
-        if isinstance(form, Package):
-            raise ModelError(f"{form.name} holds several models, which needs a plan.")
-        if target.route.options["verify"] == "yes":
-            from inference_engine.verify import Reference, open_verified
+        options = target.route.options
+        splitting = bool(options["op_fallback"] or options["op_backends"])
+        if isinstance(form, Package) or _may_need_plan(target, form, splitting):
+            from inference_engine.runtime.compiler import Compiler
 
-            reference = Reference(self._dispatcher.config, self._dispatcher.registry)
-            runner, verdict = open_verified(target, form, reference)
-            return runner, [verdict]
-        return target.open(form), []
+            return Compiler(target, self._entry, self._reference()).open(form)
+        notes = [f"A {form.format} model cannot be split, so no operator moves."] * splitting
+        if options["verify"] == "yes":
+            from inference_engine.verify import open_verified
+
+            runner, verdict = open_verified(target, form, self._reference())
+            return runner, [*notes, verdict]
+        return target.open(form), notes
+
+    def _entry(self, entry: str) -> Target:
+        # Routed without the model, since a part of it may be converted for this backend.
+        router = self._dispatcher.router("auto", None, self._options)
+        return self._dispatcher.target(router.entry(entry))
+
+    def _reference(self) -> Reference:
+        from inference_engine.verify import Reference
+
+        return Reference(self._dispatcher.config, self._dispatcher.registry)
 
     def _phase(self, name: str) -> contextlib.AbstractContextManager[None]:
         return self._profiler.phase(name) if self._profiler else contextlib.nullcontext()
+
+
+def _may_need_plan(target: Target, model: Model, splitting: bool) -> bool:
+    if target.backend.takes_irregular_graphs and not splitting:
+        return False
+    from inference_engine.runtime.scan import GRAPH_FORMATS, irregularities
+
+    return model.format in GRAPH_FORMATS and (splitting or bool(irregularities(model)))
 
 
 def _distinct(candidates: Iterator[Candidate]) -> Iterator[Candidate]:

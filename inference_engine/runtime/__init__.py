@@ -1,0 +1,1 @@
+"""Lowers one model onto several backends. It schedules; the backends compute."""

@@ -1,0 +1,257 @@
+"""Takes a model or a package through the stages, and returns the Runner that serves it."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from inference_engine import cache
+from inference_engine.errors import BackendUnavailableError, ConfigError, ModelError
+from inference_engine.models.nnpackage import check_wiring, model_order
+from inference_engine.models.source import Package, Port
+from inference_engine.runner import Model, Runner
+from inference_engine.runtime import passes
+from inference_engine.runtime.assembly import Assembly, input_specs, refine
+from inference_engine.runtime.executor import PlanRunner
+from inference_engine.runtime.graph import Graph, ranges
+from inference_engine.runtime.lowering import Lowering, lower, pinned
+from inference_engine.runtime.pins import resolve_pins
+from inference_engine.runtime.plan import Move
+from inference_engine.runtime.pool import Pool, identity
+from inference_engine.runtime.probing import Prober, patience
+from inference_engine.runtime.scan import GRAPH_FORMATS, irregularities
+from inference_engine.target import Target
+from inference_engine.verify import Reference, fingerprint, open_verified
+from inference_engine.wording import listing
+
+_log = logging.getLogger("inference_engine")
+
+
+class _Member:
+    """One model to be served, and what has been decided about it."""
+
+    def __init__(self, model: Model, target: Target) -> None:
+        self.model = model
+        self.irregular = [] if target.backend.takes_irregular_graphs else irregularities(model)
+        self.lowering = Lowering()
+        #: What the runtimes said of themselves when a remembered lowering was found, by label.
+        self.remembered: dict[str, Any] | None = None
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return Graph(self.model)
+
+
+class Compiler:
+    """Serves one route. `entry` gives the Target for a NAME[/device] of its options."""
+
+    def __init__(
+        self, target: Target, entry: Callable[[str], Target], reference: Reference
+    ) -> None:
+        self._target, self._entry, self._reference = target, entry, reference
+        self._options, self._chosen = target.route.options, target.label
+        self._targets = {target.label: target}
+        self._notes: list[str] = []
+
+    def open(self, form: Model | Package) -> tuple[Runner, list[str]]:
+        """The runner, which is a plan only if it has to be, and sentences for the route."""
+        models = form.models if isinstance(form, Package) else (form,)
+        by_index = any(key.isdecimal() for key, _ in self._options["op_backends"])
+        if by_index and len(models) > 1:
+            raise ConfigError(
+                f"op backends pins an operator by index, but {form.name} holds several models. "
+                "Pin by type."
+            )
+        members = [_Member(model, self._target) for model in models]
+        runner, identities = self._open(form, members, use_cache=True)
+        if any(
+            identities.get(label, old) != old
+            for member in members
+            for label, old in (member.remembered or {}).items()
+        ):  # A runtime whose plugin cannot tell its version beforehand has been replaced.
+            runner.close()
+            runner, _ = self._open(form, members, use_cache=False)
+        notes = list(self._notes)
+        for member in members:
+            notes += self._explain(member, f"{member.model.name}: " * (len(members) > 1))
+        return runner, notes
+
+    def _open(
+        self, form: Model | Package, members: Sequence[_Member], use_cache: bool
+    ) -> tuple[Runner, dict[str, Any]]:
+        for member in members:
+            self._lower(member, use_cache)
+        if isinstance(form, Model) and self._stays_whole(members[0]):
+            runner = self._target.open(form)
+            return runner, {self._chosen: identity(runner)}
+        # One deadline can only be kept where every segment is in a worker.
+        timeout = self._options["timeout"] if self._target.route.isolation == "process" else None
+        limits = {"give_up_after": self._options["give_up_after"]}
+        if timeout is not None:
+            limits["timeout"] = timeout
+        pool = Pool(self._targets, isolate=timeout is not None, **limits)
+        assembly = Assembly(form.name, pool)
+        plan = assembly.plan
+        try:
+            if isinstance(form, Package):
+                self._add_package(assembly, form, members)
+            else:
+                plan.inputs = [assembly.slot(spec) for spec in input_specs(form)]
+                plan.outputs = self._add(assembly, members[0], plan.inputs)
+            if self._options["timeout"] != timeout and len(plan.steps) > 1:
+                raise ConfigError(
+                    f"{form.name} runs as {len(plan.steps)} segments, and one timeout over them "
+                    "all needs workers. Remove the timeout, or isolation = none."
+                )
+            for label in self._targets.keys() - {step.backend for step in plan.steps}:
+                pool.release(label)  # It only unpacked weights.
+            return self._finish(PlanRunner(plan, pool, timeout), members), pool.identities
+        except BaseException:
+            plan.close(pool)
+            raise
+
+    def _stays_whole(self, member: _Member) -> bool:
+        moves = member.lowering.moves
+        return not member.irregular and all(move.backend == self._chosen for move in moves)
+
+    def _lower(self, member: _Member, use_cache: bool) -> None:
+        model = member.model
+        if model.format not in GRAPH_FORMATS:
+            if self._options["verify"] == "yes":
+                runner, verdict = open_verified(self._target, model, self._reference)
+                runner.close()
+                member.lowering = Lowering(verdict=verdict)
+            return
+        pins = [(key, self._label(entry)) for key, entry in self._options["op_backends"]]
+        fallbacks = self._fallbacks
+        name = cache.key(
+            *fingerprint(model, self._target),
+            [
+                [*fingerprint(Model(format=model.format), target)[1:], target.probe.version]
+                for target in self._targets.values()
+            ],
+            patience(self._options),
+            self._reference.identity,
+        )
+        if use_cache and (entry := cache.read("plans", name)):
+            member.lowering, member.remembered = Lowering.from_json(entry[0]), entry[1]
+        else:
+            member.remembered = None
+            member.lowering = start = pinned(member.graph, resolve_pins(member.graph, pins))
+            used = set(start.backends(member.graph, self._chosen).values())
+            if used and self._chosen not in used and self._target.route.device != "cpu":
+                raise ModelError(
+                    f"op backends leaves {self._chosen} no operator of {model.name}, so that "
+                    "device would compute nothing. Pin fewer, or ask for the CPU."
+                )
+            verify = any(self._targets[label].route.options["verify"] == "yes" for label in used)
+            if passes.live_units(member.graph) and (fallbacks or verify):
+                with Prober(member.graph, self._targets, self._reference) as prober:
+                    member.lowering = lower(prober, start, self._chosen, fallbacks)
+                # A refusal opens nothing, so nothing would show that its runtime had changed.
+                versioned = self._target.probe.version or not member.lowering.refusal
+                if prober.lasting and versioned:
+                    cache.write("plans", name, [member.lowering, prober.pool.identities])
+        if refusal := member.lowering.refusal:
+            absent = "".join(f"\n{note}" for note in self._notes)
+            cached = " (This verdict is from the cache.)" * (member.remembered is not None)
+            raise ModelError(refusal + cached + absent)
+
+    def _label(self, entry: str) -> str:
+        target = self._entry(entry)
+        self._targets.setdefault(target.label, target)
+        return target.label
+
+    @functools.cached_property
+    def _fallbacks(self) -> list[str]:
+        labels = []
+        for entry in self._options["op_fallback"]:
+            try:
+                labels.append(self._label(entry))
+            except BackendUnavailableError as error:
+                self._notes.append(f"op fallback passes over {entry}: {error}")
+                _log.warning("%s", self._notes[-1])
+        return labels
+
+    def _add(self, assembly: Assembly, member: _Member, inputs: Sequence[int]) -> list[int]:
+        """Append one model that reads these slots, and return those of its outputs."""
+        model, specs = member.model, assembly.plan.specs
+        if self._stays_whole(member):
+            return assembly.add_model(model, self._chosen, inputs)
+        graph, units = member.graph, passes.live_units(member.graph)
+        placed = member.lowering.backends(graph, self._chosen)
+        backends = {index: placed[index] for unit in units for index in unit}
+        fold = passes.foldable(graph) if len(set(backends.values())) > 1 else ()
+        given = dict(zip(graph.inputs, inputs, strict=True))
+        outputs = assembly.add_graph(graph, units, backends, given, graph.outputs, {}, fold)
+        assert model.signature is not None
+        for slot, spec in zip(outputs, model.signature.outputs, strict=True):
+            if slot not in inputs:
+                specs[slot] = refine(spec, specs[slot])
+        return outputs
+
+    def _add_package(
+        self, assembly: Assembly, package: Package, members: Sequence[_Member]
+    ) -> None:
+        signatures = [assembly.signature(model, self._chosen) for model in package.models]
+        check_wiring(package, signatures)
+        feeds = {
+            port: assembly.slot(signatures[port.model].inputs[port.index])
+            for port in package.inputs
+        }
+        assembly.plan.inputs = list(feeds.values())
+        sources = {target: source for source, target in package.edges}
+        results: dict[int, list[int]] = {}
+        for number in model_order(package):
+            ports = [Port(number, index) for index in range(len(signatures[number].inputs))]
+            inputs = [
+                feeds[port] if port in feeds else results[sources[port].model][sources[port].index]
+                for port in ports
+            ]
+            results[number] = self._add(assembly, members[number], inputs)
+        assembly.plan.outputs = [results[port.model][port.index] for port in package.outputs]
+
+    def _finish(self, runner: PlanRunner, members: Sequence[_Member]) -> PlanRunner:
+        plan = runner.plan
+        plan.moves = [(m.model.name, move) for m in members for move in m.lowering.moves]
+        shares = collections.Counter({self._chosen: 0})
+        for step in (*plan.folded, *plan.steps):
+            shares[step.backend] += len(step.operations)
+        infos = [step.runner.info for step in plan.steps if step.backend == self._chosen]
+        notes = [note for step in plan.steps for note in step.runner.info.get("notes", ())]
+        count = len(plan.steps)
+        summary = f"It runs as a plan of {count} segment{'s' * (count != 1)}"
+        if len(+shares) > 1:
+            summary += "; operators: " + ", ".join(f"{k} {n}" for k, n in (+shares).items())
+        runner.info = {
+            "version": next((info.get("version") for info in infos), None),
+            "provider": next((info.get("provider") for info in infos), None),
+            "shares": dict(+shares),
+            "notes": [f"{summary}.", *dict.fromkeys(notes)],
+        }
+        return runner
+
+    def _explain(self, member: _Member, prefix: str) -> list[str]:
+        notes = []
+        if member.irregular:
+            notes.append(
+                f"The graph is rewritten for {self._chosen}, because it has "
+                f"{listing(member.irregular)}."
+            )
+        groups: dict[tuple[str, str, str], list[Move]] = {}
+        for move in member.lowering.moves:
+            groups.setdefault((move.backend, move.type, move.why), []).append(move)
+        for (backend, type, why), moves in groups.items():
+            indices = ranges(sorted(move.index for move in moves))
+            text = f"{backend} takes {type} (operator{'s' * (len(moves) > 1)} {indices}), as {why}"
+            notes.append(f"{text}: {moves[0].detail}." if moves[0].detail else f"{text}.")
+            if moves[0].detail:
+                _log.warning("%s: %s", member.model.name, notes[-1])
+        if self._options["op_backends"] and not member.lowering.moves:
+            notes.append("op backends pins none of its operators.")
+        if verdict := member.lowering.verdict:
+            notes.append(verdict + " (This verdict is from the cache.)" * bool(member.remembered))
+        return [prefix + note for note in notes]

@@ -1,0 +1,299 @@
+"""Tries parts of a graph on backends, in workers, against the reference."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Self
+
+from inference_engine.agreement import Tolerance, tolerance_for
+from inference_engine.config.options import WORKER_TIMEOUT
+from inference_engine.errors import (
+    BackendCrashError,
+    BackendUnavailableError,
+    InferenceEngineError,
+    InferenceTimeoutError,
+)
+from inference_engine.runner import Runner
+from inference_engine.runtime import passes
+from inference_engine.runtime.assembly import Assembly, input_specs
+from inference_engine.runtime.executor import PlanRunner
+from inference_engine.runtime.graph import Graph
+from inference_engine.runtime.pool import Pool
+from inference_engine.runtime.scan import irregularities
+from inference_engine.runtime.writer import write_part
+from inference_engine.target import Target
+from inference_engine.tensors import Array, TensorSpec
+from inference_engine.trials import Trial, answer, seeded_inputs
+from inference_engine.verify import Reference
+
+REFUSES, CRASHES, HANGS, WRONG = "refuses", "crashes on", "hangs on", "miscomputes"
+
+_REFERENCE = "the reference"
+#: An operator alone is tried on this many of the trials: two, so that its state is tried too.
+_UNIT_TRIALS = 2
+#: However short `timeout` is, a probe gets this long: a first run may compile or warm up.
+_LEAST_PATIENCE = 5.0
+_DETAIL = 240
+
+
+class Fault(NamedTuple):
+    """What a backend did to a part. `kind` is the verb: one refuses it."""
+
+    kind: str
+    detail: str
+
+
+class Finding(NamedTuple):
+    """The faults of the backends that were tried on a unit before one ran it rightly."""
+
+    unit: range
+    faults: dict[str, Fault]
+
+
+class _Part(NamedTuple):
+    units: Sequence[range]
+    inputs: dict[int, TensorSpec]
+    outputs: Sequence[int]
+    constants: Mapping[int, Array]
+
+
+class Prober:
+    """Probes one graph. The first of `targets` is the chosen backend, whose limits hold.
+
+    `inputs` take the place of the seeded trial inputs.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        targets: Mapping[str, Target],
+        reference: Reference,
+        inputs: Sequence[Array] | None = None,
+    ) -> None:
+        self.graph, self.units = graph, passes.live_units(graph)
+        #: Why the reference has no answer for the whole model, or None where it has.
+        self.uncompared: str | None = None
+        #: False once an outcome may have been the machine's doing, so that it must not be cached.
+        self.lasting = True
+        self._live = {index for unit in self.units for index in unit}
+        self._foldable = passes.foldable(graph)
+        label, chosen = next(iter(targets.items()))
+        # Where nothing moves, a session gets the file itself, so that is what must be checked.
+        regular = chosen.backend.takes_irregular_graphs or not irregularities(graph.model)
+        self._takes_file = {label} if regular else None
+        options = chosen.route.options
+        self._limit: float | None = options["load_timeout"]
+        self._unit_limit = patience(options)
+        self._fp16 = any(target.route.options.get("allow_fp16") for target in targets.values())
+        self._tolerance = tolerance_for(graph.model, fp16=self._fp16)
+        self.pool = Pool(
+            {**targets, **({_REFERENCE: reference.target} if reference.target else {})},
+            isolate=True,
+            timeout=self._limit,
+            load_timeout=self._limit,
+            give_up_after=None,
+        )
+        self._trials = self._whole_trials(reference, inputs)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.pool.close()
+
+    @property
+    def trial_count(self) -> int:
+        return len(self._trials)
+
+    def walk(self, chain: Callable[[range], Sequence[str]]) -> Iterator[Finding]:
+        """Try each unit alone on the backends of its chain, until one is right.
+
+        A unit gets the reference's own intermediate values, so no error is handed on. Where the
+        reference lacks an operator, the first backend that runs it supplies them. The walk ends
+        early at a unit that nobody can run.
+        """
+        graph = self.graph
+        sequence = [
+            dict(zip(graph.inputs, trial.inputs, strict=True))
+            for trial in self._trials[:_UNIT_TRIALS]
+        ]
+        known: dict[int, Array] = {}
+        for unit in self.units:
+            values = sequence[0]
+            given = passes.reads(graph, unit, values)
+            specs = {
+                i: TensorSpec(graph.operands[i].name, values[i].shape, values[i].dtype)
+                for i in given
+            }
+            outputs = passes.frontier(graph, unit, self._live, graph.outputs)
+            inputs = [[each[index] for index in given] for each in sequence]
+            finding, results = self._place(
+                _Part([unit], specs, outputs, known), inputs, chain(unit)
+            )
+            yield finding
+            if results is None:
+                return
+            for each, arrays in zip(sequence, results, strict=True):
+                (known if unit[0] in self._foldable else each).update(
+                    zip(outputs, arrays, strict=True)
+                )
+                for index in given:
+                    if graph.operands[index].uses[-1] <= unit[-1]:
+                        del each[index]
+
+    def check(self, backends: Mapping[int, str], count: int | None = None) -> Fault | None:
+        """What is wrong with the whole plan, or with that of the first `count` units."""
+        graph = self.graph
+        inputs = dict(zip(graph.inputs, input_specs(graph.model), strict=True))
+        part, trials = _Part(self.units, inputs, graph.outputs, {}), self._trials
+        if count is not None:
+            operations = [index for unit in self.units[:count] for index in unit]
+            outputs = passes.frontier(graph, operations, self._live, graph.outputs)
+            part = _Part(self.units[:count], inputs, outputs, {})
+            trials = self._answers(part, [trial.inputs for trial in trials], self._tolerance)
+        try:
+            with self._opened(part, backends, self._limit) as runner:
+                for trial in trials:
+                    results = runner.run(trial.inputs)
+                    if wrong := trial.fault(self._specs(part, runner), results, self._tolerance):
+                        return Fault(WRONG, wrong)
+        except (BackendUnavailableError, InferenceTimeoutError):
+            raise  # Looking for the operator would take `load timeout` at every step.
+        except InferenceEngineError as error:
+            return self._fault(error)
+        return None
+
+    def blame(self, backends: Mapping[int, str], fault: Fault) -> tuple[range, Fault]:
+        """For a plan that fails with `fault`, the unit whose addition makes it start to."""
+        sound, faulty = 0, len(self.units)
+        while faulty - sound > 1:
+            middle = (sound + faulty) // 2
+            if found := self.check(backends, middle):
+                faulty, fault = middle, found
+            else:
+                sound = middle
+        return self.units[faulty - 1], fault
+
+    def _whole_trials(self, reference: Reference, inputs: Sequence[Array] | None) -> list[Trial]:
+        graph, model = self.graph, self.graph.model
+        try:
+            if model.format != "tflite":
+                everything = range(len(graph.operations))
+                model = write_part(graph, everything, graph.inputs, graph.outputs, format="tflite")
+            if inputs is None:
+                return reference.trials(model, self._tolerance)
+            with contextlib.closing(reference.open(model)) as runner:
+                return answer(runner, [list(inputs)], self._tolerance)
+        except InferenceEngineError as error:
+            self.uncompared = self._fault(error).detail
+        if inputs is not None:
+            return [Trial(list(inputs))]
+        return [Trial(seeded_inputs(input_specs(graph.model), n)) for n in range(_UNIT_TRIALS)]
+
+    def _place(
+        self, part: _Part, sequence: list[list[Array]], chain: Sequence[str]
+    ) -> tuple[Finding, list[list[Array]] | None]:
+        (unit,) = part.units
+        operations = [self.graph.operations[index] for index in unit]
+        # One float operator is held to float precision, even inside a quantised model.
+        exact = all(
+            (dtype := self.graph.operands[index].dtype) is not None and dtype.itemsize >= 4
+            for operation in operations
+            for index in operation.inputs + operation.outputs
+        )
+        tolerance = Tolerance() if exact and not self._fp16 else self._tolerance
+        trials = self._answers(part, sequence, None)
+        faults: dict[str, Fault] = {}
+        results = None
+        for label in chain:
+            try:
+                with self._opened(part, dict.fromkeys(unit, label), self._unit_limit) as runner:
+                    results, specs = list(map(runner.run, sequence)), self._specs(part, runner)
+            except InferenceEngineError as error:
+                if isinstance(error, BackendUnavailableError) and label == chain[0]:
+                    raise
+                faults[label] = self._fault(error, self._unit_limit)
+                continue
+            if _first_fault(trials, specs, results, tolerance):
+                # Measuring the reference's own noise is slow, so it waits for a doubt.
+                trials = self._answers(part, sequence, tolerance)
+                if wrong := _first_fault(trials, specs, results, tolerance):
+                    faults[label], results = Fault(WRONG, wrong), None
+                    continue
+            break
+        expected = [trial.expected for trial in trials if trial.expected is not None]
+        return Finding(unit, faults), expected or results
+
+    def _answers(
+        self, part: _Part, sequence: list[list[Array]], tolerance: Tolerance | None
+    ) -> list[Trial]:
+        """The reference's results, where it has any; with a `tolerance`, their noise too."""
+        if _REFERENCE in self.pool.targets:
+            backends = {index: _REFERENCE for unit in part.units for index in unit}
+            try:
+                with self._opened(part, backends, self._limit) as runner:
+                    if tolerance is None:
+                        return [Trial(inputs, runner.run(inputs)) for inputs in sequence]
+                    return answer(runner, sequence, tolerance)
+            except InferenceEngineError as error:
+                self._fault(error)
+        return [Trial(inputs) for inputs in sequence]
+
+    @contextlib.contextmanager
+    def _opened(
+        self, part: _Part, backends: Mapping[int, str], limit: float | None
+    ) -> Iterator[PlanRunner]:
+        assembly = Assembly(self.graph.model.name, self.pool, terse=True)
+        plan = assembly.plan
+        try:
+            slots = {index: assembly.slot(spec) for index, spec in part.inputs.items()}
+            plan.inputs = list(slots.values())
+            labels = set(backends.values())
+            if part.units is self.units and labels == self._takes_file:
+                plan.outputs = assembly.add_model(self.graph.model, labels.pop(), plan.inputs)
+            else:
+                fold = self._foldable if len(labels) > 1 else ()
+                plan.outputs = assembly.add_graph(
+                    self.graph, part.units, backends, slots, part.outputs, part.constants, fold
+                )
+            yield PlanRunner(plan, timeout=limit)
+        finally:
+            plan.close()
+
+    def _specs(self, part: _Part, runner: Runner) -> Sequence[TensorSpec]:
+        signature = self.graph.model.signature
+        whole = signature is not None and part.outputs is self.graph.outputs
+        return signature.outputs if signature and whole else runner.outputs
+
+    def _fault(self, error: InferenceEngineError, limit: float | None = None) -> Fault:
+        crashed = isinstance(error, BackendCrashError)
+        # What the runtime printed follows the first line, and is all that explains a crash.
+        text = str(error) if crashed else str(error).partition("\n")[0]
+        sentences = " ".join(text.split()).split(". ")
+        detail = ". ".join(each for each in sentences if "op fallback" not in each) or text
+        late = isinstance(error, InferenceTimeoutError)
+        # SIGKILL comes from outside, as it does when memory is short.
+        if (late and not limit) or "SIGKILL" in detail:
+            self.lasting = False
+        if late:
+            return Fault(HANGS, f"no result within {limit:g} s" if limit else "no result in time")
+        if len(detail) > _DETAIL:
+            detail = detail[: _DETAIL - 1] + "…"
+        return Fault(CRASHES if crashed else REFUSES, detail.rstrip("."))
+
+
+def patience(options: Mapping[str, float | None]) -> float:
+    """How long one operator may take in a probe before it counts as hung."""
+    limit = max(options["timeout"] or WORKER_TIMEOUT, _LEAST_PATIENCE)
+    return min(limit, options["load_timeout"] or limit)
+
+
+def _first_fault(
+    trials: Sequence[Trial],
+    specs: Sequence[TensorSpec],
+    results: Sequence[Sequence[Array]],
+    tolerance: Tolerance,
+) -> str | None:
+    pairs = zip(trials, results, strict=True)
+    return next(filter(None, (trial.fault(specs, each, tolerance) for trial, each in pairs)), None)
