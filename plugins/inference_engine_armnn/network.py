@@ -133,5 +133,7 @@ def _as_loaded(spec: TensorSpec, binding: tuple[int, Any]) -> TensorSpec:
 
 def _plain(error: Exception) -> str:
     """Arm NN's message without the places in its own source."""
+    if lacking := re.search(r"Operator not supported.*? / (\w+)", str(error), re.DOTALL):
+        return f"it has no {lacking[1]} operator"
     text = re.sub(r"\s*(?:at function \S+ )?\[?\S+\.[ch]pp:\d+\]?", "", str(error))
     return " ".join(dict.fromkeys(text.splitlines())).strip().rstrip(".")[:600]

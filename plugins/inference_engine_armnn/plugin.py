@@ -1,5 +1,6 @@
 """Declares the ARMNN backend: Arm NN's TFLite delegate where that is found, else PyArmNN."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,9 @@ from inference_engine.runner import Model
 def _probe(options: Mapping[str, Any]) -> Probe:
     from inference_engine_armnn import locate
 
-    if locate.delegate(options):
+    if library := locate.delegate(options):
+        if os.sep in library and not os.path.exists(library):
+            return Probe(unavailable=f"[ARMNN] delegate names {library}, which is missing")
         return Probe()
     if not (own := probe_module("pyarmnn")).unavailable:
         return Probe(version=own.version and locate.release(own.version))
@@ -45,6 +48,8 @@ def inference_engine_backends() -> list[Backend]:
                 Option(name="allow_fp16", type=bool, default=False, help="let the GPU use fp16"),
             ],
             wants_worker=True,
+            # Its parser passes over the options of an operator that are newer than itself.
+            wants_verify=True,
             install="sudo apt install python3-pyarmnn libarmnn-cpuref-backend22 "
             "libarmnntfliteparser22",
             probe=_probe,

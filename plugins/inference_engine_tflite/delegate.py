@@ -24,12 +24,11 @@ def load_delegate(api: Any, library: str, options: Mapping[str, Any] | None) -> 
             raise BackendUnavailableError(
                 f"{library} is not a TFLite external delegate: it does not export {symbol}."
             )
-    # Delegates parse booleans in lower case only.
-    settings = {k: str(v).lower() if isinstance(v, bool) else v for k, v in (options or {}).items()}
+    settings = {key: _as_text(value) for key, value in (options or {}).items()}
     try:
         return api.load_delegate(library, settings)
     except ValueError as error:
-        reason = str(error).partition("\n")[2].strip() or "it gave no reason"
+        reason = str(error).partition("\n")[2].strip().rstrip(".") or "it gave no reason"
         raise BackendUnavailableError(
             f"The delegate {library} did not start: {reason}. Check its device and its options."
         ) from None
@@ -59,3 +58,9 @@ def count_delegated(interpreter: Any) -> tuple[int, int]:
                 taken.add(node["index"])
                 pending.extend(map(int, node["inputs"]))
     return len(taken), len(originals)
+
+
+def _as_text(value: Any) -> str:
+    """Delegates parse booleans in lower case only, and a call's True arrives here as text."""
+    text = str(value)
+    return text.lower() if text in ("True", "False") else text

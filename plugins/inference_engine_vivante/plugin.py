@@ -7,9 +7,9 @@ from inference_engine.plugin import Backend, Format, Option, Probe, hookimpl
 
 
 def _probe(options: Mapping[str, Any]) -> Probe:
-    from inference_engine_vivante.stack import NOT_FOUND, find_delegate
+    from inference_engine_vivante.stack import find_delegate, library_fault
 
-    return Probe(unavailable=None if find_delegate(options) else NOT_FOUND)
+    return Probe(unavailable=library_fault(find_delegate(options)))
 
 
 @hookimpl

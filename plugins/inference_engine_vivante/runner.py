@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,9 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from inference_engine.errors import BackendUnavailableError, InferenceEngineError, ModelError
+from inference_engine.errors import BackendUnavailableError, ModelError
 from inference_engine.runner import Model, Runner, RunnerSpec, open_runner
-from inference_engine_vivante import stack
+from inference_engine_vivante import cache, stack
+
+_log = logging.getLogger("inference_engine.vivante")
+
+
+class _WarmUpError(Exception):
+    """The delegate took the model, and then could not run it."""
 
 
 def open_vivante(model: Model, device: str, options: Mapping[str, Any]) -> Runner:
@@ -22,12 +30,64 @@ def open_vivante(model: Model, device: str, options: Mapping[str, Any]) -> Runne
             "model that it was compiled from."
         )
     library = stack.find_delegate(options)
-    if library is None:
-        raise BackendUnavailableError(f"vivante is unavailable: {stack.NOT_FOUND}.")
-    return open_runner(
-        RunnerSpec(
-            runner="inference_engine_tflite.runner:TFLiteRunner",
-            model=model,
-            options={"delegate": library, "threads": options.get("threads")},
+    if (missing := stack.library_fault(library)) or library is None:
+        raise BackendUnavailableError(f"vivante is unavailable: {missing}.")
+    fault = stack.device_fault(library, options.get("device_node"))
+    if fault and options.get("device_node"):  # The usual node, unlike a named one, is only a hint.
+        raise BackendUnavailableError(fault)
+    # On i.MX, 1 sends the graph to the GPU. It stays set, for a graph that `reset` builds anew.
+    os.environ["USE_GPU_INFERENCE"] = "0"
+    try:
+        try:
+            return _open(model, library, options.get("threads"), fill=0, warning=fault)
+        except _WarmUpError:
+            # A cached graph that failed is gone by now, and ones suit a model that divides.
+            return _open(model, library, options.get("threads"), fill=1)
+    except _WarmUpError as error:
+        cause = f"{os.path.basename(library)} failed at the first run of {model.name}: {error}"
+        if fault:
+            raise BackendUnavailableError(f"{fault} {cause}") from None
+        raise ModelError(f"{cause} Use a model that this NPU's driver can compile.") from None
+    except BackendUnavailableError as error:
+        if fault and "did not start" in str(error):
+            raise BackendUnavailableError(f"{fault} {error}") from None
+        raise
+
+
+def _open(
+    model: Model, library: str, threads: int | None, fill: int, warning: str | None = None
+) -> Runner:
+    notes = []
+    if model.signature and any(spec.dynamic for spec in model.signature.inputs):
+        inputs = tuple(replace(spec, shape=spec.smallest_shape) for spec in model.signature.inputs)
+        model = replace(model, signature=replace(model.signature, inputs=inputs))
+        notes.append("The NPU's graph cannot be resized, so each dynamic dimension is loaded as 1.")
+    with contextlib.ExitStack() as held:
+        if not stack.is_mesa(library):
+            directory = cache.directory_for(model.data, library)
+            notes.append(held.enter_context(cache.graph_cache(directory)))
+        runner = open_runner(
+            RunnerSpec(
+                runner="inference_engine_tflite.runner:TFLiteRunner",
+                model=model,
+                options={"delegate": library, "threads": threads},
+            )
         )
-    )
+        if warning:
+            # A driver that cannot open its device may now end the process, and then what was
+            # printed is all that reaches the app.
+            _log.warning("%s", warning)
+        try:
+            runner.run([np.full(spec.shape, fill, spec.dtype) for spec in runner.inputs])
+            runner.reset()
+        except (RuntimeError, ValueError) as error:
+            runner.close()
+            raise _WarmUpError(" ".join(str(error).split())) from None
+    if left := runner.info["shares"].get("tflite"):
+        notes.insert(0, f"LiteRT runs the other {left} on the CPU.")
+    runner.info = {
+        **runner.info,
+        "version": f"{os.path.basename(library)} on {runner.info['version']}",
+        "notes": [*runner.info["notes"], *notes],
+    }
+    return runner

@@ -11,12 +11,6 @@ from typing import Any
 _VENDOR, _MESA = "libvx_delegate.so", "libteflon.so"
 _DIRECTORIES = ("/usr/local/lib", "/usr/lib", "/usr/lib64", "/usr/lib/*-linux-*", "/usr/lib/teflon")
 
-# It is said before the model's format is known, so it speaks of both.
-NOT_FOUND = (
-    f"its library is missing. A .tflite model needs {_VENDOR} or {_MESA}, and neither is found "
-    "(name one with [NPU backend] delegate); a .nb model needs the platform ML API instead"
-)
-
 
 def find_delegate(options: Mapping[str, Any]) -> str | None:
     """The library that the INI names, else the vendor's, else Mesa's."""
@@ -25,6 +19,20 @@ def find_delegate(options: Mapping[str, Any]) -> str | None:
     own = [glob.escape(path) for path in os.getenv("LD_LIBRARY_PATH", "").split(":") if path]
     patterns = (f"{path}/{name}" for name in (_VENDOR, _MESA) for path in (*own, *_DIRECTORIES))
     return next((path for pattern in patterns for path in sorted(glob.glob(pattern))), None)
+
+
+def library_fault(library: str | None) -> str | None:
+    """It is said before the model's format is known, so it speaks of both."""
+    if library is None:
+        missing = f"{_VENDOR} or {_MESA}, and neither is found"
+    elif os.sep in library and not os.path.exists(library):
+        missing = f"{library}, which does not exist"
+    else:
+        return None
+    return (
+        f"its library is missing. A .tflite model needs {missing} (see [NPU backend] delegate); "
+        "a .nb model needs the platform ML API instead"
+    )
 
 
 def is_mesa(library: str) -> bool:
@@ -55,7 +63,8 @@ def _node_fault(node: str, library: str) -> str | None:
     way_out = "Give it a group that this user is in, and the mode 0660, with a udev rule."
     if status.st_gid and status.st_mode & stat.S_IWGRP:
         way_out = f"Run `sudo usermod -aG {_group(status.st_gid)} $USER`, and log in again."
-    return f"Permission to read and write {node} ({stat.filemode(status.st_mode)}) is denied. {way_out}"
+    mode = stat.filemode(status.st_mode)
+    return f"Permission to read and write {node} ({mode}) is denied. {way_out}"
 
 
 def _group(number: int) -> str:
