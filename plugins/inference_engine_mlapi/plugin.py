@@ -15,7 +15,24 @@ from inference_engine.plugin import Backend, Option, Probe, hookimpl
 
 
 def _probe(options: Mapping[str, Any]) -> Probe:
-    return Probe(unavailable=options.get("builtin_unavailable"))
+    provider, named = options.get("provider"), options.get("mlapi_library")
+    missing = options.get("builtin_unavailable")
+    if provider == "builtin" or not (missing or named or provider == "platform"):
+        return Probe(unavailable=missing)
+
+    from inference_engine_mlapi.locate import LIBRARIES, NOT_INSTALLED, is_installed
+
+    if any(map(is_installed, [named] if named else LIBRARIES)):
+        return Probe()
+    if named:
+        reason = f"The ML API library {named} is missing. Correct the `mlapi library` option."
+    elif provider == "platform":
+        reason = f"{NOT_INSTALLED} Install it, or set provider = auto."
+    elif options.get("filter") == "vivante":
+        reason = f"{missing} A .nb model needs the ML API instead. {NOT_INSTALLED}"
+    else:
+        return Probe(unavailable=missing)
+    return Probe(unavailable=reason)
 
 
 @hookimpl

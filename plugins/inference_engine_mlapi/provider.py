@@ -1,0 +1,63 @@
+"""Opens a model through the platform's ML API, or says why that cannot honour the request."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from inference_engine.errors import BackendUnavailableError, InferenceEngineError, ModelError
+from inference_engine.runner import Model, Runner
+from inference_engine_mlapi import capi, filters
+from inference_engine_mlapi.library import CallError, Library
+from inference_engine_mlapi.single import SingleRunner
+
+
+def open_platform(
+    library: Library, model: Model, device: str, options: Mapping[str, Any], *, must_resize: bool
+) -> Runner:
+    """Without `must_resize`, dynamic dimensions that the filter cannot follow are fixed at 1."""
+    start = f"The platform's ML API cannot serve {model.name}"
+    filter = filters.FILTERS.get(options["filter"])
+    if filter is None:
+        raise BackendUnavailableError(f"{start}: it has no filter for {options['filter']}.")
+    if obstacle := next(filters.request_obstacles(filter, device, options), None):
+        raise BackendUnavailableError(f"{start}: {obstacle}.")
+    try:
+        choices = [each for each in filter.hardware[device] if library.offers(filter.nnfw, each)]
+        if not choices:
+            raise BackendUnavailableError(
+                f"{start}: its {filter.name} filter (libnnstreamer_filter_{filter.name}.so) is not "
+                f"installed, or not for the {device.upper()}."
+            )
+        if obstacle := next(filters.model_obstacles(filter, model, library), None):
+            raise ModelError(f"{start}: {obstacle}.")
+        dynamic = model.signature and any(spec.dynamic for spec in model.signature.inputs)
+        if dynamic and must_resize and not filters.resizes(filter, library):
+            raise ModelError(
+                f"{start}: its {filter.name} filter cannot follow dynamic shapes here."
+            )
+        # The library's list is fixed, so it may offer hardware that this build lacks.
+        for hardware in choices[:-1]:
+            try:
+                return SingleRunner(library, filter, hardware, model, options)
+            except CallError:
+                continue
+        return SingleRunner(library, filter, choices[-1], model, options)
+    except CallError as error:
+        raise _refusal(f"{start}: {error}.", error.code, filter) from None
+
+
+def _refusal(message: str, code: str, filter: filters.Filter) -> InferenceEngineError:
+    if code == "PERMISSION_DENIED":
+        return BackendUnavailableError(f"{message} Check the app's privileges and device access.")
+    if code == "NOT_SUPPORTED":
+        return BackendUnavailableError(message)
+    if code == "STREAMS_PIPE":
+        message += (
+            " Either the model or the filter's device is at fault; the system log says which."
+        )
+    if code == "INVALID_PARAMETER" and filter.nnfw == capi.NNFW_TENSORFLOW_LITE:
+        message += (
+            " Check that framework_priority_tflite in nnstreamer.ini starts with this filter."
+        )
+    return ModelError(message)
