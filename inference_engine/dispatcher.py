@@ -58,6 +58,16 @@ class Dispatcher:
             attempts.failed(candidate, candidate.outcome)
         raise attempts.error()
 
+    def bind(self, backend: str, device: Any) -> Route:
+        """The first route whose runtime is installed, for a request that has no model yet."""
+        attempts = _Attempts()
+        for candidate in self.router(backend, device, {}).candidates():
+            try:
+                return with_reasons(self.target(candidate).route, attempts.explain(candidate))
+            except InferenceEngineError as error:
+                attempts.failed(candidate, error)
+        raise attempts.error()
+
     def target(self, candidate: Candidate) -> Target:
         """The candidate made ready, or the error that rules it out."""
         if not isinstance(candidate.outcome, Route):
