@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         InputError,
         ModelError,
     )
+    from inference_engine.pool import Pool
     from inference_engine.profiler import Profiler
     from inference_engine.routing import Route
     from inference_engine.session import Session
@@ -33,6 +34,7 @@ __all__ = [
     "InferenceTimeoutError",
     "InputError",
     "ModelError",
+    "Pool",
     "Profiler",
     "Quantization",
     "Route",
@@ -46,6 +48,7 @@ __all__ = [
 # Names load on first use: a worker imports this package in an interpreter that has only NumPy.
 _MODULES = {
     "Config": "config.reader",
+    "Pool": "pool",
     "Profiler": "profiler",
     "Quantization": "tensors",
     "Route": "routing",

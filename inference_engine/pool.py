@@ -1,0 +1,193 @@
+"""Several sessions of one model behind one queue."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, overload
+
+import numpy as np
+
+from inference_engine.contract import check_inputs
+from inference_engine.crew import Crew
+from inference_engine.dispatcher import ConfigSource, Dispatcher
+from inference_engine.errors import ConfigError, InputError
+from inference_engine.jobs import FutureJob
+from inference_engine.models.source import ModelPath
+from inference_engine.routing import Route
+from inference_engine.session import Session
+from inference_engine.tensors import Array, TensorSpec
+
+if TYPE_CHECKING:
+    from inference_engine.profiler import Profiler
+
+_LARGEST_DEFAULT_SIZE = 4
+_SMALL = 1 << 18
+
+
+class Pool:
+    """Runs many inputs at once: whichever member is free takes the next.
+
+    It takes the arguments of `load`, and one of two more. `size` is how many like members it has,
+    by default one a core, up to four. `members` has for each member the arguments in which it
+    differs, as in `[{"device": "npu"}, {"device": "cpu"}]`.
+
+    Inputs are copied as they are taken. A failed input fails alone, and a stateful model is reset
+    for each input. Threads may share a pool.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    #: The classes' names, where the model came from a descriptor that gives them.
+    labels: tuple[str, ...]
+
+    def __init__(
+        self,
+        model: ModelPath,
+        backend: str = "auto",
+        device: str | Sequence[str] | None = None,
+        *,
+        size: int | None = None,
+        members: Sequence[Mapping[str, Any]] | None = None,
+        config: ConfigSource = None,
+        profiler: Profiler | None = None,
+        **options: Any,
+    ) -> None:
+        members = _members(size, members)
+        dispatcher = Dispatcher(config)
+        source = dispatcher.read(model)
+        loaders = []
+        for member in members:
+            own = {"backend": backend, "device": device, "profiler": profiler, **options, **member}
+            load = (Dispatcher(own.pop("config")) if "config" in own else dispatcher).load
+            backend_, device_, profiler_ = map(own.pop, ("backend", "device", "profiler"))
+            loaders.append(partial(load, source, backend_, device_, own, profiler_))
+        self._crew = Crew(loaders)
+        weakref.finalize(self, self._crew.dismiss).atexit = False
+        first = self._crew.first
+        self.inputs, self.outputs, self.labels = first.inputs, first.outputs, first.labels
+
+    @property
+    def routes(self) -> tuple[Route, ...]:
+        """What serves each member now, and why. One that has lost its route is left out."""
+        return tuple(member.session.route for member in self._crew.members if not member.trouble)
+
+    def submit(self, *inputs: Any) -> Future[list[Array]]:
+        """Queue one call of `Session.run`. Its error, even an InputError, comes in the Future."""
+        return self._submit(self._take(inputs))
+
+    def run_async(self, *inputs: Any) -> Coroutine[Any, Any, list[Array]]:
+        """`submit` for asyncio: `await pool.run_async(x)`."""
+        import asyncio
+
+        taken = self._take(inputs)  # Now, not when the event loop first gets to the coroutine.
+
+        async def run() -> list[Array]:
+            return await asyncio.wrap_future(self._submit(taken))
+
+        return run()
+
+    @overload
+    def map(
+        self, *iterables: Iterable[Any], return_exceptions: Literal[False] = False
+    ) -> Iterator[list[Array]]: ...
+
+    @overload
+    def map(
+        self, *iterables: Iterable[Any], return_exceptions: bool
+    ) -> Iterator[list[Array] | Exception]: ...
+
+    def map(
+        self, *iterables: Iterable[Any], return_exceptions: bool = False
+    ) -> Iterator[list[Array] | Exception]:
+        """The outputs for each input in order, as the built-in `map` with `Session.run` gives them.
+
+        It reads a bounded number of inputs ahead, so they may be endless. A failed input raises in
+        its turn, which ends the iteration; with `return_exceptions` its error is yielded instead.
+        """
+        self._crew.check_open()
+        if not iterables:
+            raise InputError("map needs an iterable for each of the model's inputs.")
+        return self._map(map(self._take, zip(*iterables, strict=False)), return_exceptions)
+
+    def preprocess(self, picture: Any, input: int = 0) -> Array:
+        """As `Session.preprocess`."""
+        return self._crew.first.preprocess(picture, input)
+
+    def close(self, *, cancel: bool = False) -> None:
+        """Finish what was submitted, and free everything. Twice is harmless.
+
+        With `cancel`, inputs that wait are cancelled and runs in workers are ended. A `with` block
+        that is left by an exception closes that way.
+        """
+        self._crew.close(cancel=cancel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        self.close(cancel=kind is not None)
+
+    def __repr__(self) -> str:
+        return f"<Pool of {len(self.routes)}: {'; '.join(dict.fromkeys(map(str, self.routes)))}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Pool cannot be copied or pickled. Make it where it is used.")
+
+    def _take(self, given: Sequence[Any]) -> list[Array] | InputError:
+        """Copies that the caller cannot reach, or the error that is this input's outcome."""
+        if len(given) == len(self.inputs) == 1:
+            array, spec = given[0], self.inputs[0]
+            if (
+                type(array) is np.ndarray
+                and array.dtype is spec.dtype
+                and array.shape == spec.shape
+            ):
+                return [_copy(array)]
+        try:
+            return list(map(_copy, check_inputs(given, self.inputs)))
+        except InputError as error:
+            return error
+
+    def _submit(self, taken: list[Array] | InputError) -> Future[list[Array]]:
+        job = FutureJob(_run, taken)
+        self._crew.put(job)
+        return job.future
+
+    def _map(self, taken: Iterator[Any], return_exceptions: bool) -> Iterator[Any]:
+        with contextlib.closing(self._crew.map(_run, taken)) as outcomes:
+            for outcome in outcomes:
+                if not return_exceptions and isinstance(outcome, Exception):
+                    raise outcome
+                yield outcome
+
+
+def _run(session: Session, taken: list[Array] | InputError) -> list[Array] | InputError:
+    return session.run(*taken) if isinstance(taken, list) else taken
+
+
+def _copy(array: Array) -> Array:
+    # NumPy's copy lets go of the GIL, and getting it back costs more than a small copy does.
+    if 0 < array.nbytes < _SMALL and array.flags.c_contiguous:
+        return np.ndarray(array.shape, array.dtype, bytearray(array.data))
+    return array.copy()
+
+
+def _members(size: Any, members: Any) -> Sequence[Mapping[str, Any]]:
+    if size is not None and not (isinstance(size, int | np.integer) and size > 0):
+        raise ConfigError(f"size must be a whole number from 1, not {size!r}.")
+    if members is None:
+        return [{}] * int(size or min(len(os.sched_getaffinity(0)), _LARGEST_DEFAULT_SIZE))
+    listed = isinstance(members, Sequence) and all(isinstance(each, Mapping) for each in members)
+    if not (listed and members):
+        raise ConfigError(
+            'members must be a list such as [{"device": "npu"}, {"device": "cpu"}], '
+            f"not {members!r}."
+        )
+    if size not in (None, len(members)):
+        raise ConfigError(f"size is {size}, but there are {len(members)} members. Leave size out.")
+    return list(members)
