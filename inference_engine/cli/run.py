@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -15,9 +16,8 @@ from inference_engine.errors import InferenceEngineError
 from inference_engine.models.labels import read_labels
 from inference_engine.tensors import Array, TensorSpec, describe
 from inference_engine.tools.inputs import read_inputs
+from inference_engine.tools.rows import DEFAULT_TOP
 from inference_engine.tools.scores import is_scores, label_mismatch, top_scores
-
-_DEFAULT_TOP = 5
 
 
 def command(
@@ -36,16 +36,54 @@ def command(
         str | None, typer.Option(metavar="FILE", help="The classes' names, one a line.")
     ] = None,
     output: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="Save the outputs as .npz.")
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Save the outputs as .npz. For a folder: the JSON Lines file to write or resume.",
+        ),
+    ] = None,
+    jobs: Annotated[
+        int | None,
+        typer.Option(
+            "--jobs", "-j", min=1, metavar="N", help="For a folder: run N samples at once."
+        ),
+    ] = None,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="For a folder: run on this Dask cluster's workers."),
     ] = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Run a model on pictures, NumPy files or raw data."""
+    """Run a model on pictures, NumPy files or raw data, or on a folder of them.
+
+    A folder gives a line of JSON for each sample, and exit status 1 if any of them failed.
+    """
+    folder = _folder(inputs or [], jobs, scheduler, config)
     options = common.overrides(settings)
     dispatcher = Dispatcher(config)
     source = dispatcher.read(common.model_paths(model))
     preprocess = common.preprocessing(source, mean, std)
     names = read_labels(labels) if labels else ()
+    if folder is not None:
+        from inference_engine.cli import run_folder
+
+        run_folder.run(
+            source,
+            folder,
+            output,
+            backend=backend,
+            device=device,
+            config=dispatcher.config if scheduler is None else None,
+            jobs=jobs or 1,
+            scheduler=scheduler,
+            preprocess=preprocess,
+            top=top or (DEFAULT_TOP if labels else None),
+            labels=names,
+            **options,
+        )
+        return
     with dispatcher.load(source, backend, device, options) as session:
         arrays, notes = read_inputs(inputs or (), session.inputs, preprocess)
         for line in (f"route: {session.route}", *(f"input {note}" for note in notes)):
@@ -63,7 +101,7 @@ def command(
     ]
     best = []
     if results and (top or labels or (names and is_scores(results[0]))):
-        best = top_scores(results[0], specs[0], top or _DEFAULT_TOP, names)
+        best = top_scores(results[0], specs[0], top or DEFAULT_TOP, names)
         report["top"] = [score._asdict() for score in best]
         if mismatch := label_mismatch(results[0], names):
             common.say(f"warning: {mismatch}")
@@ -79,6 +117,24 @@ def command(
             quantised = f" ({spec.quantization})" if spec.quantization else ""
             print(f'output "{spec.name}" {describe(result.dtype, result.shape)}{quantised}')
             print(np.array2string(result, threshold=200, precision=6, suppress_small=True))
+
+
+def _folder(
+    inputs: list[str], jobs: int | None, scheduler: str | None, config: str | None
+) -> str | None:
+    """The folder of samples, if that is what the call is about."""
+    if not (any(map(os.path.isdir, inputs)) or jobs or scheduler is not None):
+        return None
+    if len(inputs) != 1 or os.path.isfile(inputs[0]):
+        raise typer.BadParameter(
+            "Give one folder and no other input; --jobs and --scheduler need one.",
+            param_hint="INPUT",
+        )
+    if scheduler is not None and config is not None:
+        raise typer.BadParameter(
+            "On a cluster each machine routes by its own INI.", param_hint="--config"
+        )
+    return inputs[0]
 
 
 def _save(path: str, specs: Sequence[TensorSpec], results: Sequence[Array]) -> None:

@@ -1,0 +1,136 @@
+"""Runs a model on every sample under a folder, here or on a cluster, to JSON Lines."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple, TextIO
+
+from inference_engine.dispatcher import ConfigSource
+from inference_engine.errors import ConfigError, InputError
+from inference_engine.models.source import ModelPath, Source, read_source
+from inference_engine.pictures import Preprocess
+from inference_engine.registry import discover
+from inference_engine.tools.ledger import Ledger
+from inference_engine.tools.rows import Recipe, Row
+from inference_engine.tools.samples import samples
+
+__all__ = ["Tally", "run_folder"]
+
+
+class Tally(NamedTuple):
+    """How far a run has got."""
+
+    #: The samples in the folder when it started.
+    total: int
+    #: Those that had a row already.
+    resumed: int
+    #: The rows that it has added.
+    written: int
+    #: The rows in the output that hold an error, earlier ones included.
+    failed: int
+
+
+def run_folder(
+    model: ModelPath | Source,
+    directory: str | os.PathLike[str],
+    output: str | os.PathLike[str] | TextIO,
+    backend: str = "auto",
+    device: str | Sequence[str] | None = None,
+    *,
+    config: ConfigSource = None,
+    jobs: int = 1,
+    scheduler: str | None = None,
+    preprocess: Preprocess | None = None,
+    top: int | None = None,
+    labels: Sequence[str] = (),
+    progress: Callable[[Tally], object] | None = None,
+    **options: Any,
+) -> Tally:
+    """Write a row for each sample. Where `output` is a path, only for those that it lacks.
+
+    `jobs` samples run at once: here, or on each worker of the Dask cluster whose `scheduler` is at
+    that address. `progress` is called at the start and after each row. The other arguments are
+    those of `load` and of the `run` command. A bad sample is a row, never an exception.
+    """
+    for name, count in (("jobs", jobs), ("top", 1 if top is None else top)):
+        if not isinstance(count, int) or count < 1:
+            raise ConfigError(f"{name} must be a whole number from 1, not {count!r}.")
+    if scheduler is not None and config is not None:
+        raise ConfigError("On a cluster each machine routes by its own INI. Leave out config.")
+    source = model if isinstance(model, Source) else read_source(model, discover().formats)
+    described = source.descriptor
+    recipe = Recipe(
+        source=source,
+        directory=os.path.realpath(directory),
+        backend=backend,
+        device=device,
+        options=options,
+        jobs=jobs,
+        preprocess=preprocess or (described.preprocess if described else Preprocess()),
+        top=top,
+        labels=tuple(labels) or (described.labels if described else ()),
+    )
+    own = {os.path.realpath(path) for path in _own_files(source, output)}
+    own = {os.path.relpath(path, recipe.directory) for path in own}
+
+    def names() -> Iterator[str]:
+        return (name for name in samples(directory) if name not in own)
+
+    if not (total := sum(1 for _ in names())):
+        raise InputError(f"{directory} holds no samples: pictures, .npy, .npz or raw files.")
+    with contextlib.ExitStack() as stack:
+        write: Callable[[str], object]
+        if isinstance(output, str | os.PathLike):
+            ledger = stack.enter_context(Ledger(output, recipe.stamp))
+            left = sum(1 for _ in ledger.missing(names())) if ledger.rows else total
+            tally = Tally(total, total - left, 0, ledger.failed)
+            wanted, write = ledger.missing(names()), ledger.write
+        else:
+            tally, wanted, write = Tally(total, 0, 0, 0), names(), _flushing(output)
+        if progress:
+            progress(tally)
+        if tally.resumed == total:
+            return tally
+        if scheduler is None:
+            rows = _rows_here(recipe, wanted, config)
+        else:
+            from inference_engine.tools.cluster import rows_from_cluster
+
+            rows = rows_from_cluster(recipe, wanted, scheduler)
+        for row in stack.enter_context(contextlib.closing(rows)):
+            write(row.line)
+            tally = tally._replace(written=tally.written + 1, failed=tally.failed + row.failed)
+            if progress:
+                progress(tally)
+    return tally
+
+
+def _own_files(source: Source, output: object) -> Iterator[str | os.PathLike[str]]:
+    """The model and the output, which are no samples even where they lie among them."""
+    for form in source.forms:
+        yield from getattr(form, "paths", ())
+    if isinstance(output, str | os.PathLike):
+        yield output
+
+
+def _flushing(stream: TextIO) -> Callable[[str], None]:
+    def write(line: str) -> None:
+        stream.write(line)
+        stream.flush()
+
+    return write
+
+
+def _rows_here(
+    recipe: Recipe, names: Iterator[str], config: ConfigSource
+) -> Generator[Row, None, None]:
+    crew = recipe.crew(config)
+    try:
+        for row in crew.map(recipe.row, ((n, os.path.join(recipe.directory, n)) for n in names)):
+            if isinstance(row, Exception):
+                raise row
+            yield row
+    finally:
+        crew.close(cancel=True)

@@ -1,0 +1,104 @@
+"""What a folder run does with each sample: a file in, a line of JSON out."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from inference_engine.config.options import as_text
+from inference_engine.crew import Crew, is_members_fault
+from inference_engine.dispatcher import ConfigSource, Dispatcher
+from inference_engine.errors import InferenceError, InputError
+from inference_engine.models.source import Package, Source
+from inference_engine.pictures import Preprocess
+from inference_engine.session import Session
+from inference_engine.tensors import Array
+from inference_engine.tools.inputs import read_inputs
+from inference_engine.tools.plain import plain
+from inference_engine.tools.scores import is_scores, top_scores
+
+DEFAULT_TOP = 5
+#: Options that cannot change a result, so that a run may be resumed with others.
+_PACE = {"threads", "timeout", "load_timeout", "give_up_after", "isolation"}
+
+
+class Row(NamedTuple):
+    line: str
+    failed: bool = False
+    #: The file was sound and the run failed, so another machine may do better.
+    run_failed: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """All that a machine needs besides its INI. `directory` only tells one run from another."""
+
+    source: Source
+    directory: str
+    backend: str
+    device: str | Sequence[str] | None
+    options: Mapping[str, Any]
+    jobs: int
+    preprocess: Preprocess
+    top: int | None
+    labels: tuple[str, ...]
+
+    @cached_property
+    def stamp(self) -> str:
+        """Digests of the model, the folder and the settings, which each row carries."""
+        contents: list[object] = []
+        for form in self.source.forms:
+            for model in form.models if isinstance(form, Package) else (form,):
+                contents += [hashlib.sha256(b).digest() for b in (model.data, *model.companions)]
+            if isinstance(form, Package):
+                contents += [form.inputs, form.outputs, form.edges]
+        options = sorted((k, as_text(v)) for k, v in self.options.items() if k not in _PACE)
+        request = [as_text(value).lower().replace(" ", "") for value in (self.backend, self.device)]
+        settings = [request, options, list(vars(self.preprocess).values()), self.top, self.labels]
+        return "-".join(
+            hashlib.sha256(ascii(part).encode()).hexdigest()[:8]
+            for part in (contents, self.directory, settings)
+        )
+
+    def crew(self, config: ConfigSource) -> Crew:
+        load = Dispatcher(config).load
+        return Crew(
+            [partial(load, self.source, self.backend, self.device, self.options)] * self.jobs
+        )
+
+    def row(self, session: Session, sample: tuple[str, str]) -> Row:
+        """The row for a (name, path). It raises only what would be true of every sample."""
+        name, path = sample
+        try:
+            results = session.run(*read_inputs([path], session.inputs, self.preprocess).arrays)
+        except Exception as error:  # No file, however odd, may keep a run from getting past it.
+            if is_members_fault(error):
+                raise
+            return self.error_row(name, str(session.route), error, path)
+        try:
+            result = self._result(session, results)
+        except InputError as error:
+            if not session.outputs[0].dynamic:
+                raise
+            return self.error_row(name, str(session.route), error, path)
+        return Row(self._line(name, str(session.route), result))
+
+    def error_row(self, name: str, route: str | None, error: Exception, path: str = "") -> Row:
+        message = str(error).replace(path or name, name)
+        fields = {"error": message, "error_type": type(error).__name__}
+        return Row(self._line(name, route, fields), True, isinstance(error, InferenceError))
+
+    def _result(self, session: Session, results: list[Array]) -> dict[str, Any]:
+        if results and (self.top or (self.labels and is_scores(results[0]))):
+            best = top_scores(results[0], session.outputs[0], self.top or DEFAULT_TOP, self.labels)
+            return {"top": plain([score._asdict() for score in best])}
+        pairs = zip(session.outputs, results, strict=True)
+        return {"outputs": [{"name": spec.name, "values": plain(array)} for spec, array in pairs]}
+
+    def _line(self, name: str, route: str | None, fields: dict[str, Any]) -> str:
+        # All ASCII, so that a name that is not valid UTF-8 comes back as it was.
+        return json.dumps({"job": self.stamp, "file": name, "route": route, **fields}) + "\n"
