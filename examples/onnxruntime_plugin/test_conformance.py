@@ -1,0 +1,5 @@
+from inference_engine.testing import Conformance
+
+
+class TestOnnxRuntime(Conformance):
+    backend = "onnxruntime"
