@@ -9,6 +9,7 @@ import pytest
 
 import inference_engine as ie
 from inference_engine.testing import GraphBuilder
+from tests.doubles.delegate import build_delegate, chain_model
 from tests.support import add_model, missing, python, shared, shared_names
 
 X = np.array([[1, 2, 3, 4]], np.float32)
@@ -134,6 +135,18 @@ except ie.BackendUnavailableError as error:
     printed = python(code, add, check=True, cwd=tmp_path).stdout
     assert "tflite_runtime does not have" in printed
     assert "[TFLITE] delegate" in printed
+
+
+def test_a_named_delegate_serves_the_gpu_only_if_it_takes_everything(ini, tmp_path):
+    delegate = build_delegate(tmp_path, "libgpu.so")
+    config = ini(f"[TFLITE]\ndelegate = {delegate.path}\nverify = no\n")
+    whole = chain_model(tmp_path / "whole.tflite", "ADD", "MUL")
+    with ie.load(whole, "tflite", "gpu", config=config) as session:
+        assert session.run(X)[0].tolist() == [[12, 15, 18, 21]]
+        assert session.route.shares == {"libgpu.so": 2}
+    assert delegate.calls("invoke") == ["invoke"]
+    with pytest.raises(ie.ModelError, match=r"took 1 of the 2 operators.*on the CPU"):
+        ie.load(chain_model(tmp_path / "part.tflite", "ADD", "SUB"), "tflite", "gpu", config=config)
 
 
 def test_one_operator_left_to_the_cpu_is_a_refusal_that_names_it(gpu, tmp_path):
