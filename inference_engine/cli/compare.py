@@ -21,10 +21,7 @@ def command(
     settings: common.SetOption = None,
     mean: common.MeanOption = None,
     std: common.StdOption = None,
-    timeout: Annotated[
-        float,
-        typer.Option(parser=surveys.seconds, metavar="TIME", help="For each load and each run."),
-    ] = WORKER_TIMEOUT,
+    timeout: surveys.TimeoutOption = WORKER_TIMEOUT,
     thorough: Annotated[
         bool, typer.Option("--thorough", help="Give even a slow route every input.")
     ] = False,

@@ -7,6 +7,7 @@ import math
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator
+from typing import Annotated
 
 import typer
 
@@ -22,6 +23,11 @@ def seconds(text: str | float) -> float:
     if value is None:
         raise typer.BadParameter(f'"{text}" is not a time above zero, such as 30, 500ms or 2min.')
     return value
+
+
+TimeoutOption = Annotated[
+    float, typer.Option(parser=seconds, metavar="TIME", help="The limit for each load and run.")
+]
 
 
 @contextlib.contextmanager

@@ -123,6 +123,12 @@ def open_baseline(
             except InputError:  # The user's files are at fault, not this route.
                 raise
             except InferenceEngineError as error:
+                if isinstance(error, InferenceTimeoutError) and not causes:
+                    # Haste is no reason to trust another route's answers.
+                    raise InferenceTimeoutError(
+                        f"The baseline, {choice}, did not finish {source.name} in time. Allow more "
+                        "with --timeout, or for tune with --budget."
+                    ) from None
                 causes.append(f"- {choice} {status_of(error)}: {error}".replace("\n", "\n  "))
                 continue
             yield baseline

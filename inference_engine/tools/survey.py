@@ -43,19 +43,23 @@ class Choice(NamedTuple):
     def __str__(self) -> str:
         return f"{self.backend}/{self.device}"
 
+    def matches(self, backend: str | None, device: str | None) -> bool:
+        """Whether --backend and --device let it through. `device` may be a list: `cpu,gpu`."""
+        named = (backend or "auto").strip().lower() in (self.backend, "auto")
+        return named and (not device or self.device in device.split(","))
+
 
 def choices(
     registry: Registry, backend: str | None = None, device: str | None = None
 ) -> list[Choice]:
-    """Every backend on each of its devices, CPUs first. `device` may be a list: `cpu,gpu`."""
+    """Every backend on each of its devices, CPUs first."""
     found = []
     for name in registry.names:
         declared = registry.backends[name].devices if name in registry.backends else ["cpu"]
         # Any NPU request is served by the [NPU backend] type, whichever backend it names.
         devices = {"npu"} if name in NPUS else set(declared) - {"npu"}
-        if backend is None or backend.lower() in (name, "auto"):
-            found += [Choice(name, d) for d in devices if not device or d in device.split(",")]
-    return sorted(found, key=lambda choice: choice.device)
+        found += [Choice(name, each) for each in devices]
+    return sorted((c for c in found if c.matches(backend, device)), key=lambda c: c.device)
 
 
 def status_of(error: errors.InferenceEngineError) -> str:

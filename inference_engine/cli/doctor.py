@@ -1,0 +1,86 @@
+"""`inference-engine doctor`."""
+
+from __future__ import annotations
+
+import logging
+from typing import Annotated
+
+import typer
+
+from inference_engine.cli import common, surveys
+from inference_engine.config.options import WORKER_TIMEOUT
+from inference_engine.config.reader import Config
+from inference_engine.tools.doctor import Check, Diagnosis, doctor
+
+
+def command(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL", help="Run this model on the routes that read it."),
+    ] = None,
+    backend: common.OptionalBackendOption = None,
+    device: common.DeviceOption = None,
+    config: common.ConfigOption = None,
+    timeout: surveys.TimeoutOption = WORKER_TIMEOUT,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Also fail on a warning or on any broken route.")
+    ] = False,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Check the INI, and run a tiny model on each route.
+
+    It exits 1 if the INI is not valid, if a route that it names does not work, or if none does.
+    """
+    logging.getLogger("inference_engine").setLevel(logging.ERROR)  # The report has the warnings.
+    with surveys.progress("Checking") as progress:
+        report = doctor(
+            config,
+            common.model_paths(model) if model else None,
+            backend=backend,
+            device=device,
+            timeout=timeout,
+            strict=strict,
+            progress=progress,
+        )
+    if as_json:
+        common.print_json(report.to_dict())
+    else:
+        _print(report)
+    if report.failures:
+        raise typer.Exit(1)
+
+
+def _print(report: Diagnosis) -> None:
+    print(", ".join(f"{name} {version}" for name, version in report.versions.items()))
+    print(common.describe_config(Config(report.config)))
+    if report.config_error:
+        print(f"error: {report.config_error}")
+    for warning in (*report.warnings, *report.plugin_problems):
+        print(f"warning: {warning}")
+    for line, fatal, message in report.tizen:
+        effect = "rejects the whole file at this line" if fatal else "reads this differently"
+        print(f"warning: {report.config}:{line}: Tizen {effect}: {message}")
+    if report.checks:
+        print()
+        common.print_table(["route", "in INI", "result", "version", ""], map(_cells, report.checks))
+    surveys.print_details((c.request, _explanation(c)) for c in report.checks if c.status != "ok")
+    print("", *(f"FAILED: {failure}" for failure in report.failures), sep="\n")
+    if not report.failures:
+        working = sum(check.works for check in report.checks)
+        print(f"Passed: {working} of {len(report.checks)} routes work, and the INI needs no other.")
+
+
+def _cells(check: Check) -> list[str]:
+    version = (check.route and check.route.version) or ""
+    if check.route and check.route.provider:
+        version += f", {check.route.provider} filter"
+    remark = {"ok": check.detail, "answered": "no model was run"}.get(check.status, "")
+    return [check.request, "yes" if check.named_by else "", check.status, version, remark]
+
+
+def _explanation(check: Check) -> str:
+    if check.status == "unavailable" and not check.named_by:
+        text = surveys.first_line(check.detail)
+    else:
+        text = check.detail
+    return text + (f"\nNext, {check.fix}" if check.fix else "")

@@ -1,0 +1,174 @@
+"""Stores one model's section in an INI file, and leaves every other byte as it was."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import fcntl
+import glob
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+
+from inference_engine.config import iniparser, syntax
+from inference_engine.config.reader import MODEL_PREFIX, Config, parse_config, section_name
+from inference_engine.errors import ConfigError
+from inference_engine.registry import discover
+
+#: The text for each key, or None to take the key out.
+Values = Mapping[str, str | None]
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_PARTS = re.compile(r"([^=:]*[=:][ \t]*)[^;#]*?([ \t]*(?:[;#].*)?)")
+
+
+def store(path: str, model: str, values: Values, *, dry_run: bool = False) -> bool:
+    """Set these keys for the model with this file name, and say whether the file changed.
+
+    A missing file is made. `dry_run` raises what the real call would, and changes nothing.
+    """
+    real = os.path.realpath(path)
+    try:
+        with _locked(os.path.dirname(real)) as directory:
+            exists = os.path.exists(real)
+            if exists and not os.path.isfile(real):
+                raise ConfigError(f"{path} is not a regular file, so it cannot be written.")
+            old = b""
+            if exists:
+                with open(real, "rb") as file:
+                    old = file.read()
+            new = edited(old, path, model, values)
+            if new != old:
+                _replace(real, new, exists, dry_run)
+                os.fsync(directory)
+    except OSError as error:
+        raise ConfigError(
+            f"{path} cannot be written: {error.strerror}. Check its directory, run as its owner, "
+            "or name another file with --config."
+        ) from None
+    return new != old
+
+
+def edited(data: bytes, path: str, model: str, values: Values) -> bytes:
+    """The file's new bytes. They are read back by both parsers before they are trusted."""
+    if not model.isprintable() or re.search("[;#]", model) or _key(model) != _exact(model):
+        raise ConfigError(
+            f"{model!r} cannot be the name of an INI section. Rename the model, leaving out ; and "
+            "#, control characters, and blanks or quotes round the name."
+        )
+    text, encoding = syntax.decode(data), syntax.encoding_of(data)
+    mark = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
+    before = parse_config(text, path, discover())
+    statements, lines = syntax.parse(text, path), _LINE.findall(text)
+    ending = match[0] if (match := re.search(r"\r\n|\r|\n", text)) else "\n"
+    # Escaped, a name such as net[2].tflite is no pattern for other models.
+    title = model if _exact(model) in before.sections else glob.escape(model)
+    if own := [s for s in statements if section_name(s.section) == _exact(title)]:
+        _update(lines, own, values, ending)
+    else:
+        # The new section takes the place of a glob's, so it takes over that one's other keys.
+        inherited = {s.line for key, s in before.model_section(model).items() if key not in values}
+        kept = (lines[s.line - 1 : s.last_line] for s in statements if s.line in inherited)
+        added = [""] * bool(text.strip("\ufeff")) + [f"[model {title}]", *_settings(values)]
+        added += [line.rstrip("\r\n") for group in kept for line in group]
+        _insert(lines, len(lines), added, ending)
+    new = mark + "".join(lines).encode(encoding, errors="replace")
+    if mark + text.encode(encoding, errors="replace") != data:
+        problem = f"its {encoding} encoding is damaged"
+    elif not _serves(parse_config(syntax.decode(new), path, discover()), model, title):
+        problem = f"an earlier glob would match the name first, or {encoding} cannot spell it"
+    elif ending != "\r" and not _same_for_tizen(data, new):
+        problem = "a line that ends in a backslash would change what Tizen's parser reads"
+    else:
+        return new
+    raise ConfigError(f"The section for {model} cannot be written to {path}: {problem}.")
+
+
+def _exact(title: str) -> str:
+    return MODEL_PREFIX + title.lower()
+
+
+def _key(title: str) -> str:
+    return section_name(f"model {title}".strip())
+
+
+def _settings(values: Values) -> list[str]:
+    return [f"{key} = {value}" for key, value in values.items() if value is not None]
+
+
+def _update(lines: list[str], own: Sequence[syntax.Statement], values: Values, ending: str) -> None:
+    """`lines` keep their positions: one that goes becomes empty."""
+    absent = {}
+    for key, value in values.items():
+        found = [s for s in own if s.key and syntax.normal_key(s.key) == key]
+        if not found:
+            absent[key] = value
+        # Of a key that is set twice, only the last counts.
+        for statement in found if value is None else found[-1:]:
+            if statement.value.lower() != (value or "").lower():
+                _rewrite(lines, statement, value)
+    _insert(lines, own[-1].last_line, _settings(absent), ending)
+
+
+def _rewrite(lines: list[str], statement: syntax.Statement, value: str | None) -> None:
+    """Change the value alone: the key's spelling, the indentation and a comment stay."""
+    span = slice(statement.line - 1, statement.last_line)
+    *heads, last = lines[span]
+    content = last.rstrip("\r\n")
+    parts = _PARTS.fullmatch("".join(re.sub(r"\\\s*$", "", head) for head in heads) + content)
+    assert parts is not None
+    line = parts[2].lstrip() if value is None else parts[1] + value + parts[2]
+    lines[span] = [line and line + last[len(content) :], *[""] * len(heads)]
+
+
+def _insert(lines: list[str], position: int, added: Sequence[str], ending: str) -> None:
+    above = "".join(lines[:position]).strip("\ufeff")
+    start = [ending] if added and above and not above.endswith(("\r", "\n")) else []
+    lines[position:position] = start + [line + ending for line in added]
+
+
+def _serves(config: Config, model: str, title: str) -> bool:
+    return config.model_section(model) is config.sections.get(_exact(title))
+
+
+def _same_for_tizen(old: bytes, new: bytes) -> bool:
+    before, after = iniparser.read(old), iniparser.read(new)
+
+    def rest(reading: iniparser.Reading) -> dict[bytes, bytes]:
+        entries = reading.entries.items()
+        return {key: entry.value for key, entry in entries if not key.startswith(b"model")}
+
+    return bool(before.rejections) or (not after.rejections and rest(before) == rest(after))
+
+
+@contextlib.contextmanager
+def _locked(directory: str) -> Iterator[int]:
+    """Two writers take turns. The lock is the directory's, because the file is replaced."""
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with contextlib.suppress(OSError):  # Some file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _replace(path: str, data: bytes, exists: bool, dry_run: bool) -> None:
+    draft = os.path.join(os.path.dirname(path), f".inference-engine-{os.urandom(6).hex()}")
+    if exists:  # A rename would go through even where the file is read-only.
+        os.close(os.open(path, os.O_WRONLY))
+    try:
+        with open(draft, "xb") as file:
+            if exists:
+                status = os.stat(path)
+                os.chown(draft, status.st_uid, status.st_gid)
+                shutil.copystat(path, draft)  # With the mode come ACLs and security labels.
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if not dry_run:
+            os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(draft)

@@ -1,0 +1,252 @@
+"""Checks the INI, and really runs a model on each route."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import inference_engine
+from inference_engine.config import iniparser, syntax
+from inference_engine.config.options import WORKER_TIMEOUT
+from inference_engine.config.reader import (
+    ENVIRONMENT_VARIABLE,
+    MAX_BYTES,
+    MODEL_PREFIX,
+    SYSTEM_PATH,
+)
+from inference_engine.dispatcher import Dispatcher
+from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
+from inference_engine.models.source import ModelPath, Source, formats_of
+from inference_engine.plugin import Backend
+from inference_engine.registry import discover
+from inference_engine.routing import Route
+from inference_engine.runner import Model
+from inference_engine.tools.baseline import open_baseline, tolerance_of
+from inference_engine.tools.named import Subject, named_routes
+from inference_engine.tools.survey import UNAIDED, Choice, Contender, choices, status_of
+from inference_engine.tools.tiny import tiny_models
+from inference_engine.trials import Trial, seeded_inputs
+
+#: The seconds after which a slow route gets no further input, and those for choosing the inputs.
+_PATIENCE, _BASELINE_SECONDS = 2.0, 10.0
+
+
+@dataclass
+class Check:
+    """One route. `status` is ok, answered (no model was run), wrong, or why it gave no answer."""
+
+    request: str
+    #: The INI line that relies on this route.
+    named_by: str | None
+    status: str = "ok"
+    #: What was run, or what went wrong.
+    detail: str = ""
+    fix: str | None = None
+    route: Route | None = None
+    #: Whether it was given the user's own model.
+    own_model: bool = False
+
+    @property
+    def works(self) -> bool:
+        return self.status in ("ok", "answered")
+
+
+@dataclass
+class Diagnosis:
+    config: str | None
+    versions: dict[str, str]
+    config_error: str | None = None
+    warnings: list[str] = field(default_factory=list)
+    plugin_problems: list[str] = field(default_factory=list)
+    tizen: list[iniparser.Finding] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    #: Why the diagnosis fails. Empty where it passes.
+    failures: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "passed": not self.failures,
+            "tizen": [finding._asdict() for finding in self.tizen],
+            "checks": [vars(c) | {"route": c.route and c.route.to_dict()} for c in self.checks],
+        }
+
+
+class _Exercise(NamedTuple):
+    """A model with its answers. `judge` is the route that gave them, unless they are trusted."""
+
+    title: str
+    source: Source
+    trials: Sequence[Trial]
+    judge: Choice | None = None
+
+
+def doctor(
+    config: str | None = None,
+    model: ModelPath | None = None,
+    *,
+    backend: str | None = None,
+    device: str | None = None,
+    timeout: float = WORKER_TIMEOUT,
+    strict: bool = False,
+    progress: Callable[[str], None] = lambda doing: None,
+) -> Diagnosis:
+    """`model` takes the tiny model's place on every route that reads it.
+
+    `strict` also fails a warning, a line that Tizen reads otherwise, and any broken route.
+    """
+    versions = {"inference-engine": inference_engine.__version__}
+    versions |= {"Python": platform.python_version(), "NumPy": np.__version__}
+    report = Diagnosis(None, versions | {platform.system(): platform.machine()})
+    report.plugin_problems = [problem.reason for problem in discover().problems]
+    try:
+        dispatcher = Dispatcher(config)
+    except ConfigError as error:
+        report.config = config or os.environ.get(ENVIRONMENT_VARIABLE) or SYSTEM_PATH
+        report.config_error, report.tizen = str(error), _lint(report.config)
+        report.failures = ["The INI is not valid, so no route was tried."]
+        return report
+    report.config, report.warnings = dispatcher.config.path, list(dispatcher.config.warnings)
+    report.tizen = _lint(report.config) if report.config else []
+
+    own = _own_exercise(dispatcher, dispatcher.read(model), timeout) if model else None
+    named = named_routes(dispatcher.config, dispatcher.registry)
+    for subject in dict.fromkeys([*map(Subject, choices(dispatcher.registry)), *named]):
+        if subject.choice.matches(backend, device):
+            progress(str(subject))
+            check = Check(str(subject), named.get(subject))
+            _Examination(dispatcher, subject, timeout, check).carry_out(own)
+            report.checks.append(check)
+    report.failures = _failures(report, own, strict)
+    return report
+
+
+def _failures(report: Diagnosis, own: _Exercise | None, strict: bool) -> list[str]:
+    failures = []
+    for check in (check for check in report.checks if not check.works):
+        if check.named_by:
+            failures.append(f"{check.request} does not work, but {check.named_by} relies on it.")
+        elif strict and check.status != "unavailable":
+            failures.append(f"{check.request} is installed, but does not work.")
+    if not any(check.works and check.own_model == bool(own) for check in report.checks):
+        failures.append(f"No route that was tried runs {own.title if own else 'a model'}.")
+    if strict and (report.warnings or report.plugin_problems or report.tizen):
+        failures.append("There are warnings, which --strict does not allow.")
+    return failures
+
+
+def _lint(path: str) -> list[iniparser.Finding]:
+    if not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return []
+    with open(path, "rb") as file:
+        data = file.read(MAX_BYTES)
+    statements = None
+    with contextlib.suppress(ConfigError):
+        statements = syntax.parse(syntax.decode(data), path)
+    return iniparser.lint(data, statements)
+
+
+def _own_exercise(dispatcher: Dispatcher, source: Source, timeout: float) -> _Exercise:
+    opening = open_baseline(
+        dispatcher,
+        source,
+        {},
+        files=(),
+        preprocess=None,
+        limit=lambda: timeout,
+        seconds=_BASELINE_SECONDS,
+    )
+    # Where no route runs it, each one's own row says why.
+    with contextlib.suppress(ModelError), opening as baseline:
+        judge = None if baseline.plain else baseline.choice
+        return _Exercise(source.name, source, baseline.trials, judge)
+    return _Exercise(source.name, source, ())
+
+
+class _Examination:
+    """Fills in the check of one route."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, subject: Subject, timeout: float, check: Check
+    ) -> None:
+        self._subject, self._check, self._timeout = subject, check, timeout
+        # Only the [model …] section under test applies, and to whichever model is run.
+        config = dispatcher.config
+        sections = {k: s for k, s in config.sections.items() if not k.startswith(MODEL_PREFIX)}
+        if subject.model:
+            sections[f"{MODEL_PREFIX}*"] = config.section(MODEL_PREFIX + subject.model)
+        self._dispatcher = Dispatcher(replace(config, sections=sections))
+
+    def carry_out(self, own: _Exercise | None) -> None:
+        check, choice, backend = self._check, self._subject.choice, None
+        try:
+            router = self._dispatcher.router(*choice, {}, Source("a model", ()))
+            target = self._dispatcher.target(next(router.candidates()))
+            check.route, backend = target.route, target.backend
+            if own and any(formats_of(f) <= backend.format_names for f in own.source.forms):
+                check.own_model = True
+                self._run(own)
+            else:
+                self._run_tiny(backend)
+        except InferenceEngineError as error:
+            check.status, check.detail = status_of(error), str(error)
+        # Where a device is absent, or the model is the user's, the runtime is not at fault.
+        absent = check.status == "unavailable" and choice.device != "cpu"
+        if check.own_model and not check.works and check.status != "unavailable":
+            check.fix = f"run: inference-engine compare MODEL --locate --backend {choice.backend}"
+        elif backend and not (check.works or absent or check.status == "timed out"):
+            known = backend.install in check.detail
+            check.fix = None if known else f"install the runtime again: {backend.install}"
+
+    def _run_tiny(self, backend: Backend) -> None:
+        refusals = []
+        for title, model, trial in tiny_models(backend.format_names, self._subject.choice.device):
+            try:
+                self._run(_Exercise(title, Source(model.name, (model,)), [trial]))
+                return
+            except ModelError as error:  # Some accelerators take only floats, or only integers.
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
+        format = min(backend.format_names, default="")
+        empty = Model(format=format, paths=(f"empty.{format}",))
+        # A runner looks for its library and its device before it looks at the model.
+        with contextlib.suppress(ModelError):
+            self._open(Source(empty.name, (empty,))).close()
+        self._check.status = "answered"
+        self._check.detail = (
+            f"Its runtime answered, but no model was run, as none can be built in the {format} "
+            "format. For a full check, run: inference-engine doctor MODEL"
+        )
+
+    def _run(self, exercise: _Exercise) -> None:
+        check, spent = self._check, 0.0
+        with self._open(exercise.source) as runner:
+            check.route = runner.route
+            tolerance = tolerance_of(exercise.source, runner.route.options)
+            for trial in exercise.trials or [Trial(seeded_inputs(runner.inputs))]:
+                outputs, seconds = runner.timed(trial.inputs)
+                if fault := trial.fault(runner.outputs, outputs, tolerance):
+                    check.status, check.detail = "wrong", f"On {exercise.title}, {fault}."
+                    return
+                if (spent := spent + seconds) > _PATIENCE:
+                    break
+        if not exercise.trials or exercise.judge == self._subject.choice:
+            check.detail = f"ran {exercise.title}, with no reference for its answer"
+        else:
+            check.detail = f"{exercise.title}: " + (
+                f"agrees with {exercise.judge}" if exercise.judge else "right answer"
+            )
+
+    def _open(self, source: Source) -> Contender:
+        """The INI's own limits hold too: a route that cannot meet them is of no use to an app."""
+        assert self._check.route is not None
+        options = self._check.route.options
+        run, load = (min(options[k] or np.inf, self._timeout) for k in ("timeout", "load_timeout"))
+        return Contender(self._dispatcher, source, self._subject.choice, UNAIDED, run, load)

@@ -1,0 +1,303 @@
+"""Finds the fastest route and thread count that gives a model's right answers."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from inference_engine.config.reader import MODEL_PREFIX, Setting
+from inference_engine.dispatcher import Dispatcher
+from inference_engine.errors import InferenceEngineError, InferenceTimeoutError
+from inference_engine.models.source import Source
+from inference_engine.pictures import Preprocess
+from inference_engine.routing import Route
+from inference_engine.tools.baseline import open_baseline, tolerance_of
+from inference_engine.tools.survey import Choice, Contender, choices, runs_in, status_of
+from inference_engine.trials import Trial
+
+BUDGET = 60.0
+
+#: The shares of the budget for choosing the trial inputs, and that is kept for the race.
+_BASELINE_SHARE, _RACE_SHARE = 0.15, 0.25
+#: An entry that first takes this many times as long as the best stays out of the race.
+_HOPELESS = 2.0
+#: A CPU route's run is ended after so many times the best time, or so many seconds if that is more.
+_SLOWEST, _WARM_UP = 20, 2.0
+_BATCH_SECONDS, _ROUNDS = 0.02, 41
+#: Fewer threads win within the measured noise, held to this range of shares of the best time.
+_NOISE_RANGE = (0.03, 0.06)
+#: The stored winner has more room, or two close routes would take turns in the file.
+_STORED_MARGIN = 0.08
+_OUT_OF_TIME = "out of time", "The time was up before it was checked. Raise --budget."
+_KEYS = ("backend", "device", "threads")
+
+
+@dataclass(eq=False)
+class Entry:
+    """One setting. `status` is ok, slower (than the best by far), or why it is out."""
+
+    choice: Choice
+    threads: int | None
+    status: str = "ok"
+    detail: str | None = None
+    route: Route | None = None
+    #: For one run as an app would see it, and the same for each round of the race.
+    seconds: float = math.inf
+    rounds: list[float] = field(default_factory=list)
+    #: Whether it got every trial input right. A slower one may not have been given them all.
+    checked: bool = False
+
+    @property
+    def values(self) -> dict[str, str | None]:
+        """The keys of a [model …] section that select it."""
+        threads = None if self.threads is None else str(self.threads)
+        texts = self.choice.backend.upper(), self.choice.device, threads
+        return dict(zip(_KEYS, texts, strict=True))
+
+    def __str__(self) -> str:
+        threads = f", {self.threads} thread{'s' * (self.threads > 1)}" if self.threads else ""
+        return f"{self.choice}{threads}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **self.choice._asdict(),
+            "threads": self.threads,
+            "status": self.status,
+            "detail": self.detail,
+            "latency_ms": 1e3 * self.seconds if self.seconds < math.inf else None,
+            "rounds": len(self.rounds),
+            "route": self.route and self.route.to_dict(),
+        }
+
+
+@dataclass
+class Tuning:
+    model: str
+    baseline: str
+    notes: list[str]
+    #: The fastest first, and then those that are out.
+    entries: list[Entry]
+    winner: Entry | None
+
+    def to_dict(self) -> dict[str, Any]:
+        entries = [entry.to_dict() for entry in self.entries]
+        return {**vars(self), "entries": entries, "winner": self.winner and self.winner.to_dict()}
+
+
+def tune(
+    dispatcher: Dispatcher,
+    source: Source,
+    inputs: Sequence[str] = (),
+    *,
+    backend: str | None = None,
+    device: str | None = None,
+    preprocess: Preprocess | None = None,
+    budget: float = BUDGET,
+    progress: Callable[[str, float], None] = lambda doing, spent: None,
+) -> Tuning:
+    """Try everything within `budget` seconds, each under the INI as it would be if it won."""
+    start = time.monotonic()
+    progress("the baseline", 0.0)
+    opening = open_baseline(
+        dispatcher,
+        source,
+        {},
+        files=inputs,
+        preprocess=preprocess,
+        limit=lambda: max(start + budget - time.monotonic(), 1e-3) / 2,
+        seconds=budget * _BASELINE_SHARE,
+    )
+    with opening as baseline:
+        sequences = [baseline.trials]
+        # An app's load is verified on seeded inputs, so the winner must get those right too.
+        if inputs:
+            with contextlib.suppress(InferenceEngineError):
+                sequences.append(baseline.seeded())
+    stored = _stored(dispatcher.config.model_section(source.name))
+    # What is likeliest to win comes first, in case the time runs out.
+    first = [stored and stored[0], Choice("tflite", "cpu")]
+    routes = choices(dispatcher.registry, backend, device)
+    routes.sort(key=lambda choice: (choice != first[0], choice != first[1], choice.device != "npu"))
+    with contextlib.ExitStack() as stack:
+        contest = _Contest(dispatcher, source, sequences, start, budget, progress, stack)
+        for choice in routes:
+            contest.screen(choice, stored[1] if stored and stored[0] == choice else None)
+        contest.race()
+    entries = sorted(contest.entries, key=lambda e: (not e.rounds, e.seconds))
+    return Tuning(source.name, baseline.title, baseline.notes, entries, pick(entries, stored))
+
+
+def pick(entries: Sequence[Entry], stored: tuple[Choice, int | None] | None) -> Entry | None:
+    """Of those within noise of the best: the one already stored, else that with fewest threads."""
+    able = [entry for entry in entries if entry.checked and entry.status in ("ok", "slower")]
+    able = [entry for entry in able if entry.rounds] or able
+    if not able:
+        return None
+    best = min(able, key=lambda entry: entry.seconds)
+    tied = []
+    for entry in able:
+        behind, noise = entry.seconds / best.seconds - 1, _noise(entry, best)
+        if (entry.choice, entry.threads) == stored and behind <= max(_STORED_MARGIN, 1.5 * noise):
+            return entry
+        if behind <= min(max(noise, _NOISE_RANGE[0]), _NOISE_RANGE[1]):
+            tied.append(entry)
+    return min(tied, key=lambda entry: (entry.threads or 1, entry.seconds))
+
+
+def thread_counts() -> list[int]:
+    cores = len(os.sched_getaffinity(0))
+    return sorted({*range(1, min(cores, 8) + 1), *(n for n in (12, 16, 32) if n < cores), cores})
+
+
+def _noise(entry: Entry, best: Entry) -> float:
+    """Twice the standard error of the median of their ratios, round by round."""
+    ratios = [own / other for own, other in zip(entry.rounds, best.rounds, strict=False)]
+    if len(ratios) < 2:
+        return 0.0
+    low, _, high = statistics.quantiles(ratios, n=4)
+    return 1.86 * (high - low) / math.sqrt(len(ratios))
+
+
+def _stored(section: Mapping[str, Setting]) -> tuple[Choice, int | None] | None:
+    if "backend" not in section or "device" not in section:
+        return None
+    threads = section["threads"].value if "threads" in section else None
+    return Choice(section["backend"].value, section["device"].value[0]), threads
+
+
+class _Contest:
+    """Screens entries one at a time, keeps the promising ones loaded, and then races those."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        source: Source,
+        sequences: Sequence[Sequence[Trial]],
+        start: float,
+        budget: float,
+        progress: Callable[[str, float], None],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._config, self._source, self._sequences = dispatcher.config, source, sequences
+        self._start, self._budget, self._progress, self._stack = start, budget, progress, stack
+        self._inputs = sequences[0][0].inputs
+        self._loaded: dict[Entry, Contender] = {}
+        self.entries: list[Entry] = []
+
+    def screen(self, choice: Choice, stored_threads: int | None) -> None:
+        counts: list[int | None] = [None]
+        if choice.device == "cpu":
+            counts = [*sorted({*thread_counts(), stored_threads or 1})]
+        single = Entry(choice, counts[0])
+        self._try(single)
+        for threads in counts[1:] if single.status in ("ok", "slower") else ():
+            # Not where even perfect scaling would leave it far behind.
+            if single.seconds / (threads or 1) <= _HOPELESS * self._best():
+                self._try(Entry(choice, threads))
+
+    def race(self) -> None:
+        """Short batches in rotating order, so that the machine's changing speed hits all alike."""
+        for number in range(_ROUNDS):
+            order = list(self._loaded)
+            needed = sum(2 * entry.seconds + _BATCH_SECONDS for entry in order)
+            if not order or needed > self._left() or (len(order) == 1 and number > 4):
+                break
+            self._announce(f"the best {len(order)} in turn")
+            turn = number % len(order)
+            for entry in order[turn:] + order[:turn]:
+                try:
+                    entry.rounds.append(self._batch(self._loaded[entry], entry.seconds))
+                except InferenceEngineError as error:
+                    self._drop(entry, error)
+        for entry in self._loaded:
+            entry.seconds = statistics.median(entry.rounds or [entry.seconds])
+
+    def _try(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        # Loading and one run may each take half, so that together they cannot overrun.
+        load_limit = run_limit = self._left(_RACE_SHARE) / 2
+        if entry.choice.device == "cpu":
+            run_limit = min(run_limit, max(_WARM_UP, _SLOWEST * self._best()))
+        if load_limit <= 0:
+            entry.status, entry.detail = _OUT_OF_TIME
+            return
+        self._announce(str(entry))
+        try:
+            runner = self._loaded[entry] = self._open(entry, run_limit, load_limit)
+            entry.route = runner.route
+            direct = Choice("tflite", entry.choice.device)
+            relayed = runner.route.backend == "mlapi" and runner.route.provider == "builtin"
+            if relayed and any(e.choice == direct and e.checked for e in self.entries):
+                entry.status, entry.detail = "same", "Here this is only tflite in a worker."
+            else:
+                self._check(entry, runner)
+        except InferenceEngineError as error:
+            self._drop(entry, error)
+        for other in list(self._loaded):
+            if other.status == "ok" and other.seconds > _HOPELESS * self._best():
+                other.status = "slower"
+            if other.status != "ok":
+                self._loaded.pop(other).close()
+
+    def _open(self, entry: Entry, run_limit: float, load_limit: float) -> Contender:
+        name = self._source.name
+        section = {k: s for k, s in self._config.model_section(name).items() if k not in _KEYS}
+        sections = {**self._config.sections, MODEL_PREFIX + name.lower(): section}
+        dispatcher = Dispatcher(replace(self._config, sections=sections))
+        options = {"threads": entry.threads}
+        return self._stack.enter_context(
+            Contender(dispatcher, self._source, entry.choice, options, run_limit, load_limit)
+        )
+
+    def _check(self, entry: Entry, runner: Contender) -> None:
+        tolerance = tolerance_of(self._source, runner.route.options)
+        times: list[float] = []
+        for sequence in self._sequences:
+            runner.reset()
+            for trial in sequence:
+                # The first run says little: it may have compiled kernels.
+                if len(times) > 1 and entry.seconds > max(_SLOWEST * self._best(), _BATCH_SECONDS):
+                    entry.status = "slower"
+                    return
+                if times and entry.seconds > self._left(_RACE_SHARE):
+                    entry.status, entry.detail = _OUT_OF_TIME
+                    return
+                outputs, seconds = runner.timed(trial.inputs)
+                if fault := trial.fault(runner.outputs, outputs, tolerance):
+                    entry.status, entry.detail = "disagrees", f"Its {fault}."
+                    entry.seconds = math.inf
+                    return
+                times.append(seconds)
+                entry.seconds = min(times)
+        for _ in range(3 if entry.seconds < _BATCH_SECONDS else int(len(times) == 1)):
+            if entry.seconds < self._left(_RACE_SHARE):
+                entry.seconds = min(entry.seconds, self._batch(runner, entry.seconds))
+        entry.checked = True
+
+    def _batch(self, runner: Contender, each: float) -> float:
+        if each < _BATCH_SECONDS:  # An app that is busy has its threads awake and its caches warm.
+            runner.timed(self._inputs, runs_in(_BATCH_SECONDS / 4, each))
+        return runner.timed(self._inputs, runs_in(_BATCH_SECONDS, each))[1]
+
+    def _drop(self, entry: Entry, error: InferenceEngineError) -> None:
+        entry.status, entry.detail = status_of(error), str(error)
+        entry.seconds, entry.rounds = math.inf, []
+        if isinstance(error, InferenceTimeoutError):  # The limit was not the INI's to raise.
+            entry.detail = "It was ended, as it was far too slow to win or to fit in --budget."
+        if runner := self._loaded.pop(entry, None):
+            runner.close()
+
+    def _best(self) -> float:
+        return min((entry.seconds for entry in self.entries if entry.checked), default=math.inf)
+
+    def _left(self, kept: float = 0.0) -> float:
+        return self._start + self._budget * (1 - kept) - time.monotonic()
+
+    def _announce(self, doing: str) -> None:
+        self._progress(doing, time.monotonic() - self._start)
