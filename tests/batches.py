@@ -1,0 +1,67 @@
+"""What the tests of pools, folders and clusters share."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support import eventually
+
+
+def x(value):
+    return np.full((1, 4), value, np.float32)
+
+
+def write_samples(folder, numbers):
+    """Each is named for the number that it holds."""
+    folder.mkdir(exist_ok=True)
+    for number in numbers:
+        np.save(folder / f"{number:04}.npy", x(number))
+    return folder
+
+
+def read_rows(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def answers(rows):
+    """Each row's file, with its first value or its kind of error."""
+    return [(r["file"], r.get("error_type") or r["outputs"][0]["values"][0][0]) for r in rows]
+
+
+def sums(numbers):
+    """The `answers` of the `add` model for `write_samples`."""
+    return [(f"{number:04}.npy", number + 2) for number in numbers]
+
+
+class Gate:
+    """Controls the `gated` backend wherever its option `gate` is this `path`."""
+
+    def __init__(self, path):
+        path.mkdir()
+        self.path = path
+
+    def shut(self, at):
+        (self.path / "new").write_text(str(at))
+        (self.path / "new").rename(self.path / "shut")
+
+    def wait_until_held(self):
+        eventually((self.path / "held").exists, 60)
+
+    def open(self):
+        (self.path / "shut").unlink(missing_ok=True)
+
+    def unplug(self):
+        (self.path / "unplugged").touch()
+
+    def plug_in(self):
+        (self.path / "unplugged").unlink()
+
+
+@pytest.fixture
+def gate(tmp_path, install_plugin):
+    install_plugin("gated", module="tests.doubles.gated_plugin")
+    gate = Gate(tmp_path / "gate")
+    yield gate
+    gate.open()
