@@ -116,6 +116,9 @@ class TFLiteRunner(Runner):
             interpreter.invoke,
             interpreter.get_tensor,
         )
+        if not all(spec.shape for spec in self.outputs):  # LiteRT gives rank 0 as a NumPy scalar.
+            get = self._get
+            self._get = lambda index: np.asarray(get(index))
 
     def _unbind(self) -> None:
         # The public methods refuse to work while anything else refers to the private wrapper.
