@@ -73,3 +73,9 @@ def install_plugin(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(site)  # Also clears the import system's caches.
 
     return install
+
+
+@pytest.fixture
+def faulty(install_plugin):
+    """Installs the backends `faulty` and `punctual`; see doubles/faulty_runner.py."""
+    install_plugin("faulty", module="tests.doubles.faulty_plugin")

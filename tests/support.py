@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,13 @@ import pytest
 
 from inference_engine.dispatcher import Dispatcher
 from inference_engine.target import probe
+from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
 DOUBLES = ROOT / "tests" / "doubles"
+DIGITS = ROOT / "examples" / "digits"
 
 
 def shared(relative):
@@ -73,3 +76,36 @@ def python(code, *arguments, **options):
 def cli(*arguments, **options):
     """Run the command as a user would."""
     return python("from inference_engine.cli.main import main; main()", *arguments, **options)
+
+
+def counter_model(path):
+    """Write a stateful .tflite whose output is the sum of all its float32[1,4] inputs so far."""
+    graph = GraphBuilder()
+    x = graph.input("x", [1, 4])
+    identity = graph.constant(np.eye(4, dtype=np.float32))
+    state = graph.tensor("state", [1, 4])
+    graph.graph.tensors[state].isVariable = True
+    bias = graph.constant(np.zeros(4, np.float32))
+    return graph.save(path, [graph.op("RNN", [x, identity, identity, bias, state], name="sum")])
+
+
+def quantized_model(path, dtype="int8", size=4):
+    """Write y = x + x. A step of x is 0.5 about zero point 10; one of y is 1 about 20."""
+    graph = GraphBuilder()
+    x = graph.input("x", [1, size], dtype, Quantization(0.5, 10))
+    return graph.save(path, [graph.op("ADD", [x, x], name="y", quantization=Quantization(1, 20))])
+
+
+def eventually(condition, seconds=20):
+    """Wait for something that another process or thread is to do."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False

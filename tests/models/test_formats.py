@@ -1,0 +1,108 @@
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+import inference_engine as ie
+from inference_engine.models.schema import pack, unpack
+from inference_engine.models.source import read_source
+from inference_engine.models.tflite import read_outline, read_signature
+from inference_engine.testing import GraphBuilder
+from tests.support import DIGITS, add_model, shared, shared_names
+
+MODEL = (DIGITS / "digits.tflite").read_bytes()
+LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"", "is empty"),
+        (MODEL[:5], "is truncated"),
+        (MODEL[:100], "is truncated"),
+        (MODEL[: len(MODEL) // 2], "is truncated"),
+        (MODEL[:-8], "is truncated"),
+        (LFS, "Git LFS pointer.*git lfs pull"),
+        ((DIGITS / "seven.png").read_bytes(), "not a model.*looks like a PNG picture"),
+        (b"\n<!DOCTYPE html><html>", "a web page"),
+        (b"just some words here", r"not a model in a known format \(tflite, circle, onnx"),
+        (b"\x08\x07\x12\x7fcut", "is truncated"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_a_model_error_that_says_which(tmp_path, data, words):
+    (tmp_path / "m.tflite").write_bytes(data)
+    with pytest.raises(ie.ModelError, match=f"m.tflite .*{words}"):
+        ie.load(tmp_path / "m.tflite")
+
+
+def test_a_bad_path_is_a_model_error_that_says_which(tmp_path, add):
+    os.mkfifo(tmp_path / "pipe")
+    cases = {
+        "does not exist. Did you mean add.tflite": tmp_path / "ad.tflite",
+        "does not exist.$": tmp_path / "no" / "folder",
+        "not a regular file": tmp_path / "pipe",
+        "takes 1 file, but 2 given": [add, add],
+        "A model is a path": MODEL,
+        "or a list of paths": [],
+    }
+    for words, path in cases.items():
+        with pytest.raises(ie.ModelError, match=words):
+            ie.load(path)
+
+
+@pytest.mark.parametrize("name", ["m", "m.onnx", "m.tvn", "m.TFLITE", "m.yaml"])
+def test_the_format_is_told_by_content(tmp_path, name):
+    with ie.load(add_model(tmp_path / name)) as session:
+        assert session.route.runtime == "tflite"
+
+
+def test_tensors_larger_than_memory_are_refused(tmp_path):
+    with pytest.raises(ie.ModelError, match='larger than memory: its tensor "x" would take'):
+        ie.load(add_model(tmp_path / "m.tflite", (2**20, 2**20)))
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    graph = GraphBuilder()
+    x = graph.input("x", [memory >> 18, 1024])  # A sixty-fourth of it.
+    with pytest.raises(ie.ModelError, match="larger than memory"):
+        ie.load(graph.save(tmp_path / "m.tflite", [graph.op("RELU", [x]) for _ in range(70)]))
+
+
+def test_a_string_input_is_refused(tmp_path):
+    graph = GraphBuilder()
+    text = graph.input("text", [1])
+    graph.graph.tensors[text].type = graph.schema.TensorType.STRING
+    with pytest.raises(ie.ModelError, match='"text", of type string'):
+        ie.load(graph.save(tmp_path / "m.tflite", [text]))
+
+
+def test_no_corruption_escapes_as_another_error(tmp_path, add):
+    data, chance, refused = Path(add).read_bytes(), random.Random(0), 0
+    for _ in range(1500):
+        damaged = bytearray(data)
+        damaged[chance.randrange(len(data))] = chance.randrange(256)
+        (tmp_path / "bad.tflite").write_bytes(damaged)
+        try:
+            read_source(tmp_path / "bad.tflite")
+        except ie.ModelError:
+            refused += 1
+    assert refused > 300
+
+
+@pytest.mark.parametrize(
+    "name", [None, *shared_names("models/*.tflite"), *shared_names("models/*.circle")]
+)
+def test_the_outline_agrees_with_the_published_schema(name):
+    data, format = (
+        (shared(name).read_bytes(), name.rpartition(".")[2]) if name else (MODEL, "tflite")
+    )
+    tree = unpack(data, format)
+    for ours, theirs in zip(read_outline(data), tree.subgraphs, strict=True):
+        assert [(t.name, t.type, t.variable) for t in ours.tensors] == [
+            ((t.name or b"").decode(), t.type, t.isVariable) for t in theirs.tensors
+        ]
+        codes = [max(c.builtinCode, c.deprecatedBuiltinCode) for c in tree.operatorCodes]
+        assert [(op.code, op.inputs) for op in ours.operators] == [
+            (codes[op.opcodeIndex], tuple(op.inputs)) for op in theirs.operators
+        ]
+    assert read_signature(pack(tree, format)) == read_signature(data)

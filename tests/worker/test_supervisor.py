@@ -1,0 +1,339 @@
+"""No crash or hang reaches the app, and nothing outlives a session."""
+
+import gc
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import inference_engine as ie
+from inference_engine.dispatcher import Dispatcher
+from tests.doubles.faulty_runner import trigger
+from tests.support import add_model, alive, counter_model, eventually, python
+
+pytestmark = pytest.mark.usefixtures("faulty")
+
+X = np.array([[1, 2, 3, 4]], np.float32)
+Y = [[3, 4, 5, 6]]
+APP = """
+import os, signal, sys, time, inference_engine as ie
+from tests.doubles.faulty_runner import trigger
+session = ie.load(sys.argv[1], "faulty", isolation="process")
+"""
+
+
+def load(model, backend="faulty", **options):
+    return ie.load(model, backend, api_framework="mlapi", **options)
+
+
+def holdings():
+    """This process's descriptors, shared memory and children."""
+    gc.collect()
+    children = (path.read_text().split() for path in Path("/proc/self/task").glob("*/children"))
+    return (
+        len(os.listdir("/proc/self/fd")),
+        Path("/proc/self/maps").read_text().count("memfd:inference-engine"),
+        sorted(pid for pids in children for pid in pids),
+    )
+
+
+def events(log):
+    return [line.split()[0] for line in log.read_text().splitlines()] if log.exists() else []
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("segfault", "died of SIGSEGV"),
+        ("abort", "died of SIGABRT"),
+        ("exit", "exited with status 3"),
+        ("sys.exit", "exited with status 4"),
+    ],
+)
+def test_a_crash_is_an_error_with_the_signal_and_the_last_words(add, fault, words):
+    with pytest.raises(ie.BackendCrashError, match=f"(?s){words}.* loading add.*about to {fault}"):
+        load(add, at_load=fault)
+    with load(add) as session:
+        with pytest.raises(ie.BackendCrashError, match=f"(?s){words}.* running .*about to {fault}"):
+            session.run(trigger(fault))
+        os.remove(add)
+        assert session.run(X)[0].tolist() == Y
+
+
+def test_what_a_runtime_only_prints_joins_its_errors(add):
+    with pytest.raises(ie.ModelError, match=r"(?s)status 1.*driver: about to raise"):
+        load(add, at_load="raise")
+    with load(add) as session:
+        pids = session.worker_pids
+        session.run(trigger("flood"))
+        with pytest.raises(ie.InferenceError) as caught:
+            session.run(trigger("raise"))
+        assert str(caught.value).endswith(
+            "status 1\nThe runtime printed:\n  driver: about to raise"
+        )
+        assert (session.run(X)[0].tolist(), session.worker_pids) == (Y, pids)
+
+
+@pytest.mark.parametrize("fault", ["hang", "hang with the GIL", "flood for ever"])
+def test_a_hang_is_ended_at_the_timeout(add, fault):
+    with load(add, timeout="700 ms") as session:
+        (pid,) = session.worker_pids
+        with pytest.raises(ie.InferenceTimeoutError, match=r"its timeout of 0\.7 s"):
+            session.run(trigger(fault))
+        eventually(lambda: not alive(pid))
+        assert session.run(X)[0].tolist() == Y
+
+
+def test_loading_comes_under_the_load_timeout_alone(add):
+    with pytest.raises(ie.InferenceTimeoutError, match="load timeout of 1 s"):
+        load(add, at_load="hang", load_timeout=1)
+    with load(add, at_load="slow", timeout=0.8) as session:
+        with pytest.raises(ie.BackendCrashError):
+            session.run(trigger("exit"))
+        assert session.run(X)[0].tolist() == Y
+
+
+def test_a_drivers_own_deadline_gets_a_grace(add, monkeypatch):
+    monkeypatch.setattr("inference_engine.target.GRACE", 2.0)
+    with load(add, "punctual", timeout=0.1) as session:
+        pids = session.worker_pids
+        with pytest.raises(ie.InferenceTimeoutError, match="the driver's own deadline"):
+            session.run(trigger("own deadline"))
+        assert session.worker_pids == pids
+        with pytest.raises(ie.InferenceTimeoutError, match="its worker was killed"):
+            session.run(trigger("hang"))
+
+
+def test_a_model_that_lost_its_state_says_so_until_reset(tmp_path):
+    with load(counter_model(tmp_path / "m.tflite")) as session:
+        session.run(X)
+        with pytest.raises(ie.BackendCrashError):
+            session.run(trigger("abort"))
+        for _ in range(2):
+            with pytest.raises(ie.InferenceError, match=r"lost its state.*reset\(\)"):
+                session.run(X)
+        session.reset()
+        assert [session.run(X)[0][0, 1] for _ in range(2)] == [2, 4]
+
+
+def test_a_late_result_never_answers_the_call_after_ctrl_c(add):
+    with load(add) as session:
+        main = threading.main_thread().ident
+        timer = threading.Timer(0.2, signal.pthread_kill, [main, signal.SIGALRM])
+        previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                timer.start()
+                session.run(trigger("slow"))
+                time.sleep(60)
+        finally:
+            signal.signal(signal.SIGALRM, previous)
+        assert session.run(X)[0].tolist() == Y
+
+
+def test_ctrl_c_at_any_moment_leaves_right_answers(add):
+    result = python(
+        APP + """
+import numpy as np, random
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+chance, n = random.Random(0), 0
+for _ in range(25):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 3e-4))
+        while True:
+            n += 1
+            assert session.run(np.full((1, 4), n, "f"))[0][0, 0] == n + 2
+    except KeyboardInterrupt:
+        assert session.run(np.full((1, 4), -n, "f"))[0][0, 0] == 2 - n
+""",
+        add_model(add),
+    )  # fmt: skip
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_route_that_keeps_failing_is_given_up_with_its_history(add, tmp_path):
+    with load(add, give_up_after=2, log=tmp_path / "log") as session:
+        for fault in ("abort", None, "exit", "segfault"):
+            if fault is None:
+                session.run(X)
+                continue
+            with pytest.raises(ie.BackendCrashError):
+                session.run(trigger(fault))
+        for _ in range(2):
+            with pytest.raises(ie.BackendCrashError, match=r"(?s)given up.*1\. .*3.*2\. .*SIGSEGV"):
+                session.run(X)
+    assert events(tmp_path / "log").count("open") == 3
+
+
+def test_a_route_that_is_given_up_moves_to_its_fallback(add, caplog):
+    with load(add, give_up_after=1, fallback="tflite") as session:
+        with pytest.raises(ie.BackendCrashError):
+            session.run(trigger("segfault"))
+        assert session.run(trigger("segfault"))[0].tolist() == [[-999] * 4]
+        assert session.route.runtime == "tflite"
+        assert "given up" in session.route.reasons[0]
+        assert "falls back to tflite/cpu" in caplog.text
+
+
+def test_one_worker_holds_several_runners(tmp_path):
+    dispatcher = Dispatcher()
+    target = dispatcher.target(next(dispatcher.router("faulty", None, {}).candidates()))
+    models = [add_model(tmp_path / f"{n}.tflite", (n, 4), n) for n in (1, 9000)]
+    with target.worker() as worker:
+        small, large = (worker.open(target.spec(dispatcher.read(m).forms[0])) for m in models)
+        for _ in range(2):
+            assert small.run([X])[0].tolist() == [[2, 3, 4, 5]]
+            assert (large.run([X.repeat(9000, 0)])[0] == X + 9000).all()
+            assert small.run([X])[0].tolist() == [[2, 3, 4, 5]]
+            assert small.pids == large.pids == worker.pids != ()
+            with pytest.raises(ie.BackendCrashError):
+                small.run([trigger("exit")])
+
+
+def test_an_idle_worker_uses_no_cpu(add):
+    def switches():
+        status = Path(f"/proc/{session.worker_pids[0]}/status").read_text()
+        return [line for line in status.splitlines() if "ctxt_switches" in line or "State" in line]
+
+    with load(add) as session:
+        for _ in range(100):
+            session.run(X)
+        eventually(lambda: "sleeping" in switches()[0])
+        before = switches()
+        time.sleep(0.3)
+        assert switches() == before
+
+
+@pytest.mark.parametrize("ending", ["close", "garbage", "failed load", "crash at load"])
+def test_nothing_outlives_a_session(add, tmp_path, monkeypatch, ending):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    before = holdings()
+    if "load" in ending:
+        with pytest.raises(ie.InferenceEngineError):
+            load(add, at_load="raise" if ending == "failed load" else "segfault")
+    else:
+        session = load(add, log=tmp_path / "log")
+        session.run(X)
+        assert holdings() != before
+        session = session.close() if ending == "close" else None
+        gc.collect()
+        assert events(tmp_path / "log") == ["open", "run", "close"]
+    assert holdings() == before
+    assert list(scratch.iterdir()) == []
+
+
+@pytest.mark.parametrize("doing", ["time.sleep(60)", "session.run(trigger('hang with the GIL'))"])
+def test_the_worker_dies_with_an_app_that_is_killed(add, doing):
+    # A forked child that lives on must not keep the worker alive either.
+    code = APP + f"""
+child = os.fork() or os._exit(time.sleep(60) or 0)
+print(session.worker_pids[0], child, flush=True)
+{doing}"""  # fmt: skip
+    with subprocess.Popen([sys.executable, "-c", code, add], stdout=subprocess.PIPE) as app:
+        worker, child = map(int, app.stdout.readline().split())
+        time.sleep(0.2)
+        assert alive(worker)
+        app.kill()
+    try:
+        eventually(lambda: not alive(worker))
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_the_worker_outlives_the_thread_that_loaded_it(add):
+    with ThreadPoolExecutor(1) as thread:
+        session = thread.submit(load, add).result()
+    time.sleep(0.1)
+    with session:
+        assert session.run(X)[0].tolist() == Y
+
+
+def test_close_from_another_thread_ends_a_run(add, tmp_path):
+    before = holdings()
+    session = load(add, timeout=None, log=tmp_path / "log")
+    with ThreadPoolExecutor(1) as thread:
+        run = thread.submit(session.run, trigger("hang"))
+        eventually(lambda: "run" in events(tmp_path / "log"))
+        session.close()
+        assert str(run.exception()).startswith("This session is closed")
+    del run
+    assert holdings() == before
+
+
+@pytest.mark.parametrize("isolation", ["process", "none"])
+def test_a_forked_child_is_refused_and_leaves_the_parent_alone(add, isolation):
+    result = python(
+        APP.replace('"process"', f'"{isolation}", threads=2') + """
+pids = session.worker_pids
+if os.fork() == 0:
+    try:
+        session.run([[1, 2, 3, 4]])
+    except ie.InferenceError as error:
+        print(error)
+    session.close()
+    print(ie.load(sys.argv[1], "mlapi").run([[0, 0, 0, 0]])[0])
+    sys.exit()
+print(os.wait()[1], session.run([[1, 2, 3, 4]])[0], session.worker_pids == pids)
+""",
+        add,
+    )  # fmt: skip
+    refusal, child, parent = result.stdout.splitlines()
+    assert "Load the model after forking" in refusal
+    assert (child, parent) == ("[[2. 2. 2. 2.]]", "0 [[3. 4. 5. 6.]] True")
+
+
+def test_an_unguarded_script_with_unusual_signals_and_no_stdio_is_safe(add, tmp_path):
+    script = tmp_path / "app.py"
+    script.write_text(f"""
+import os, signal
+log = open({str(tmp_path / "log")!r}, "a", buffering=1)
+log.write("started\\n")
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+os.closerange(0, 3)
+{APP}
+os.kill(session.worker_pids[0], signal.SIGKILL)
+time.sleep(0.2)
+try:
+    session.run([[1, 2, 3, 4]])
+except ie.BackendCrashError:
+    log.write(str(session.run([[1, 2, 3, 4]])[0]))
+""")
+    (tmp_path / "numpy.py").write_text("raise SystemExit('the working directory was searched')")
+    subprocess.run([sys.executable, "-P", script, add], cwd=tmp_path, check=True)
+    assert (tmp_path / "log").read_text() == "started\n[[3. 4. 5. 6.]]"
+
+
+def test_a_python_that_is_not_there_is_named(add):
+    with pytest.raises(ie.BackendUnavailableError, match="cannot be started with /no/python"):
+        load(add, python="/no/python")
+
+
+@pytest.mark.slow
+def test_two_hundred_faults_give_no_wrong_answer_and_no_leak(add):
+    errors = dict.fromkeys(("segfault", "abort", "exit", "sys.exit"), ie.BackendCrashError)
+    errors |= dict.fromkeys(("hang", "flood for ever"), ie.InferenceTimeoutError)
+    errors |= {"raise": ie.InferenceError, "flood": None}
+    chance, before = random.Random(0), holdings()
+    with load(add, timeout=0.5) as session:
+        for n in range(200):
+            fault = chance.choice(list(errors))
+            if errors[fault] is None:
+                assert session.run(trigger(fault))[0].tolist() == (trigger(fault) + 2).tolist()
+            else:
+                with pytest.raises(errors[fault]):
+                    session.run(trigger(fault))
+            for step in range(chance.randint(1, 3)):
+                assert session.run(X * step + n)[0].tolist() == (X * step + n + 2).tolist()
+    eventually(lambda: holdings() == before)
