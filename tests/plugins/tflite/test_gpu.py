@@ -249,6 +249,11 @@ def test_resnet8_agrees_with_the_cpu(gpu):
         np.testing.assert_allclose(session.run(image)[0], reference.run(image)[0], atol=1e-5)
 
 
+def test_a_quantised_model_that_the_gpu_gets_wrong_is_refused(lavapipe):
+    with pytest.raises(ie.ModelError, match="disagrees with tflite"):
+        ie.load(shared("models/resnet8_int8.tflite"), "tflite", "gpu")
+
+
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
