@@ -6,8 +6,18 @@ from dataclasses import replace
 from inference_engine.testing import Case, Conformance
 from tests.doubles import stand_in
 from tests.doubles.delegate import build_delegate
+from tests.doubles.ml_api import build_ml_api, write_network
 from tests.doubles.npu_engine import build_npu_engine
 from tests.support import missing, require
+
+
+def npu(directory, text):
+    (directory / "npu.ini").write_text(text)
+    return {"config": directory / "npu.ini"}
+
+
+def stand_in_formula(pixels):
+    return [(2 * pixels + 1).reshape(-1, 1, 1, 6)]
 
 
 class OnItsRuntime(Conformance):
@@ -49,6 +59,15 @@ class TestArmnn(OnItsRuntime):
     may_refuse = ("stateful",)
 
 
+class TestArmnnOnItsDelegatesDouble(Conformance):
+    backend = "armnn"
+    may_refuse = ("stateful", "integers", "quantised")  # The double takes only floats.
+
+    def set_up(self, directory):
+        delegate = build_delegate(directory, "libarmnnDelegate.so", backends="CpuAcc")
+        return {"delegate": delegate.path}
+
+
 class TestVivanteOnItsDouble(Conformance):
     backend = "vivante"
     formats = ("tflite",)
@@ -56,18 +75,32 @@ class TestVivanteOnItsDouble(Conformance):
 
     def set_up(self, directory):
         delegate = build_delegate(directory)
-        (directory / "npu.ini").write_text(
-            f"[NPU backend]\ntype = VIVANTE\ndelegate = {delegate.path}\n"
+        return npu(directory, f"[NPU backend]\ntype = VIVANTE\ndelegate = {delegate.path}\n")
+
+
+class TestVivanteOnThePlatformsDouble(Conformance):
+    backend = "vivante"
+    formats = ("nb",)
+
+    def set_up(self, directory):
+        library = build_ml_api(directory)
+        return npu(directory, f"[NPU backend]\ntype = VIVANTE\nmlapi library = {library}\n")
+
+    def case_nb(self, directory):
+        # The ML API does not report quantisation.
+        return Case(
+            model=write_network(directory),
+            inputs=[replace(stand_in.PIXELS, quantization=None)],
+            outputs=[replace(stand_in.SCORES, quantization=None)],
+            compute=stand_in_formula,
         )
-        return {"config": directory / "npu.ini"}
 
 
 class TestTriv2OnItsDouble(Conformance):
     backend = "triv2"
 
     def set_up(self, directory):
-        (directory / "npu.ini").write_text(build_npu_engine(directory).ini)
-        return {"config": directory / "npu.ini"}
+        return npu(directory, build_npu_engine(directory).ini)
 
     def case_tvn(self, directory):
         # A .tvn names no tensors, and its batch axis is open: samples are spread over the devices.
@@ -75,5 +108,5 @@ class TestTriv2OnItsDouble(Conformance):
             model=stand_in.write_model(directory / "model.tvn"),
             inputs=[replace(stand_in.PIXELS, name="tvn_input0", shape=(-1, 2, 3, 1))],
             outputs=[replace(stand_in.SCORES, name="tvn_out0", shape=(-1, 1, 1, 6))],
-            compute=lambda pixels: [(2 * pixels + 1).reshape(-1, 1, 1, 6)],
+            compute=stand_in_formula,
         )
