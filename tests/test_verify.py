@@ -1,0 +1,212 @@
+import os
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+import inference_engine as ie
+from inference_engine.agreement import disagreement, largest_difference, tolerance_for
+from inference_engine.dispatcher import Dispatcher
+from inference_engine.models.schema import pack, unpack
+from inference_engine.runner import Model
+from inference_engine.tensors import Quantization, TensorSpec
+from inference_engine.testing import GraphBuilder
+from inference_engine.trials import seeded_inputs
+from inference_engine.verify import Reference
+from tests.support import DIGITS, add_model, counter_model, quantized_model, require, shared
+
+pytestmark = pytest.mark.usefixtures("faulty", "cache")
+
+CLASSIFIERS = ["mobilenet_v1_0.25_128_quant", "resnet8_int8", "kws_ref_model", "resnet8_float"]
+
+
+def load(model, **options):
+    return ie.load(model, "faulty", verify="yes", **options)
+
+
+def runs(log):
+    return [line.split()[1] for line in log.read_text().splitlines() if line.startswith("run")]
+
+
+def trials_for(path):
+    dispatcher = Dispatcher()
+    (model,) = dispatcher.read(path).forms
+    tolerance = tolerance_for(model)
+    trials = Reference(dispatcher.config, dispatcher.registry).trials(model, tolerance)
+    return model, trials, tolerance
+
+
+def faults(model, trials, tolerance, data, resolver=OpResolverType.AUTO):
+    """What verify makes of the answers that hand-driven LiteRT gives from `data`."""
+    interpreter = Interpreter(model_content=data, experimental_op_resolver_type=resolver)
+    interpreter.allocate_tensors()
+    found = []
+    for trial in trials:
+        for tensor, array in zip(interpreter.get_input_details(), trial.inputs, strict=True):
+            interpreter.set_tensor(tensor["index"], array)
+        interpreter.invoke()
+        outputs = [interpreter.get_tensor(t["index"]) for t in interpreter.get_output_details()]
+        found.append(trial.fault(model.signature.outputs, outputs, tolerance))
+    return [fault for fault in found if fault]
+
+
+@pytest.mark.parametrize("isolation", ["none", "process"])
+def test_the_trial_is_in_a_worker_and_state_is_reset_afterwards(tmp_path, isolation):
+    model = counter_model(tmp_path / "m.tflite")
+    with load(model, isolation=isolation, log=tmp_path / "log") as session:
+        assert session.route.reasons[-1] == "Verified: it agrees with tflite on 4 trial inputs."
+        assert len(runs(tmp_path / "log")) == 4
+        assert str(os.getpid()) not in runs(tmp_path / "log")
+        assert session.run([[1, 2, 3, 4]])[0].tolist() == [[1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("plant", "words"),
+    [
+        (
+            "off by a thousandth",
+            'disagrees with tflite on trial input .*output "scores" differs by',
+        ),
+        ("shifted", "differs by"),
+        ("nan", "differs by inf"),
+        ("flattened", r"is float32\[10\], not float32\[1,10\]"),
+        ("widened", "is float64"),
+        ("crash", "trial run failed.* SIGSEGV"),
+        ("error", "trial run failed.* status 1"),
+    ],
+)
+def test_a_planted_error_counts_as_cannot_load(plant, words):
+    with pytest.raises(ie.ModelError, match=words):
+        load(DIGITS / "digits.tflite", plant=plant)
+
+
+def test_a_small_offset_in_a_quantised_output_is_caught(tmp_path):
+    with pytest.raises(ie.ModelError, match=r"off by \+[34]\.\d steps on average"):
+        load(quantized_model(tmp_path / "m.tflite", size=256), plant="off by four steps")
+
+
+def test_every_output_is_compared_and_fallbacks_apply(tmp_path):
+    graph = GraphBuilder()
+    x = graph.input("x", [4])
+    model = graph.save(
+        tmp_path / "m.tflite", [graph.op("RELU", [x]), graph.op("NEG", [x], name="z")]
+    )
+    with load(model, plant="constant", fallback="tflite") as session:
+        assert session.route.runtime == "tflite"
+        assert 'output "z" differs' in session.route.reasons[0]
+
+
+def test_a_trial_comes_under_the_load_timeout_and_a_timeout_is_not_remembered(add, cache):
+    with pytest.raises(ie.ModelError, match="load timeout"):
+        load(add, plant="hang", timeout=None, load_timeout=4)
+    assert not cache.exists()
+
+
+@pytest.mark.parametrize("name", CLASSIFIERS)
+def test_one_wrong_kernel_inside_a_classifier_is_caught(name):
+    """Each convolution in turn is given mirrored weights, as a kernel with a wrong layout would."""
+    model, trials, tolerance = trials_for(shared(f"models/{name}.tflite"))
+    assert len({trial.expected[0].argmax() for trial in trials}) > 1
+    tree = unpack(model.data, "tflite")
+    graph, missed, planted = tree.subgraphs[0], [], 0
+    for index, operator in enumerate(graph.operators):
+        if tree.operatorCodes[operator.opcodeIndex].deprecatedBuiltinCode not in (3, 4):
+            continue
+        weights = graph.tensors[operator.inputs[1]]
+        buffer = tree.buffers[weights.buffer]
+        sound = buffer.data
+        buffer.data = sound.reshape(*weights.shape, -1)[:, ::-1, ::-1, ::-1].ravel()
+        planted += 1
+        if not faults(model, trials, tolerance, pack(tree, "tflite")):
+            missed.append(index)
+        buffer.data = sound
+    assert planted >= 9
+    assert missed == []
+
+
+@pytest.mark.parametrize("name", [*CLASSIFIERS, "ssd_traffic_postprocess", "trained_lstm"])
+def test_litert_s_other_kernels_raise_no_false_alarm(name):
+    model, trials, tolerance = trials_for(shared(f"models/{name}.tflite"))
+    resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    assert faults(model, trials, tolerance, model.data, resolver) == []
+
+
+def test_without_a_reference_the_route_says_not_compared(tmp_path):
+    require("one")
+    graph = GraphBuilder("circle")
+    model = graph.save(tmp_path / "m.circle", [graph.op("RELU", [graph.input("x", [1, 4])])])
+    with ie.load(model) as session:
+        assert "not compared: the tflite backend does not read" in session.route.reasons[-1]
+
+
+def test_verdicts_are_remembered_by_content_and_options(tmp_path):
+    log, path = tmp_path / "log", tmp_path / "m.tflite"
+
+    def tried(amount, **options):
+        log.write_text("")
+        with load(add_model(path, amount=amount), log=log, **options) as session:
+            assert ("from the cache" in session.route.reasons[-1]) == (not runs(log))
+        return bool(runs(log))
+
+    assert [tried(1), tried(1), tried(1, timeout=9, isolation="auto")] == [True, False, False]
+    assert [tried(2), tried(2, threads=2), tried(1)] == [True, True, False]
+
+
+def test_a_failure_is_remembered_too(add):
+    for words in ("differs by", "differs by.*from the cache"):
+        with pytest.raises(ie.ModelError, match=words):
+            load(add, plant="shifted")
+
+
+@pytest.mark.parametrize("damage", ["cut", "edited", "unwritable"])
+def test_a_bad_cache_costs_only_time(add, cache, damage):
+    if damage == "unwritable":
+        cache.write_text("a file where the directory should be")
+    for _ in range(2):
+        with pytest.raises(ie.ModelError, match="differs by") as caught:
+            load(add, plant="shifted")
+        assert "from the cache" not in str(caught.value)
+        for entry in cache.glob("verdicts/*") if cache.is_dir() else ():
+            text = entry.read_text()
+            entry.write_text(text[:40] if damage == "cut" else text.replace("false", "true"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantized", "wanted", "given", "agrees"),
+    [
+        ("float32", False, [100, 0], [100.01, 0.01], True),
+        ("float32", False, [100, 0], [100, 0.03], False),
+        ("float32", False, [np.nan, np.inf], [np.nan, np.inf], True),
+        ("float32", False, [np.inf, 1], [-np.inf, 1], False),
+        ("float16", False, [1], [1.002], True),
+        ("uint8", True, [200, 0], [193, 7], True),
+        ("uint8", True, [255, 0], [0, 255], False),
+        ("int16", True, [0], [2000], True),
+        ("int64", False, [2**60], [2**60 + 1], False),
+        ("bool", False, [True], [False], False),
+        ("float32", False, [], [], True),
+    ],
+)
+def test_tolerances_suit_the_dtype(dtype, quantized, wanted, given, agrees):
+    spec = TensorSpec("y", (-1,), dtype, Quantization(1.0) if quantized else None)
+    verdict = disagreement([spec], [np.array(wanted, dtype)], [np.array(given, dtype)])
+    assert (verdict is None) == agrees
+
+
+def test_the_largest_difference_does_not_wrap_around():
+    assert largest_difference([np.array([0], "B")], [np.array([255], "B")]) == 255
+
+
+def test_fp16_is_allowed_more():
+    model = Model(format="onnx")
+    assert tolerance_for(model, fp16=True).relative > 100 * tolerance_for(model).relative
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "complex64"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (-1, 5, -1)])
+def test_seeded_inputs_fit_and_repeat(dtype, shape):
+    spec = TensorSpec("x", shape, dtype)
+    for seed in range(8):
+        (first,), (second,) = seeded_inputs([spec], seed), seeded_inputs([spec], seed)
+        assert (type(first), first.dtype, first.shape) == (np.ndarray, dtype, spec.smallest_shape)
+        np.testing.assert_array_equal(first, second)
