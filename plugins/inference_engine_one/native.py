@@ -16,7 +16,7 @@ from inference_engine.runner import Model
 from inference_engine.tensors import Array, TensorSpec, describe
 from inference_engine_one import nnfw
 
-#: onert takes a buffer's size as a signed 32-bit number in places.
+#: How far a buffer may grow for an output whose size only a run can tell.
 _LARGEST_BUFFER = 2**31 - 1
 
 
@@ -52,7 +52,9 @@ class NativeSession:
         self._inputs: list[Array] = []
         self._outputs: list[_Output] = []
         # Without argtypes: converting arguments would be a third of a small model's run.
-        self._run, self._describe = api["nnfw_run"], api["nnfw_output_tensorinfo"]
+        self._run = api["nnfw_run"]
+        # This one is too short to be worth letting go of the GIL.
+        self._describe = ctypes.PYFUNCTYPE(ctypes.c_int)(("nnfw_output_tensorinfo", api))
 
     def close(self) -> None:
         self._finalizer()
@@ -69,8 +71,8 @@ class NativeSession:
             _check(api.nnfw_load_model_from_file(handle, os.fsencode(paths[0])))
         _check(api.nnfw_set_available_backends(handle, backend.encode()))
         infos = self._infos("input", inputs, model)
-        for index, (spec, info, shape) in enumerate(zip(inputs, infos, shapes, strict=True)):
-            if spec.dynamic:
+        for index, (info, shape) in enumerate(zip(infos, shapes, strict=True)):
+            if _shape(info) != shape and info.rank == len(shape):
                 info.dims[: len(shape)] = shape
                 _check(api.nnfw_set_input_tensorinfo(handle, index, info))
         _check(api.nnfw_prepare(handle))

@@ -17,12 +17,15 @@ _ADVICE = "Use another backend, or give it those operators with [ONE] op fallbac
 
 #: Kernels that index four dimensions, whatever the tensor has.
 _AT_MOST_4D = {"MAXIMUM", "MINIMUM", "SLICE"}
+_CONVOLUTIONS = {"CONV_2D", "DEPTHWISE_CONV_2D"}
+_FLOAT32, _INT8 = 0, 9
+_RELU_N1_TO_1 = 2
 
 
 def screen(model: Model) -> Model:
     _check_signature(model)
     tree = unpack(model.data, model.format)
-    mended = False
+    mended = single = False
     for number, graph in enumerate(tree.subgraphs):
         operators = []
         for position, operator in enumerate(graph.operators or ()):
@@ -31,10 +34,13 @@ def screen(model: Model) -> Model:
                 place = f"operator {position} ({kind})" + f" of subgraph {number}" * bool(number)
                 raise ModelError(f"onert cannot run {place} of {model.name}: {fault}. {_ADVICE}")
             operators.append(operator)
+            single |= kind in _CONVOLUTIONS and _is_hybrid(_inputs(graph, operator))
             if kind == "FULLY_CONNECTED" and len(_shape(graph.tensors[operator.outputs[0]])) != 2:
                 operators.append(_restore_shape(tree, graph, operator, model.format))
                 mended = True
         graph.operators = operators
+    if single:
+        model = _with_batch_of_one(model)
     return dataclasses.replace(model, data=pack(tree, model.format)) if mended else model
 
 
@@ -57,15 +63,62 @@ def _kind(tree: Any, operator: Any, format: str) -> tuple[str, bool]:
 
 
 def _fault(kind: str, custom: bool, graph: Any, operator: Any) -> str | None:
-    indices = () if operator.inputs is None else operator.inputs
-    inputs = [graph.tensors[index] for index in indices if index >= 0]
+    inputs, options = _inputs(graph, operator), operator.builtinOptions
     if custom:
         return "it is a custom operator, and onert crashes on those"
     if any(tensor.isVariable for tensor in inputs):
         return "it keeps state in a variable tensor, and onert crashes on those"
     if kind in _AT_MOST_4D and any(len(_shape(tensor)) > 4 for tensor in inputs):
         return "onert gives wrong values for it above four dimensions"
+    if (
+        kind == "RESIZE_BILINEAR"
+        and inputs[0].type == _INT8
+        and options
+        and options.halfPixelCenters
+    ):
+        return "onert gives wrong values for int8 with half-pixel centres"
+    if kind in _CONVOLUTIONS and _is_hybrid(inputs) and _shape(inputs[0])[0] > 1:
+        return "onert crashes on a batch of float data with quantised weights"
+    if kind == "CONV_2D" and _mistaken_for_dense(
+        inputs, graph.tensors[operator.outputs[0]], options
+    ):
+        return "onert gives wrong values where a padded kernel has exactly the image's size"
+    if kind == "FULLY_CONNECTED" and _is_hybrid(inputs):
+        if np.size(getattr(inputs[1].quantization, "scale", ())) > 1:
+            return "onert gives wrong values for float data with per-channel quantised weights"
+        if options and options.fusedActivationFunction == _RELU_N1_TO_1:
+            return "onert exits on quantised weights with a fused RELU_N1_TO_1"
     return None
+
+
+def _inputs(graph: Any, operator: Any) -> list[Any]:
+    indices = () if operator.inputs is None else operator.inputs
+    return [graph.tensors[index] for index in indices if index >= 0]
+
+
+def _is_hybrid(inputs: list[Any]) -> bool:
+    """Float data with quantised weights, as dynamic-range quantisation leaves them."""
+    return bool(inputs[0].type == _FLOAT32 and inputs[1].type != _FLOAT32)
+
+
+def _mistaken_for_dense(inputs: list[Any], output: Any, options: Any) -> bool:
+    """onert computes one position only, if the kernel covers the image and no padding leads."""
+    sizes = _shape(output)[1:3]
+    if inputs[0].type != _FLOAT32 or _shape(inputs[0])[1:3] != _shape(inputs[1])[1:3]:
+        return False
+    padding = (sizes[0] - 1) * options.strideH, (sizes[1] - 1) * options.strideW
+    return bool(max(padding) == 1)
+
+
+def _with_batch_of_one(model: Model) -> Model:
+    """Fix a dynamic batch at 1, so that the session refuses a larger one."""
+    if model.signature is None:
+        return model
+    inputs = tuple(
+        dataclasses.replace(spec, shape=spec.smallest_shape[:1] + spec.shape[1:])
+        for spec in model.signature.inputs
+    )
+    return dataclasses.replace(model, signature=dataclasses.replace(model.signature, inputs=inputs))
 
 
 def _restore_shape(tree: Any, graph: Any, dense: Any, format: str) -> Any:

@@ -1,4 +1,4 @@
-"""A .tflite graph being copied for OpenCV, with the layout in which OpenCV will hold each tensor."""
+"""A .tflite graph being copied for OpenCV, with the layout that it will give each tensor."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from inference_engine_opencv import names
 class Value(NamedTuple):
     """A tensor of the copy. Its shape is the file's, whatever the layout; -1 is dynamic."""
 
-    index: int
+    number: int
     shape: tuple[int, ...]
     nchw: bool
 
@@ -37,8 +37,8 @@ class Graph:
 
     def input(self, shape: Sequence[int]) -> Value:
         value = self._tensor(shape, nchw=len(shape) == 4)
-        self._main.tensors[value.index].name = names.input_name(len(self._main.inputs))
-        self._main.inputs.append(value.index)
+        self._main.tensors[value.number].name = names.input_name(len(self._main.inputs))
+        self._main.inputs.append(value.number)
         return value
 
     def add(
@@ -60,25 +60,24 @@ class Graph:
             table = type(options).__name__.removesuffix("T")
             operator.builtinOptionsType = getattr(self.schema.BuiltinOptions, table)
             operator.builtinOptions = copy.copy(options)
-        operator.inputs = [x.index if isinstance(x, Value) else self._constant(x) for x in inputs]
+        operator.inputs = [x.number if isinstance(x, Value) else self._constant(x) for x in inputs]
         outputs = [self._tensor(shape, nchw) for shape in shapes]
-        operator.outputs = [value.index for value in outputs]
+        operator.outputs = [value.number for value in outputs]
         self._main.operators.append(operator)
         return outputs
 
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
         """The same numbers in the file's order. `shape` may hold one -1."""
-        if value.nchw and len(shape) == 4:
-            if not (_same_in_both_layouts(value.shape) and _same_in_both_layouts(shape)):
-                # OpenCV puts the numbers back in order only when it leaves four dimensions.
-                value = self.reshape(value, [-1])
         nchw = value.nchw and len(shape) == 4
+        if nchw and not (_same_in_both_layouts(value.shape) and _same_in_both_layouts(shape)):
+            # OpenCV puts the numbers back in order only when it leaves four dimensions.
+            value, nchw = self.reshape(value, [-1]), False
         return self.add("RESHAPE", None, [value, np.array(shape, np.int32)], [shape], nchw)[0]
 
     def finish(self, outputs: Sequence[Value]) -> bytes:
         for position, value in enumerate(outputs):
-            self._main.tensors[value.index].name = names.output_name(position, value.nchw)
-        self._main.outputs = [value.index for value in outputs]
+            self._main.tensors[value.number].name = names.output_name(position, value.nchw)
+        self._main.outputs = [value.number for value in outputs]
         return pack(self._model, "tflite")
 
     def _tensor(self, shape: Sequence[int], nchw: bool) -> Value:
@@ -91,7 +90,7 @@ class Graph:
 
     def _constant(self, array: Array) -> int:
         # One for each use, because OpenCV reorders some constants in place.
-        index = self._tensor(array.shape, nchw=False).index
+        index = self._tensor(array.shape, nchw=False).number
         buffer = self.schema.BufferT()
         buffer.data = np.frombuffer(array.tobytes(), np.uint8)
         self._main.tensors[index].type = getattr(self.schema.TensorType, array.dtype.name.upper())

@@ -7,7 +7,6 @@ no error, so an operator is refused unless a rule here vouches for it.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -62,15 +61,11 @@ class Call:
         return getattr(self.options, name, default)
 
     def nchw(self) -> bool:
-        """The layout of the computed inputs, which must agree. A single number suits either."""
-        values = [x for x in self.inputs if isinstance(x, Value)]
-        _require(values, "needs at least one of its inputs computed")
-        nchw = any(x.nchw for x in values)
-        _require(
-            all(x.nchw == nchw or set(x.shape) <= {1} for x in values),
-            "would combine a tensor that it holds as NCHW with one that it does not",
-        )
-        return nchw
+        """The layout of the computed inputs, which must agree."""
+        layouts = {x.nchw for x in self.inputs if isinstance(x, Value)}
+        _require(layouts, "needs at least one of its inputs computed")
+        _require(len(layouts) == 1, "would mix a tensor that it holds as NCHW with a plain one")
+        return layouts.pop()
 
     def emit(self, *inputs: Operand, shape: Sequence[int] | None = None) -> list[Value]:
         """Copy the operator, with other inputs or another output shape where those are given."""
@@ -162,6 +157,15 @@ def _average_pool(call: Call) -> list[Value]:
     return call.emit()
 
 
+def _resize_nearest(call: Call) -> list[Value]:
+    pairs = zip(call.image().shape[1:3], call.constant(1).tolist(), strict=True)
+    _require(
+        call.option("alignCorners") or not any(old % new and new % old for old, new in pairs),
+        "can pick the neighbouring pixel unless one size is a multiple of the other",
+    )
+    return call.emit()
+
+
 def _fully_connected(call: Call) -> list[Value]:
     value = call.data()
     _require(not call.option("weightsFormat"), "does not read shuffled weights")
@@ -209,8 +213,7 @@ def _reduce(call: Call) -> list[Value]:
 
 
 def _concatenation(call: Call) -> list[Value]:
-    layouts = {x.nchw for x in call.inputs if isinstance(x, Value)}
-    _require(len(layouts) == 1, "needs computed inputs that it holds in one layout")
+    call.nchw()
     return call.emit()
 
 
@@ -258,7 +261,7 @@ _RULES: dict[str, Callable[[Call], list[Value]]] = {
     **_for("RELU LEAKY_RELU LOGISTIC HARD_SWISH NEG SIGN SQRT RSQRT CAST SLICE", _plain),
     **_for("PAD PADV2", _pad),
     **_for("ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE", _binary),
-    **_for("MAX_POOL_2D RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR", _on_image),
+    **_for("MAX_POOL_2D RESIZE_BILINEAR", _on_image),
     **_for("CONV_2D DEPTHWISE_CONV_2D", _convolution),
     **_for("MEAN SUM REDUCE_MAX", _reduce),
     "AVERAGE_POOL_2D": _average_pool,
@@ -267,6 +270,7 @@ _RULES: dict[str, Callable[[Call], list[Value]]] = {
     "PACK": _pack,
     "PRELU": _prelu,
     "RESHAPE": _reshape,
+    "RESIZE_NEAREST_NEIGHBOR": _resize_nearest,
     "SOFTMAX": _softmax,
     "SPLIT": _split,
     "STRIDED_SLICE": _strided_slice,

@@ -37,8 +37,8 @@ def rewrite(model: Model) -> Model:
                 f"{_ADVICE}"
             ) from None
     outputs = [tensors.known.get(index) for index in _list(main.outputs)]
-    computed = [x for x in outputs if isinstance(x, Value) and x.index >= len(_list(main.inputs))]
-    if len({x.index for x in computed}) < len(outputs):
+    computed = [x for x in outputs if isinstance(x, Value) and x.number >= len(_list(main.inputs))]
+    if len({x.number for x in computed}) < len(outputs):
         raise ModelError(
             f"OpenCV cannot run {model.name}: an output is a constant, an input or a repeat of "
             "another. Use another backend."
@@ -52,10 +52,10 @@ def _copy(graph: Graph, tensors: _Tensors, kind: str, operator: Any) -> None:
         indices.pop()
     for index in outputs:
         tensors.require_float32(index)
-    if kind == "DEQUANTIZE" and tensors.type(indices[0]) == "float16":
-        if (weights := tensors.stored(indices[0])) is not None:
-            tensors.known[outputs[0]] = weights.astype(np.float32)
-            return
+    widens = kind == "DEQUANTIZE" and tensors.type(indices[0]) == "float16"
+    if widens and (weights := tensors.stored(indices[0])) is not None:
+        tensors.known[outputs[0]] = weights.astype(np.float32)
+        return
     inputs = [tensors.operand(index) for index in indices]
     call = Call(graph, kind, operator.builtinOptions, inputs, list(map(tensors.shape, outputs)))
     tensors.known.update(zip(outputs, translate(call), strict=True))
@@ -67,7 +67,9 @@ class _Tensors:
     def __init__(self, tree: Any) -> None:
         self._tensors, self._buffers = tree.subgraphs[0].tensors, tree.buffers
         types = vars(schema("tflite").TensorType)
-        self._types = {code: name.lower() for name, code in types.items() if name.isupper()}
+        self._types: dict[int, str] = {
+            code: name.lower() for name, code in types.items() if name.isupper()
+        }
         self.known: dict[int, Operand] = {}
 
     def type(self, index: int) -> str:
