@@ -1,0 +1,117 @@
+import os
+
+import numpy as np
+import pytest
+
+from inference_engine.dispatcher import Dispatcher
+from inference_engine.tools import tune as tool
+from inference_engine.tools.survey import Choice
+from inference_engine.tools.tune import Entry, pick
+
+CPU = Choice("tflite", "cpu")
+
+
+@pytest.fixture
+def tune(ini, install_plugin, tmp_path, monkeypatch):
+    """Tunes, by default a model that only the two mimics read, as if on three cores."""
+    install_plugin("mimic", module="tests.doubles.mimic_plugin")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 2})
+    (tmp_path / "net.blob").write_text("weights")
+
+    def run(text, model=tmp_path / "net.blob", inputs=(), **arguments):
+        dispatcher = Dispatcher(ini(text))
+        report = tool.tune(dispatcher, dispatcher.read(model), inputs, **arguments)
+        return report, {str(entry): entry for entry in report.entries}
+
+    return run
+
+
+def test_the_fastest_route_and_thread_count_wins(tune):
+    report, entries = tune("[MIMIC]\ncosts = 8 5 6\n[RIVAL]\ncosts = 9 4 4.5")
+    assert str(report.winner) == "rival/cpu, 2 threads"
+    assert report.winner.values == {"backend": "RIVAL", "device": "cpu", "threads": "2"}
+    assert [entry.seconds for entry in report.entries[:3]] == pytest.approx([4e-3, 4.5e-3, 5e-3])
+    assert entries["rival/cpu, 1 thread"].status == "slower"
+
+
+def test_a_route_that_runs_in_process_is_not_charged_for_the_worker(tune):
+    report, _ = tune("[MIMIC]\ncosts = 0.002\n[RIVAL]\nisolation = process")
+    assert str(report.winner) == "mimic/cpu, 1 thread"
+    assert report.winner.seconds == pytest.approx(2e-6)
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"), [("wrong", "disagrees"), ("crash", "crashed"), ("crash later", "crashed")]
+)
+def test_a_fast_route_that_is_bad_is_dropped(tune, fault, status):
+    report, entries = tune(f"[MIMIC]\ncosts = 9\n[RIVAL]\ncosts = 6\nfault = {fault}")
+    assert entries["rival/cpu, 1 thread"].status == status
+    assert str(report.winner) == "mimic/cpu, 1 thread"
+
+
+def test_a_route_must_be_right_beyond_the_given_input(tune, add, tmp_path):
+    np.save(tmp_path / "x.npy", np.float32([[1, 2, 3, 4]]))
+    report, entries = tune("[MIMIC]\nfault = reversed", add, [tmp_path / "x.npy"], backend="mimic")
+    assert (entries["mimic/cpu, 1 thread"].status, report.winner) == ("disagrees", None)
+
+
+def test_a_route_that_would_take_an_hour_is_ended(tune):
+    report, entries = tune("[MIMIC]\ncosts = 1\n[RIVAL]\nfault = hang", budget=1e5)
+    assert entries["rival/cpu, 1 thread"].status == "timed out"
+    assert "rival/cpu, 2 threads" not in entries and report.winner.choice.backend == "mimic"
+
+
+def test_nothing_is_started_once_the_budget_is_spent(tune, monkeypatch):
+    class Clock:
+        now = 0.0
+
+        def monotonic(self):
+            return self.now
+
+    def spend(doing, spent):
+        clock.now += 100 * (doing == "mimic/cpu, 1 thread")
+
+    monkeypatch.setattr(tool, "time", clock := Clock())
+    _, entries = tune("[MIMIC]\ncosts = 1", budget=100, progress=spend)
+    assert entries["rival/cpu, 1 thread"].status == "out of time"
+    assert not any(entry.rounds for entry in entries.values())
+
+
+def test_the_models_other_settings_hold_while_it_is_tuned(tune):
+    report, _ = tune("[model *.blob]\nbackend = RIVAL\nthreads = 3\ncosts = 3 1 2", backend="mimic")
+    assert str(report.winner) == "mimic/cpu, 2 threads"
+
+
+def test_a_stored_winner_within_noise_stays(tune):
+    stored = "[model net.blob]\nbackend = MIMIC\ndevice = cpu\nthreads = 3"
+    report, _ = tune(f"[MIMIC]\ncosts = 10 10 10.5\n{stored}", backend="mimic")
+    assert str(report.winner) == "mimic/cpu, 3 threads"
+
+
+@pytest.mark.parametrize(
+    ("times", "jitter", "stored", "threads"),
+    [
+        ([1.02, 1.0], 0, None, 1),
+        ([1.05, 1.0], 0, None, 2),
+        ([1.05, 1.0], 0.2, None, 1),
+        ([1.09, 1.0], 0.5, None, 2),
+        ([1.0, 1.07], 0, 2, 2),
+        ([1.0, 1.12], 0, 2, 1),
+        ([1.0, 1.12], 0.3, 2, 2),
+    ],
+)
+def test_within_noise_the_stored_winner_and_then_fewer_threads_win(times, jitter, stored, threads):
+    entries = [Entry(CPU, n, seconds=t, checked=True) for n, t in enumerate(times, 1)]
+    entries[0].rounds = [times[0] * (1 + jitter * step) for step in (-1, 0, 1) * 5]
+    entries[1].rounds = [times[1]] * 15
+    assert pick(entries, stored and (CPU, stored)).threads == threads
+
+
+def test_what_was_not_fully_checked_cannot_win():
+    assert pick([Entry(CPU, 1, "slower", seconds=1.0)], None) is None
+
+
+@pytest.mark.parametrize(("cores", "last"), [(1, [1]), (4, [2, 3, 4]), (20, [12, 16, 20])])
+def test_thread_counts_follow_the_cores_that_may_be_used(monkeypatch, cores, last):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(cores)))
+    assert tool.thread_counts()[-3:] == last
