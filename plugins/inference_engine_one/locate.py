@@ -6,23 +6,18 @@ import importlib.util
 import os
 import sys
 
+from inference_engine import runner
 from inference_engine.errors import BackendUnavailableError
 
 #: The C API's library, by its present name and by the one that older boards have.
 _NAMES = ("libonert.so", "libnnfw-dev.so")
-_PREFIXES = ("/usr/local/lib", "/usr/lib64", "/usr/lib", "/lib64", "/lib")
 
 
 def find_library(named: str | None) -> str:
     """The path of the library that the INI names, else the wheel's, else the system's."""
-    if named and os.sep in named:
-        candidates = [named]
-    else:
-        directories = _system_directories() if named else _wheel() + _system_directories()
-        names = (named,) if named else _NAMES
-        candidates = [os.path.join(place, name) for place in directories for name in names]
-    if found := next(filter(os.path.isfile, candidates), None):
-        return found
+    for name in [named] if named else [*_in_wheel(), *_NAMES]:
+        if found := runner.find_library(name):
+            return found
     if named:
         raise BackendUnavailableError(f"the library {named} is not there. Correct [ONE] library.")
     raise BackendUnavailableError(
@@ -30,14 +25,7 @@ def find_library(named: str | None) -> str:
     )
 
 
-def _wheel() -> list[str]:
+def _in_wheel() -> list[str]:
     spec = importlib.util.find_spec("onert")
     packages = spec.submodule_search_locations if spec else None
-    return [os.path.join(package, "native") for package in packages or ()]
-
-
-def _system_directories() -> list[str]:
-    # Not ctypes.util.find_library, which starts ldconfig and a compiler to answer.
-    chosen = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
-    triplet = getattr(sys.implementation, "_multiarch", "")
-    return [*filter(None, chosen), *(os.path.join(p, t) for p in _PREFIXES for t in (triplet, ""))]
+    return [os.path.join(package, "native", _NAMES[0]) for package in packages or ()]

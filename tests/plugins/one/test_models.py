@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from inference_engine.testing import GraphBuilder
 from tests.plugins.opencv.reference import (
     alone,
     assert_agrees,
+    check_resnet8,
     check_shared_case,
     compare_random_graphs,
     noise,
@@ -181,16 +184,21 @@ def test_a_failed_run_gives_onerts_reason(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["MODEL.TFLITE", "model.circle", "model"])
-def test_the_files_name_does_not_choose_the_loader(add, name):
-    with open(add, "rb") as original, open(path := add.replace("add.tflite", name), "wb") as copy:
-        copy.write(original.read())
-    with alone(path, "one") as session:
+def test_the_files_name_does_not_choose_the_loader(add, tmp_path, name):
+    with alone(shutil.copy(add, tmp_path / name), "one") as session:
         assert session.run([[1, 2, 3, 4]])[0].tolist() == [[3, 4, 5, 6]]
 
 
+def test_a_truncated_or_foreign_file_never_reaches_onert(add, tmp_path):
+    data = Path(add).read_bytes()
+    for content in (data[: len(data) // 2], data[:12], b"GIF89a" + data[6:]):
+        (tmp_path / "bad.tflite").write_bytes(content)
+        with pytest.raises(ie.ModelError, match=r"bad\.tflite"):
+            alone(tmp_path / "bad.tflite", "one")
+
+
 def test_a_damaged_file_never_takes_the_app_down(add, tmp_path):
-    with open(add, "rb") as file:
-        data = file.read()
+    data = Path(add).read_bytes()
     numbers, refused = random.Random(1), 0
     for _ in range(25):
         damaged = bytearray(data)
@@ -213,12 +221,8 @@ def test_edge_case_graphs(name):
         check_shared_case(path, "one")
 
 
-@pytest.mark.parametrize("batch", [1, 3])
-def test_resnet8_agrees_with_litert(batch):
-    path = shared("models/resnet8_float.tflite")
-    with ie.load(path, "one") as session:
-        assert (session.route.isolation, session.route.version[:8]) == ("process", "onert 1.")
-        assert_agrees(session, path, [128 + 30 * noise(session, batch=batch)[0]])
+def test_resnet8_agrees_with_litert():
+    assert check_resnet8("one").version.startswith("onert 1.")
 
 
 def test_deeplab_agrees_with_litert():

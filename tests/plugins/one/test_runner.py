@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import inference_engine as ie
+from inference_engine.testing import GraphBuilder
 from inference_engine_one import locate, runner
 from tests.plugins.opencv.reference import alone
 from tests.support import python
@@ -168,8 +169,7 @@ def test_a_wrong_library_is_not_replaced_by_the_wheels(add, tmp_path, exists, ca
 
 
 def test_without_the_wheel_the_systems_library_serves(add, tmp_path, monkeypatch):
-    monkeypatch.setattr(locate, "_wheel", list)
-    monkeypatch.setattr(locate, "_PREFIXES", ())
+    monkeypatch.setattr(locate, "_in_wheel", list)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     with pytest.raises(ie.BackendUnavailableError, match=r"libnnfw-dev.so.*pip install onert"):
         alone(add, "one")
@@ -177,3 +177,14 @@ def test_without_the_wheel_the_systems_library_serves(add, tmp_path, monkeypatch
         (tmp_path / name).touch()
         assert locate.find_library(None) == str(tmp_path / name)
     assert locate.find_library("libnnfw-dev.so") == str(tmp_path / "libnnfw-dev.so")
+
+
+def test_reset_compiles_a_stateful_model_afresh(tmp_path, calls):
+    graph = GraphBuilder()
+    graph.graph.tensors[graph.tensor("state", [1])].isVariable = True
+    path = graph.save(tmp_path / "m.tflite", [graph.op("NEG", [graph.input("x", [1])])])
+    with alone(path, "one", threads=2) as session:
+        session.reset()
+        assert session.run([3])[0].tolist() == [-3]
+        assert seen(calls, "prepare") == [{"NUM_THREADS": "2"}] * 2
+        assert len(seen(calls, "close_session")) == 1

@@ -6,6 +6,7 @@ import numpy as np
 
 import inference_engine as ie
 from tests.plugins.opencv.random_graphs import RandomGraph
+from tests.support import shared
 
 
 def alone(path, backend, **options):
@@ -34,6 +35,16 @@ def check_shared_case(path, backend):
         outputs = session.run(*(case[f"x{i}"] for i in range(len(session.inputs))))
         for i, output in enumerate(outputs):
             np.testing.assert_allclose(output, case[f"y{i}"], rtol=0, atol=1e-5, strict=True)
+
+
+def check_resnet8(backend):
+    """By the default route, which is returned."""
+    path = shared("models/resnet8_float.tflite")
+    with ie.load(path, backend) as session:
+        assert session.route.isolation == "process"
+        for batch in (1, 3):
+            assert_agrees(session, path, [128 + 30 * noise(session, batch=batch)[0]])
+        return session.route
 
 
 def compare_random_graphs(backend, directory, seeds, length):

@@ -9,6 +9,7 @@ from tests.plugins.opencv.random_graphs import SAME, VALID
 from tests.plugins.opencv.reference import (
     alone,
     assert_agrees,
+    check_resnet8,
     check_shared_case,
     compare_random_graphs,
     noise,
@@ -161,6 +162,13 @@ def test_quantised_and_stateful_models_are_refused(tmp_path, write, cause):
         alone(write(tmp_path / "m.tflite"), "opencv")
 
 
+def test_a_wrong_shape_never_reaches_opencv(tmp_path):
+    with alone(save(tmp_path, conv), "opencv") as session:
+        for shape in ([1, 4, 4, 1], [1, 0, 4, 4], [4, 4]):
+            with pytest.raises(ie.InputError, match=r"needs float32\[1,4,4,4\]"):
+                session.run(np.ones(shape, np.float32))
+
+
 def test_the_batch_may_vary(tmp_path):
     def build(g, x):
         pooled = g.op("MEAN", [conv(g, x), ints(g, [1, 2])], [-1, 4])
@@ -191,12 +199,8 @@ def test_edge_case_graphs(name):
         check_shared_case(path, "opencv")
 
 
-@pytest.mark.parametrize("batch", [1, 3])
-def test_resnet8_agrees_with_litert(batch):
-    path = shared("models/resnet8_float.tflite")
-    with ie.load(path, "opencv") as session:
-        assert (session.route.isolation, session.route.version[:9]) == ("process", "OpenCV 5.")
-        assert_agrees(session, path, [128 + 30 * noise(session, batch=batch)[0]])
+def test_resnet8_agrees_with_litert():
+    assert check_resnet8("opencv").version.startswith("OpenCV 5.")
 
 
 @pytest.mark.parametrize(
