@@ -20,9 +20,19 @@ from inference_engine.errors import (
     InputError,
     ModelError,
 )
+from inference_engine.system import cache_directory, find_library, scratch_directory
 from inference_engine.tensors import Array, Signature, TensorSpec, describe
 
-__all__ = ["Model", "Runner", "RunnerSpec", "cache_directory", "deliver", "open_runner"]
+__all__ = [
+    "Model",
+    "Runner",
+    "RunnerSpec",
+    "cache_directory",
+    "deliver",
+    "find_library",
+    "open_runner",
+    "scratch_directory",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +62,9 @@ class Model:
         The first is `model.<format>`; companions keep their extensions. All lie in one directory,
         which the caller may add to and which is removed on exit.
         """
-        import tempfile
-
         names = [f"model.{self.format}"]
         names += [f"model{i}{os.path.splitext(p)[1]}" for i, p in enumerate(self.paths[1:], 1)]
-        with tempfile.TemporaryDirectory(prefix=scratch_prefix(os.getpid())) as directory:
+        with scratch_directory() as directory:
             paths = tuple(os.path.join(directory, name) for name in names)
             for path, data in zip(paths, (self.data, *self.companions), strict=True):
                 with open(path, "wb") as file:
@@ -157,14 +165,6 @@ def deliver(results: list[Array], out: Sequence[Array] | None) -> list[Array]:
     for result, target in zip(results, out, strict=True):
         np.copyto(target, result)
     return list(out)
-
-
-def cache_directory(*parts: str) -> str:
-    """Where to keep what can be made again. It may be missing or read-only."""
-    root = os.environ.get("INFERENCE_ENGINE_CACHE") or os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "inference-engine"
-    )
-    return os.path.join(root, *parts)
 
 
 def scratch_prefix(pid: int) -> str:

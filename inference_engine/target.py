@@ -27,7 +27,9 @@ class Target:
         self._plugin = registry.get(route.plugin)
         self._registry = registry
         self._options = dict(route.options)
-        self.probe = probe(self.backend, self._options)
+        # Where only the platform's filter may serve, our own plugin for the runtime has no say.
+        self._builtin = self._options.get("provider") != "platform"
+        self.probe = probe(self.backend, self._options) if self._builtin else Probe()
         self._missing = self.probe.unavailable and self._unavailable(self.probe.unavailable)
         if route.framework == "mlapi":
             # The platform's ML API may have a filter for a runtime that we lack.
@@ -55,7 +57,7 @@ class Target:
 
     def spec(self, model: Model) -> RunnerSpec:
         """What to open for this model, after the plugin has rewritten it for its runtime."""
-        if self.backend.prepare is not None and not self._missing:
+        if self.backend.prepare is not None and self._builtin and not self._missing:
             try:
                 model = self.backend.prepare(model, self.route.device, self.route.options)
             except InferenceEngineError:

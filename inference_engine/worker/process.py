@@ -18,7 +18,7 @@ from collections.abc import Iterable
 
 from inference_engine import forks
 from inference_engine.errors import BackendUnavailableError
-from inference_engine.runner import scratch_prefix
+from inference_engine.system import sweep_scratch
 from inference_engine.worker import channel
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
@@ -159,7 +159,7 @@ class Process:
                 self._drain()
             self._release()
         if popen is not None and status != 0:
-            _sweep(popen.pid)
+            sweep_scratch()
         return _ending(status)
 
     def _ask_to_leave(self) -> None:
@@ -232,18 +232,6 @@ def _reap(popen: subprocess.Popen[bytes], patience: float) -> int | None:
         with contextlib.suppress(RuntimeError):
             threading.Thread(target=popen.wait, name="inference-engine-reaper", daemon=True).start()
         return None
-
-
-def _sweep(pid: int) -> None:
-    """Remove the copies of models that a worker had on disk when it died."""
-    import glob
-    import shutil
-    import tempfile
-
-    with contextlib.suppress(OSError):
-        pattern = os.path.join(glob.escape(tempfile.gettempdir()), scratch_prefix(pid) + "*")
-        for directory in glob.glob(pattern):
-            shutil.rmtree(directory, ignore_errors=True)
 
 
 def _ending(status: int | None) -> str:

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from inference_engine.runner import find_library
+
 DELEGATE = "libarmnnDelegate.so"
 
 _RELEASES = {
@@ -35,12 +37,7 @@ def delegate(options: Mapping[str, Any]) -> str | None:
         return None if named.lower() == "none" else str(named)
     if not any(map(importlib.util.find_spec, ("ai_edge_litert", "tflite_runtime"))):
         return None
-    places = [glob.escape(p) for p in os.environ.get("LD_LIBRARY_PATH", "").split(":") if p]
-    for place in (*places, "/usr/local/lib", "/usr/lib", "/usr/lib64", "/usr/lib/*-linux-*"):
-        # Without a development package, only the name with a version exists.
-        if found := sorted(glob.glob(os.path.join(place, DELEGATE + "*"))):
-            return found[0]
-    return None
+    return find_library(DELEGATE)
 
 
 def system_pyarmnn(

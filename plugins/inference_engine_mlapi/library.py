@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from inference_engine.errors import BackendUnavailableError, InferenceEngineError
+from inference_engine.runner import find_library
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine_mlapi import capi
-from inference_engine_mlapi.locate import LIBRARIES, NOT_INSTALLED, is_installed
+from inference_engine_mlapi.locate import LIBRARIES, NOT_INSTALLED
 
 _DTYPES = {number: name for name, number in capi.TENSOR_TYPES.items()}
 _OLD_RANK = 4
@@ -141,7 +142,7 @@ def _load(named: str | None) -> tuple[str, ctypes.CDLL]:
         try:
             return os.path.basename(name), ctypes.CDLL(name)
         except OSError as error:
-            if named or is_installed(name):
+            if named or find_library(name):
                 raise BackendUnavailableError(
                     f"The ML API library {name} cannot be loaded: {error}."
                 ) from None

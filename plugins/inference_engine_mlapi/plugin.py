@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from inference_engine.plugin import Backend, Option, Probe, hookimpl
+from inference_engine.runner import find_library
 
 
 def _probe(options: Mapping[str, Any]) -> Probe:
@@ -20,9 +21,9 @@ def _probe(options: Mapping[str, Any]) -> Probe:
     if provider == "builtin" or not (missing or named or provider == "platform"):
         return Probe(unavailable=missing)
 
-    from inference_engine_mlapi.locate import LIBRARIES, NOT_INSTALLED, is_installed
+    from inference_engine_mlapi.locate import LIBRARIES, NOT_INSTALLED
 
-    if any(map(is_installed, [named] if named else LIBRARIES)):
+    if any(map(find_library, [named] if named else LIBRARIES)):
         return Probe()
     if named:
         reason = f"The ML API library {named} is missing. Correct the `mlapi library` option."

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from inference_engine.errors import BackendUnavailableError
-from inference_engine.runner import cache_directory, scratch_prefix
+from inference_engine.runner import cache_directory, scratch_directory
 from inference_engine_triv2 import locate
 
 COMMAND = "python -m inference_engine_triv2.build"
@@ -41,7 +41,7 @@ def load(headers: str | None, prebuilt: str | None) -> Any:
     cached = Path(cache_directory("triv2", key + EXTENSION_SUFFIXES[0]))
     with contextlib.suppress(ImportError):
         return _import(cached)
-    with tempfile.TemporaryDirectory(prefix=scratch_prefix(os.getpid())) as scratch:
+    with scratch_directory() as scratch:
         built = Path(scratch, "binding.so")
         built.write_bytes(build(headers))
         with contextlib.suppress(OSError):
@@ -70,7 +70,7 @@ def build(headers: str) -> bytes:
     ffi = cffi.FFI()
     ffi.cdef((_HERE / "shim.h").read_text() + _ONLY_THE_COMPILER_KNOWS)
     ffi.set_source(_MODULE, source + _shim().decode(), compiler_verbose=0)
-    with tempfile.TemporaryDirectory(prefix=scratch_prefix(os.getpid())) as scratch:
+    with scratch_directory() as scratch:
         code, output = os.path.join(scratch, "binding.c"), os.path.join(scratch, "binding.so")
         # Not ffi.compile(), which changes the working directory of the whole process.
         ffi.emit_c_code(code)

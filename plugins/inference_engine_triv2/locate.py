@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import glob
 import os
-import re
 
 from inference_engine.errors import BackendUnavailableError
+from inference_engine.runner import find_library
 
 LIBRARY = "libnpu-engine.so"
 HEADERS = ("libnpuhost.h", "typedef.h", "npubinfmt.h")
@@ -14,25 +13,12 @@ HEADER_DIRECTORY = "/usr/include/npu-engine"
 
 
 def library(named: str | None) -> str:
-    """What to hand to dlopen. Images without the development package have only a numbered name."""
     name = named or LIBRARY
-    if os.sep in name:
-        if os.path.isfile(name):
-            return name
-        raise BackendUnavailableError(
-            f"The TRIV2 driver library {name} is missing. Correct the `library` option."
-        )
-    places = [*os.environ.get("LD_LIBRARY_PATH", "").split(":"), "/usr/lib64", "/usr/lib", "/lib"]
-    for place in filter(None, places):
-        if found := glob.glob(glob.escape(os.path.join(place, name)) + "*"):
-            return os.path.basename(min(found))
-    if os.access("/etc/ld.so.cache", os.R_OK):
-        with open("/etc/ld.so.cache", "rb") as file:
-            if match := re.search(b"/(%s[.0-9]*)\0" % re.escape(os.fsencode(name)), file.read()):
-                return os.fsdecode(match[1])
+    if found := find_library(name):
+        return found
+    way_out = "Correct" if named else "If it lies outside the system's directories, name it with"
     raise BackendUnavailableError(
-        f"The TRIV2 driver library {name} is missing. If it lies outside the system's library "
-        "directories, name it with the `library` option."
+        f"The TRIV2 driver library {name} is missing. {way_out} the `library` option."
     )
 
 

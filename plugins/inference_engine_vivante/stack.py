@@ -8,17 +8,16 @@ import stat
 from collections.abc import Mapping
 from typing import Any
 
+from inference_engine.runner import find_library
+
 _VENDOR, _MESA = "libvx_delegate.so", "libteflon.so"
-_DIRECTORIES = ("/usr/local/lib", "/usr/lib", "/usr/lib64", "/usr/lib/*-linux-*", "/usr/lib/teflon")
 
 
 def find_delegate(options: Mapping[str, Any]) -> str | None:
     """The library that the INI names, else the vendor's, else Mesa's."""
     if named := options.get("delegate"):
         return str(named)
-    own = [glob.escape(path) for path in os.getenv("LD_LIBRARY_PATH", "").split(":") if path]
-    patterns = (f"{path}/{name}" for name in (_VENDOR, _MESA) for path in (*own, *_DIRECTORIES))
-    return next((path for pattern in patterns for path in sorted(glob.glob(pattern))), None)
+    return find_library(_VENDOR) or find_library(_MESA, ["/usr/lib/teflon"])
 
 
 def library_fault(library: str | None) -> str | None:

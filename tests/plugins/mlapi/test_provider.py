@@ -5,20 +5,20 @@ import tempfile
 
 import numpy as np
 import pytest
-from inference_engine_mlapi.filters import FILTERS
-from inference_engine_mlapi.locate import LIBRARIES, is_installed
 
 import inference_engine as ie
 from inference_engine.dispatcher import Dispatcher
-from inference_engine.runner import Model, RunnerSpec, open_runner
+from inference_engine.runner import Model, RunnerSpec, find_library, open_runner
 from inference_engine.tensors import Signature, TensorSpec
 from inference_engine.testing import GraphBuilder
+from inference_engine_mlapi.filters import FILTERS
+from inference_engine_mlapi.locate import LIBRARIES
 from tests.doubles.ml_api import build_ml_api, write_network
 from tests.doubles.npu_engine import build_npu_engine
 from tests.doubles.stand_in import write_model
 from tests.support import compile_library, python
 
-no_platform = pytest.mark.skipif(any(map(is_installed, LIBRARIES)), reason="an ML API is installed")
+no_platform = pytest.mark.skipif(any(map(find_library, LIBRARIES)), reason="an ML API is installed")
 any_generation = pytest.mark.parametrize("generation", ["rank16"])
 X = TensorSpec("x", (1, 4), np.float32)
 VIVANTE = "[NPU backend]\ntype = VIVANTE\n"

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from inference_engine_mlapi import capi
 
 import inference_engine as ie
 from inference_engine.tensors import Quantization, TensorSpec
 from inference_engine.testing import GraphBuilder
+from inference_engine_mlapi import capi
 from tests.doubles.ml_api import write_network
 from tests.doubles.stand_in import write_model
 

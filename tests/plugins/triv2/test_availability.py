@@ -4,7 +4,6 @@ import errno
 import os
 
 import pytest
-from inference_engine_triv2 import locate
 
 import inference_engine as ie
 from inference_engine.runner import Model, RunnerSpec, open_runner
@@ -49,12 +48,6 @@ def test_a_library_with_only_a_numbered_name_is_found(engine, tvn, ini, tmp_path
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     with ie.load(tvn, config=ini(f"[NPU backend]\ntype = TRIV2\nheaders = {engine.headers}")) as s:
         assert s.route.runtime == "triv2"
-
-
-def test_the_loaders_cache_is_searched():
-    if not os.path.exists("/etc/ld.so.cache"):
-        pytest.skip("this C library keeps no cache")
-    assert locate.library("libm.so") in ("libm.so", "libm.so.6")
 
 
 @pytest.mark.parametrize("isolation", ["none", "process"])

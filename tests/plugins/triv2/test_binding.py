@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from inference_engine_triv2 import binding
 
 import inference_engine as ie
+from inference_engine_triv2 import binding
 from tests.doubles.npu_engine import write_headers
 
 

@@ -1,11 +1,20 @@
+import os
+
 import pytest
+
+from inference_engine.runner import find_library
 from inference_engine_vivante import stack
+
+
+def _only_in_the_library_path(name, also_in=()):
+    found = find_library(name)
+    return found if found and os.path.dirname(found) == os.getenv("LD_LIBRARY_PATH") else None
 
 
 @pytest.fixture(autouse=True)
 def _no_real_stack(monkeypatch, cache):
     """Even on a board, only a double is found; and what a load sets in this process is undone."""
-    monkeypatch.setattr(stack, "_DIRECTORIES", ())
+    monkeypatch.setattr(stack, "find_library", _only_in_the_library_path)
     monkeypatch.setenv("USE_GPU_INFERENCE", "1")
 
 

@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from inference_engine_vivante import stack
 
 import inference_engine as ie
+from inference_engine_vivante import stack
 from tests.doubles.delegate import build_delegate
 from tests.support import python
 
