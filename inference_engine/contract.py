@@ -29,7 +29,7 @@ def check_inputs(given: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Arra
         listed = len(given) == 1 and isinstance(given[0], list | tuple)
         hint = " Pass them as separate arguments: run(*inputs)." if listed and specs else ""
         raise InputError(f"The model takes {_summary(specs)}, got {len(given)}.{hint}")
-    return [_fit(value, spec) for value, spec in zip(given, specs, strict=True)]
+    return list(map(_fit, given, specs))
 
 
 def check_out(out: Any, specs: Sequence[TensorSpec], inputs: Sequence[Any]) -> list[Array]:
@@ -38,19 +38,22 @@ def check_out(out: Any, specs: Sequence[TensorSpec], inputs: Sequence[Any]) -> l
     if len(inputs) == 1 and isinstance(inputs[0], Mapping):
         inputs = list(inputs[0].values())
     for index, (array, spec) in enumerate(zip(out, specs, strict=True)):
-        start = f'out[{index}], for output "{spec.name}",'
-        if not isinstance(array, np.ndarray):
-            raise InputError(f"{start} must be a NumPy array, got {type(array).__name__}.")
-        if array.dtype != spec.dtype or not spec.accepts(array.shape):
-            raise InputError(f"{start} needs {spec}, got {describe(array.dtype, array.shape)}.")
-        if not array.flags.writeable:
-            raise InputError(f"{start} is read-only.")
-        for other in (*inputs, *out[:index]):
-            if isinstance(other, np.ndarray) and np.shares_memory(array, other):
-                raise InputError(
-                    f"{start} shares memory with an input or another output. Give it its own array."
-                )
+        if fault := _out_fault(array, spec, (*inputs, *out[:index])):
+            raise InputError(f'out[{index}], for output "{spec.name}", {fault}')
     return list(out)
+
+
+def _out_fault(array: Any, spec: TensorSpec, others: Sequence[Any]) -> str | None:
+    if not isinstance(array, np.ndarray):
+        return f"must be a NumPy array, got {type(array).__name__}."
+    if array.dtype != spec.dtype or not spec.accepts(array.shape):
+        return f"needs {spec}, got {describe(array.dtype, array.shape)}."
+    if not array.flags.writeable:
+        return "is read-only."
+    for other in others:
+        if isinstance(other, np.ndarray) and np.shares_memory(array, other):
+            return "shares memory with an input or another output. Give it its own array."
+    return None
 
 
 def quantize(array: Array, spec: TensorSpec) -> Array:
@@ -88,6 +91,10 @@ def _by_name(given: Mapping[Any, Any], specs: Sequence[TensorSpec]) -> list[Any]
 
 
 def _fit(value: Any, spec: TensorSpec) -> Array:
+    if type(value) is np.ndarray and value.dtype is spec.dtype:
+        flags = value.flags
+        if flags.c_contiguous and flags.aligned and spec.accepts(value.shape):
+            return value
     start = f'input "{spec.name}" needs {spec}, got'
     try:
         array = np.asarray(value)

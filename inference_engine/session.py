@@ -66,21 +66,15 @@ class Session:
         """
         with self._lock:
             try:
-                # Arrays just like those of the last call that passed the checks need no more.
-                accepted = self._accepted
-                if out is None and len(inputs) == len(accepted):
-                    position = 0
-                    for array in inputs:
-                        dtype, shape = accepted[position]
-                        if not (
-                            type(array) is ndarray
-                            and array.dtype is dtype
-                            and array.shape == shape
-                            and array.flags.carray
-                        ):
-                            break
-                        position += 1  # noqa: SIM113
-                    else:
+                # The usual call, spelled out: one array, like the last that passed the checks.
+                if out is None and len(inputs) == 1:
+                    array = inputs[0]
+                    if (
+                        type(array) is ndarray
+                        and array.dtype is self._usual_dtype
+                        and array.shape == self._usual_shape
+                        and array.flags.carray
+                    ):
                         return self._run(inputs)
                 return self._run_checked(inputs, out)
             except RouteGivenUpError as error:
@@ -174,12 +168,14 @@ class Session:
             self._run = self._profiler.watch(self._run, runner, route, self._name)
         if hasattr(runner, "observer"):  # A plan, which can report each of its segments.
             runner.observer = self._profiler and self._profiler.record
-        self._accepted = [(spec.dtype, spec.smallest_shape) for spec in self.inputs]
+        self._usual_dtype: object = None
+        self._usual_shape: object = None
 
     def _run_checked(self, given: Sequence[Any], out: Sequence[Array] | None) -> list[Array]:
         self._check_open()
         inputs = contract.check_inputs(given, self.inputs)
-        self._accepted = [(array.dtype, array.shape) for array in inputs]
+        if len(inputs) == 1:
+            self._usual_dtype, self._usual_shape = inputs[0].dtype, inputs[0].shape
         if out is None:
             return self._run(inputs)
         out = contract.check_out(out, self.outputs, given)

@@ -71,6 +71,8 @@ class TensorSpec:
         return math.prod(self.smallest_shape) * self.dtype.itemsize
 
     def accepts(self, shape: Sequence[int]) -> bool:
+        if shape == self.shape:
+            return True
         return len(shape) == len(self.shape) and all(
             wanted in (-1, given) for wanted, given in zip(self.shape, shape, strict=True)
         )

@@ -31,9 +31,10 @@ def open_tflite(model: Model, device: str, options: Mapping[str, Any]) -> Runner
 class TFLiteRunner(Runner):
     """Beyond the usual keys, `info["delegated"]` is how many operators a delegate took."""
 
-    _set: Callable[[int, Array], None]
-    _invoke: Callable[[], None]
-    _get: Callable[[int], Array]
+    # Each takes the subgraph's index last: the wrapper is slow to fill in its default.
+    _set: Callable[[int, Array, int], None]
+    _invoke: Callable[[int], None]
+    _get: Callable[[int, int], Array]
 
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         super().__init__(model, device, options)
@@ -41,6 +42,7 @@ class TFLiteRunner(Runner):
         self._model, self._options = model, options
         self.info = {"version": version}
         self._resizable = any(spec.dynamic for spec in self.inputs)
+        self._one_to_one = len(self.inputs) == len(self.outputs) == 1
         self._build()
         details = self._interpreter.get_output_details()
         self.outputs = tuple(map(_refine, self.outputs, details))
@@ -49,17 +51,18 @@ class TFLiteRunner(Runner):
         )
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
-        if self._resizable:
+        if self._resizable and (len(inputs) > 1 or inputs[0].shape != self._shapes[0]):
             self._resize([array.shape for array in inputs])
-        # Plain loops: at one microsecond a call, zip() and comprehensions show in the total.
-        position = 0
-        for index in self._input_indices:
-            self._set(index, inputs[position])
-            position += 1  # noqa: SIM113
-        self._invoke()
-        results = []
-        for index in self._output_indices:
-            results.append(self._get(index))
+        # A call takes a microsecond, in which loops show, so the usual case is spelled out.
+        if self._one_to_one:
+            self._set(self._input_indices[0], inputs[0], 0)
+            self._invoke(0)
+            results = [self._get(self._output_indices[0], 0)]
+        else:
+            for index, array in zip(self._input_indices, inputs, strict=True):
+                self._set(index, array, 0)
+            self._invoke(0)
+            results = [self._get(index, 0) for index in self._output_indices]
         return results if out is None else deliver(results, out)
 
     def reset(self) -> None:
@@ -112,13 +115,13 @@ class TFLiteRunner(Runner):
     def _bind(self) -> None:
         interpreter = self._interpreter
         self._set, self._invoke, self._get = _private_calls(interpreter) or (
-            interpreter.set_tensor,
-            interpreter.invoke,
-            interpreter.get_tensor,
+            lambda index, array, subgraph: interpreter.set_tensor(index, array),
+            lambda subgraph: interpreter.invoke(),
+            lambda index, subgraph: interpreter.get_tensor(index),
         )
         if not all(spec.shape for spec in self.outputs):  # LiteRT gives rank 0 as a NumPy scalar.
             get = self._get
-            self._get = lambda index: np.asarray(get(index))
+            self._get = lambda index, subgraph: np.asarray(get(index, subgraph))
 
     def _unbind(self) -> None:
         # The public methods refuse to work while anything else refers to the private wrapper.
@@ -130,7 +133,7 @@ class TFLiteRunner(Runner):
         if shapes == self._shapes:
             return
         self._unbind()
-        self._shapes = []  # Until it has worked, so that an interrupted resize is done again.
+        self._shapes = [(-1,)]  # Until it has worked, so that an interrupted one is done again.
         try:
             for index, shape in zip(self._input_indices, shapes, strict=True):
                 self._interpreter.resize_tensor_input(index, shape)
@@ -165,7 +168,7 @@ def _private_calls(interpreter: Any) -> tuple[Any, Any, Any] | None:
     """
     wrapper = getattr(interpreter, "_interpreter", None)
     calls = tuple(getattr(wrapper, name, None) for name in ("SetTensor", "Invoke", "GetTensor"))
-    # pybind11 writes each signature into the docstring; the subgraph must be optional.
+    # pybind11 writes each signature into the docstring; the subgraph must come last.
     known = all(re.search(r"subgraph_index: [^,)]+ = 0\)", call.__doc__ or "") for call in calls)
     return (calls[0], calls[1], calls[2]) if known else None
 

@@ -1,0 +1,35 @@
+"""What `session.run` costs over LiteRT driven by hand, in process and on one thread."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import inference_engine as ie
+from benchmarks.bare import by_hand
+from benchmarks.harness import Row, interleave, model
+from inference_engine.trials import seeded_inputs
+
+_MODELS = {
+    "add": ("nnpkg_add/add.tflite", 1.25),
+    "ResNet-8": ("resnet8_float.tflite", 1.02),
+    "MobileNet": ("mobilenet_v1_0.25_128_quant.tflite", 1.02),
+    "DeepLab": ("deeplabv3_257_mv_gpu.tflite", 1.02),
+}
+#: Where an interpreter's memory happens to lie moves its speed by a few percent, so each side is
+#: loaded this many times and the median pair counts.
+_LOADS = 5
+
+
+def _pair(path: str) -> list[float]:
+    with ie.load(path, "tflite", config=ie.Config(), threads=1) as session:
+        (x,), bare = seeded_inputs(session.inputs), by_hand(path)
+        return interleave(lambda: bare(x), lambda: session.run(x), seconds=1.5)
+
+
+def rows() -> Iterator[Row]:
+    for name, (file, target) in _MODELS.items():
+        pairs = sorted((_pair(model(file)) for _ in range(_LOADS)), key=lambda p: p[1] / p[0])
+        theirs, ours = pairs[_LOADS // 2]
+        yield Row(
+            f"`session.run`, {name}", "LiteRT by hand", 1e6 * ours, 1e6 * theirs, "µs", target
+        )
