@@ -213,12 +213,8 @@ def test_a_damaged_file_never_takes_the_app_down(add, tmp_path):
 
 @pytest.mark.parametrize("name", shared_names("cases/graphs/*.tflite"))
 def test_edge_case_graphs(name):
-    path = shared(name)
-    if path.stem in ("float16_input", "float16_weights"):
-        with pytest.raises(ie.ModelError, match="onert cannot"):
-            alone(path, "one")
-    else:
-        check_shared_case(path, "one")
+    refused = ("float16_input", "float16_weights")
+    check_shared_case(name, "one", refused)
 
 
 def test_resnet8_agrees_with_litert():

@@ -3,6 +3,7 @@
 import collections
 
 import numpy as np
+import pytest
 
 import inference_engine as ie
 from tests.plugins.opencv.random_graphs import RandomGraph
@@ -28,7 +29,12 @@ def assert_agrees(session, path, inputs, tolerance=1e-5):
         np.testing.assert_allclose(given, wanted, rtol=0, atol=tolerance, strict=True)
 
 
-def check_shared_case(path, backend):
+def check_shared_case(name, backend, refused):
+    path = shared(name)
+    if path.stem in refused:
+        with pytest.raises(ie.ModelError, match=r"(onert|OpenCV) cannot"):
+            alone(path, backend)
+        return
     with np.load(path.with_suffix(".npz")) as case, alone(path, backend) as session:
         assert [spec.name for spec in session.inputs] == list(case["inn"])
         assert [spec.name for spec in session.outputs] == list(case["outn"])

@@ -191,12 +191,8 @@ def test_other_sizes_never_reach_opencv(tmp_path, shapes):
 
 @pytest.mark.parametrize("name", shared_names("cases/graphs/*.tflite"))
 def test_edge_case_graphs(name):
-    path = shared(name)
-    if path.stem in ("bool", "dilated_depthwise", "float16_input", "int32", "int64"):
-        with pytest.raises(ie.ModelError, match="OpenCV cannot run operator 0"):
-            alone(path, "opencv")
-    else:
-        check_shared_case(path, "opencv")
+    refused = ("bool", "dilated_depthwise", "float16_input", "int32", "int64")
+    check_shared_case(name, "opencv", refused)
 
 
 def test_resnet8_agrees_with_litert():
