@@ -23,7 +23,7 @@ def as_float(spec: TensorSpec) -> TensorSpec:
 
 def check_inputs(given: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Array]:
     """Aligned, contiguous arrays of the model's dtypes, copied only where they have to be."""
-    if len(given) == 1 and isinstance(given[0], Mapping):
+    if _is_by_name(given):
         given = _by_name(given[0], specs)
     if len(given) != len(specs):
         listed = len(given) == 1 and isinstance(given[0], list | tuple)
@@ -35,7 +35,7 @@ def check_inputs(given: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Arra
 def check_out(out: Any, specs: Sequence[TensorSpec], inputs: Sequence[Any]) -> list[Array]:
     if not isinstance(out, list | tuple) or len(out) != len(specs):
         raise InputError(f"out must be a list of {_summary(specs, 'output')}.")
-    if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+    if _is_by_name(inputs):
         inputs = list(inputs[0].values())
     for index, (array, spec) in enumerate(zip(out, specs, strict=True)):
         if fault := _out_fault(array, spec, (*inputs, *out[:index])):
@@ -66,6 +66,10 @@ def quantize(array: Array, spec: TensorSpec) -> Array:
 
 def dequantize(array: Array, spec: TensorSpec) -> Array:
     return array if spec.quantization is None else spec.quantization.dequantize(array)
+
+
+def _is_by_name(given: Sequence[Any]) -> bool:
+    return len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(given[0], Mapping)
 
 
 def _summary(specs: Sequence[TensorSpec], noun: str = "input") -> str:

@@ -12,8 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from inference_engine.errors import (
     BackendUnavailableError,
     InferenceEngineError,
@@ -156,14 +154,14 @@ def deliver(results: list[Array], out: Sequence[Array] | None) -> list[Array]:
     """Return `results`, or copy them into `out` where the caller gave that."""
     if out is None:
         return results
-    for index, (result, target) in enumerate(zip(results, out, strict=True)):
-        if result.shape != target.shape:
+    for index, target in enumerate(out):
+        if (result := results[index]).shape != target.shape:
             raise InputError(
                 f"out[{index}] must be {describe(result.dtype, result.shape)} for this input, "
                 f"got {describe(target.dtype, target.shape)}."
             )
-    for result, target in zip(results, out, strict=True):
-        np.copyto(target, result)
+    for index, target in enumerate(out):
+        target[...] = results[index]
     return list(out)
 
 

@@ -64,24 +64,32 @@ class Session:
         Returns a list in the model's output order. The arrays are the caller's: new ones, or those
         of `out`. Inputs are never changed.
         """
-        with self._lock:
-            try:
-                # The usual call, spelled out: one array, like the last that passed the checks.
-                if out is None and len(inputs) == 1:
-                    array = inputs[0]
-                    if (
-                        type(array) is ndarray
-                        and array.dtype is self._usual_dtype
-                        and array.shape == self._usual_shape
-                        and array.flags.carray
-                    ):
-                        return self._run(inputs)
-                return self._run_checked(inputs, out)
-            except RouteGivenUpError as error:
-                self._move_on(error)
-            except Exception as error:
-                self._raise(error)
+        # This path is tuned: `with` on the lock would add a tenth to the smallest model's call.
+        lock = self._lock
+        try:
+            lock.acquire()
+            # The usual call: one array, like the last that passed the checks.
+            if out is None and len(inputs) == 1:
+                array = inputs[0]
+                if (
+                    type(array) is ndarray
+                    and array.dtype is self._usual_dtype
+                    and array.shape == self._usual_shape
+                    and array.flags.carray
+                ):
+                    run = self._run
+                    return run(inputs)
+            return self._run_checked(inputs, out)
+        except RouteGivenUpError as error:
+            self._move_on(error)
             return self.run(*inputs, out=out)
+        except Exception as error:
+            self._raise(error)
+        finally:
+            try:  # noqa: SIM105
+                lock.release()
+            except RuntimeError:  # Ctrl-C came while it was waiting for its turn.
+                pass
 
     def preprocess(self, picture: Any, input: int = 0) -> Array:
         """A picture as the array for one input, made as the model's descriptor says.
@@ -168,6 +176,7 @@ class Session:
             self._run = self._profiler.watch(self._run, runner, route, self._name)
         if hasattr(runner, "observer"):  # A plan, which can report each of its segments.
             runner.observer = self._profiler and self._profiler.record
+        self._static_outputs = not any(spec.dynamic for spec in self.outputs)
         self._usual_dtype: object = None
         self._usual_shape: object = None
 
@@ -179,7 +188,7 @@ class Session:
         if out is None:
             return self._run(inputs)
         out = contract.check_out(out, self.outputs, given)
-        if all(array.flags.carray for array in out) and not any(s.dynamic for s in self.outputs):
+        if self._static_outputs and all(array.flags.carray for array in out):
             self._run(inputs, out)
             return out
         return deliver(self._run(inputs), out)

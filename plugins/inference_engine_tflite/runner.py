@@ -31,10 +31,8 @@ def open_tflite(model: Model, device: str, options: Mapping[str, Any]) -> Runner
 class TFLiteRunner(Runner):
     """Beyond the usual keys, `info["delegated"]` is how many operators a delegate took."""
 
-    # Each takes the subgraph's index last: the wrapper is slow to fill in its default.
-    _set: Callable[[int, Array, int], None]
-    _invoke: Callable[[int], None]
-    _get: Callable[[int, int], Array]
+    #: Set a tensor, invoke, and get a tensor.
+    _calls: tuple[Callable[[int, Array], None], Callable[[], None], Callable[[int], Array]]
 
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         super().__init__(model, device, options)
@@ -53,16 +51,17 @@ class TFLiteRunner(Runner):
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
         if self._resizable and (len(inputs) > 1 or inputs[0].shape != self._shapes[0]):
             self._resize([array.shape for array in inputs])
+        set_tensor, invoke, get_tensor = self._calls
         # A call takes a microsecond, in which loops show, so the usual case is spelled out.
         if self._one_to_one:
-            self._set(self._input_indices[0], inputs[0], 0)
-            self._invoke(0)
-            results = [self._get(self._output_indices[0], 0)]
+            set_tensor(self._input_indices[0], inputs[0])
+            invoke()
+            results = [get_tensor(self._output_indices[0])]
         else:
             for index, array in zip(self._input_indices, inputs, strict=True):
-                self._set(index, array, 0)
-            self._invoke(0)
-            results = [self._get(index, 0) for index in self._output_indices]
+                set_tensor(index, array)
+            invoke()
+            results = list(map(get_tensor, self._output_indices))
         return results if out is None else deliver(results, out)
 
     def reset(self) -> None:
@@ -114,20 +113,15 @@ class TFLiteRunner(Runner):
 
     def _bind(self) -> None:
         interpreter = self._interpreter
-        self._set, self._invoke, self._get = _private_calls(interpreter) or (
-            lambda index, array, subgraph: interpreter.set_tensor(index, array),
-            lambda subgraph: interpreter.invoke(),
-            lambda index, subgraph: interpreter.get_tensor(index),
-        )
+        public = interpreter.set_tensor, interpreter.invoke, interpreter.get_tensor
+        set_tensor, invoke, get_tensor = self._calls = _private_calls(interpreter) or public
         if not all(spec.shape for spec in self.outputs):  # LiteRT gives rank 0 as a NumPy scalar.
-            get = self._get
-            self._get = lambda index, subgraph: np.asarray(get(index, subgraph))
+            self._calls = set_tensor, invoke, lambda index: np.asarray(get_tensor(index))
 
     def _unbind(self) -> None:
         # The public methods refuse to work while anything else refers to the private wrapper.
-        for name in ("_set", "_invoke", "_get"):
-            if hasattr(self, name):
-                delattr(self, name)
+        if hasattr(self, "_calls"):
+            del self._calls
 
     def _resize(self, shapes: list[tuple[int, ...]]) -> None:
         if shapes == self._shapes:
@@ -168,7 +162,7 @@ def _private_calls(interpreter: Any) -> tuple[Any, Any, Any] | None:
     """
     wrapper = getattr(interpreter, "_interpreter", None)
     calls = tuple(getattr(wrapper, name, None) for name in ("SetTensor", "Invoke", "GetTensor"))
-    # pybind11 writes each signature into the docstring; the subgraph must come last.
+    # pybind11 writes each signature into the docstring; the subgraph must be optional.
     known = all(re.search(r"subgraph_index: [^,)]+ = 0\)", call.__doc__ or "") for call in calls)
     return (calls[0], calls[1], calls[2]) if known else None
 
