@@ -30,7 +30,7 @@ def inference_engine_backends() -> list[Backend]:
     return [
         Backend(
             name="opencv",
-            runner="inference_engine_opencv.runner:OpenCVRunner",
+            runner="inference_engine_opencv.runner:open_opencv",
             formats={"onnx", "tflite"},
             devices={"cpu", "gpu"},
             options=[

@@ -9,7 +9,7 @@ from inference_engine.tensors import Signature, TensorSpec
 from tests.plugins.opencv.reference import alone
 from tests.support import missing, shared
 
-RUNNER = "inference_engine_opencv.runner:OpenCVRunner"
+RUNNER = "inference_engine_opencv.runner:open_opencv"
 
 
 @pytest.fixture

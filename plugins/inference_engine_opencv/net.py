@@ -1,0 +1,139 @@
+"""Runs an .onnx model, or a .tflite that `tflite.rewrite` made, on OpenCV's DNN module."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+
+from inference_engine.errors import BackendUnavailableError, InferenceError, ModelError
+from inference_engine.runner import Model, Runner, deliver
+from inference_engine.tensors import Array, TensorSpec, describe
+from inference_engine_opencv import names
+from inference_engine_opencv.gpu import use_gpu
+from inference_engine_opencv.shapes import Shapes, shape_check
+from inference_engine_opencv.versions import INSTALL, too_old
+
+
+class _Turns:
+    """OpenCV has one thread count for the process, so runners take turns to lend it theirs."""
+
+    lock = threading.Lock()
+
+    @classmethod
+    def renew(cls) -> None:
+        cls.lock = threading.Lock()  # Its holder may be a thread that a fork left behind.
+
+    @classmethod
+    def call(cls, threads: int | None, function: Callable[..., Any], *arguments: Any) -> Any:
+        with cls.lock:
+            if threads is None or threads == (before := cv2.getNumThreads()):
+                return function(*arguments)
+            try:
+                cv2.setNumThreads(threads)
+                return function(*arguments)
+            finally:
+                cv2.setNumThreads(before)
+
+
+os.register_at_fork(after_in_child=_Turns.renew)
+
+
+class OpenCVRunner(Runner):
+    def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
+        super().__init__(model, device, options)
+        if reason := too_old(cv2.__version__):
+            raise BackendUnavailableError(f"{reason}. Run: {INSTALL}")
+        if model.signature is None:
+            raise BackendUnavailableError(
+                f"OpenCV cannot tell the tensors of {model.name} by itself. Run: pip install onnx"
+            )
+        self.info = {"version": f"OpenCV {cv2.__version__}"}
+        self._name, self._threads = model.name, options.get("threads")
+        dynamic = any(spec.dynamic for spec in self.inputs)
+        self._check = shape_check(model, self.inputs) if dynamic else None
+        self._checked: Shapes = []
+        try:
+            _Turns.call(self._threads, self._load, model, device, bool(options.get("allow_fp16")))
+            self._try_out(model.format)
+        except (cv2.error, InferenceError) as error:
+            raise ModelError(f"OpenCV cannot run {model.name}: {_reason(error)}") from None
+
+    def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
+        if self._check and (shapes := [array.shape for array in inputs]) != self._checked:
+            self._check(shapes)
+            self._checked = shapes
+        try:
+            results = self._forward(inputs)
+        except cv2.error as error:
+            raise InferenceError(f"OpenCV failed on {self._name}: {_reason(error)}") from None
+        return deliver(list(map(_conform, results, self.outputs)), out)
+
+    def close(self) -> None:
+        self._net: Any = None
+
+    def _load(self, model: Model, device: str, allow_fp16: bool) -> None:
+        data = np.frombuffer(model.data, np.uint8)
+        if model.format == "onnx":
+            self._net = cv2.dnn.readNetFromONNX(data, cv2.dnn.ENGINE_OPENCV)
+            self._inputs = [(spec.name, False) for spec in self.inputs]
+            self._output_names = [spec.name for spec in self.outputs]
+            self._nchw = [False] * len(self.outputs)
+        else:
+            self._net = cv2.dnn.readNetFromTFLite(data)
+            ranks = [len(spec.shape) for spec in self.inputs]
+            self._inputs = [(names.input_name(i), rank == 4) for i, rank in enumerate(ranks)]
+            found = self._net.getUnconnectedOutLayersNames()
+            self._nchw = [names.output_name(i, True) in found for i in range(len(self.outputs))]
+            self._output_names = [names.output_name(*pair) for pair in enumerate(self._nchw)]
+        if device == "gpu":
+            target = use_gpu(self._net, allow_fp16)
+            self.info = {**self.info, "notes": [f"OpenCV computes on its {target} target."]}
+        else:
+            self._net.finalizeNet()
+
+    def _try_out(self, format: str) -> None:
+        """OpenCV finds most faults only in a run, which also tells a shape that the file lacks."""
+        if format == "onnx" and any(-1 in s.shape[1:] or s.dtype.kind != "f" for s in self.inputs):
+            return  # No input is sure to be valid: 1 may be too small, and 0 a wrong size or index.
+        results = self._forward([np.zeros(s.smallest_shape, s.dtype) for s in self.inputs])
+        refined = []
+        for result, spec in zip(results, self.outputs, strict=True):
+            if not spec.shape and format == "onnx" and np.ndim(result):
+                shape = [-1] * result.ndim if self._check else result.shape
+                spec = dataclasses.replace(spec, shape=tuple(shape))
+            _conform(result, spec)
+            refined.append(spec)
+        self.outputs = tuple(refined)
+
+    def _forward(self, inputs: Sequence[Array]) -> list[Array]:
+        net = self._net
+        for (name, nchw), array in zip(self._inputs, inputs, strict=True):
+            net.setInput(np.ascontiguousarray(array.transpose(0, 3, 1, 2)) if nchw else array, name)
+        results = _Turns.call(self._threads, net.forward, self._output_names)
+        return [
+            result.transpose(0, 2, 3, 1) if nchw else result
+            for result, nchw in zip(results, self._nchw, strict=True)
+        ]
+
+
+def _conform(result: Array | None, spec: TensorSpec) -> Array:
+    """A copy that OpenCV will not touch, if it is the tensor that the file promises."""
+    if result is None:
+        raise InferenceError(f'OpenCV gave nothing for the output "{spec.name}".')
+    if result.dtype != spec.dtype or (spec.shape and not spec.accepts(result.shape)):
+        raise InferenceError(
+            f'OpenCV gave {describe(result.dtype, result.shape)} for the output "{spec.name}", '
+            f"which the model declares as {spec}."
+        )
+    return np.array(result, order="C")
+
+
+def _reason(error: Exception) -> str:
+    text = getattr(error, "err", None) or str(error)
+    return " ".join(line.lstrip("> ") for line in text.splitlines()).strip()
