@@ -105,34 +105,39 @@ def open_baseline(
     Its trials are made from `files`, or are seeded where that is empty, within about `seconds`.
     With None there are no trials. `limit` gives the seconds for a route's load and for each run.
     """
-    attempts = [(Dispatcher(_plain(dispatcher.config)), _TFLITE, UNAIDED)]
+    plain = Dispatcher(_plain(dispatcher.config))
     others = [choice for choice in choices(dispatcher.registry) if choice != _TFLITE]
     # A custom operator may come with the INI's delegate.
     others += [_TFLITE] if dispatcher.config.section("tflite") else []
+    attempts = [(plain, _TFLITE, UNAIDED)]
     attempts += [(dispatcher, choice, {**options, **UNAIDED}) for choice in others]
+    attempts = [each for each in attempts if each[1].reads(source, dispatcher.registry)]
     causes: list[str] = []
     for serving, choice, settings in attempts:
         with contextlib.ExitStack() as stack:
             try:
                 runner = Contender(serving, source, choice, settings, limit(), limit())
                 stack.enter_context(runner)
-                baseline = Baseline(choice, not causes, runner, source, seconds)
+                baseline = Baseline(choice, serving is plain, runner, source, seconds)
                 if files is not None:
                     trials = baseline.given(files, preprocess) if files else baseline.seeded()
                     baseline.trials = trials
+                elif not baseline.plain:  # Some runtimes load a model that they cannot run.
+                    baseline.seeded()
             except InputError:  # The user's files are at fault, not this route.
                 raise
             except InferenceEngineError as error:
-                if isinstance(error, InferenceTimeoutError) and not causes:
+                if isinstance(error, InferenceTimeoutError) and serving is plain:
                     # Haste is no reason to trust another route's answers.
                     raise InferenceTimeoutError(
                         f"The baseline, {choice}, did not finish {source.name} in time. Allow more "
                         "with --timeout, or for tune with --budget."
                     ) from None
-                causes.append(f"- {choice} {status_of(error)}: {error}".replace("\n", "\n  "))
+                causes.append(f"- {choice} {status_of(error)}: {error}".partition("\n")[0])
                 continue
             yield baseline
             return
+    causes = causes or ["- No installed plugin reads its format."]
     raise ModelError("\n".join([f"No route can run {source.name}:", *causes]))
 
 

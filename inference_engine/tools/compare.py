@@ -16,7 +16,7 @@ from inference_engine.agreement import largest_difference
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.dispatcher import Dispatcher
 from inference_engine.errors import InferenceEngineError, InferenceError, InputError
-from inference_engine.models.source import Source, formats_of
+from inference_engine.models.source import Source
 from inference_engine.pictures import Preprocess
 from inference_engine.routing import Route
 from inference_engine.tensors import Array
@@ -137,7 +137,8 @@ def compare(
         row = tally.row
         if tally.choice == baseline.choice and row.status == "agrees" and not baseline.plain:
             row.status = "baseline"
-        if locate and _has_fault(dispatcher, source, row):
+        faulty = row.status not in ("agrees", "baseline", "unavailable")
+        if locate and faulty and tally.choice.reads(source, dispatcher.registry):
             progress(f"the operator at fault on {tally.choice}")
             _locate(dispatcher, source, row, tally.suspect)
         report.rows.append(row)
@@ -262,13 +263,6 @@ def _stream(
         )
     for tally in tallies:
         tally.finish()
-
-
-def _has_fault(dispatcher: Dispatcher, source: Source, row: Row) -> bool:
-    if row.status in ("agrees", "baseline", "unavailable"):
-        return False
-    formats = dispatcher.registry.get(row.backend).format_names
-    return any(formats_of(form) <= formats for form in source.forms)
 
 
 def _locate(dispatcher: Dispatcher, source: Source, row: Row, inputs: list[Array] | None) -> None:

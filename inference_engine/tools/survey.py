@@ -14,7 +14,7 @@ from inference_engine import errors
 from inference_engine.config.options import NPUS
 from inference_engine.dispatcher import Dispatcher
 from inference_engine.frozen import FrozenDict
-from inference_engine.models.source import Source
+from inference_engine.models.source import Source, formats_of
 from inference_engine.registry import Registry
 from inference_engine.routing import Route
 from inference_engine.runner import Model, Runner, RunnerSpec, deliver
@@ -47,6 +47,12 @@ class Choice(NamedTuple):
         """Whether --backend and --device let it through. `device` may be a list: `cpu,gpu`."""
         named = (backend or "auto").strip().lower() in (self.backend, "auto")
         return named and (not device or self.device in device.split(","))
+
+    def reads(self, source: Source, registry: Registry) -> bool:
+        backend = registry.backends.get(self.backend)
+        return backend is not None and any(
+            formats_of(form) <= backend.format_names for form in source.forms
+        )
 
 
 def choices(

@@ -289,7 +289,7 @@ class _Contest:
         entry.status, entry.detail = status_of(error), str(error)
         entry.seconds, entry.rounds = math.inf, []
         if isinstance(error, InferenceTimeoutError):  # The limit was not the INI's to raise.
-            entry.detail = "It was ended, as it was far too slow to win or to fit in --budget."
+            entry.detail = "It was ended: too slow to win, or for the time left of --budget."
         if runner := self._loaded.pop(entry, None):
             runner.close()
 

@@ -116,6 +116,11 @@ def test_the_first_route_that_runs_is_the_baseline_where_tflite_cannot(compare, 
     ]
 
 
+def test_a_route_that_only_loads_is_no_baseline_for_a_folder(compare, blob, folder):
+    report = compare(blob, "[MIMIC]\nfault = crash", [folder], backend="rival")
+    assert (report.inputs, report.rows[0].status) == (5, "baseline")
+
+
 def test_a_model_that_nothing_runs_gives_every_cause(compare, blob):
     with pytest.raises(ModelError, match=r"(?s)mimic/cpu crashed.*rival/cpu refused"):
         compare(blob, "[MIMIC]\nfault = crash\n[RIVAL]\nfault = refuse")
