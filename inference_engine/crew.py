@@ -110,8 +110,10 @@ class Crew:
                 return
         self.check_open()
 
-    def map(self, work: Work, items: Iterator[Any]) -> Generator[Any, None, None]:
-        """`work(session, item)` for each item in order, or the exception that it raised.
+    def map(
+        self, work: Work, items: Iterator[Any], return_exceptions: bool = False
+    ) -> Generator[Any, None, None]:
+        """`work(session, item)` for each item, in order.
 
         Items are read on the caller's thread, a bounded number ahead.
         """
@@ -119,11 +121,19 @@ class Crew:
         sizes = sum(spec.nbytes for spec in self.first.inputs + self.first.outputs)
         room = self._size * max(_FEWEST_AHEAD, min(_MOST_AHEAD, _BYTES_AHEAD // (sizes or 1)))
         ending: Exception | None = None
+        streak = 0
         try:
             while ahead or ending is None:
-                if ahead and ahead[0].done:
+                can_read = ending is None and len(ahead) < room
+                # Two results to one input: a slow reader leaves no member idle, and a slow source
+                # builds no backlog.
+                if ahead and ahead[0].done and not (can_read and streak >= 2):
+                    streak += 1
+                    if not return_exceptions and isinstance(ahead[0].outcome, Exception):
+                        raise ahead.popleft().outcome
                     yield ahead.popleft().outcome
-                elif ending is None and len(ahead) < room:
+                elif can_read:
+                    streak = 0
                     try:
                         ahead.append(Job(work, next(items)))
                     except Exception as error:  # Raised after the results that precede it.
@@ -137,6 +147,7 @@ class Crew:
             if not isinstance(ending, StopIteration):
                 raise ending
         finally:
+            ending = None  # Its traceback holds this frame, which would keep the pool alive.
             for job in ahead:
                 job.unwanted = True
 
@@ -228,6 +239,8 @@ class Crew:
                 self._jobs.appendleft(job)
                 self._bell.put(None)
                 return False
+        except BaseException as error:  # A plugin's sys.exit() would leave the job unanswered.
+            outcome = InferenceError(f"{session.route.runtime} failed: {error!r}")
         job.finish(outcome)
         return True
 
@@ -241,8 +254,8 @@ class Crew:
             _check_alike(self.first, member.session)
             if self._working > 1 and not self._cancelled:
                 member.session.run(*seeded_inputs(member.session.inputs))
-        except Exception as error:
-            member.trouble = str(error)
+        except BaseException as error:
+            member.trouble = str(error) or repr(error)
             return False
         member.trouble = None
         return True

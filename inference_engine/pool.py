@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import weakref
 from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
@@ -112,7 +111,8 @@ class Pool:
         self._crew.check_open()
         if not iterables:
             raise InputError("map needs an iterable for each of the model's inputs.")
-        return self._map(map(self._take, zip(*iterables, strict=False)), return_exceptions)
+        taken = map(self._take, zip(*iterables, strict=False))
+        return self._crew.map(_run, taken, return_exceptions)
 
     def preprocess(self, picture: Any, input: int = 0) -> Array:
         """As `Session.preprocess`."""
@@ -157,13 +157,6 @@ class Pool:
         job = FutureJob(_run, taken)
         self._crew.put(job)
         return job.future
-
-    def _map(self, taken: Iterator[Any], return_exceptions: bool) -> Iterator[Any]:
-        with contextlib.closing(self._crew.map(_run, taken)) as outcomes:
-            for outcome in outcomes:
-                if not return_exceptions and isinstance(outcome, Exception):
-                    raise outcome
-                yield outcome
 
 
 def _run(session: Session, taken: list[Array] | InputError) -> list[Array] | InputError:

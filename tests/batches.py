@@ -1,12 +1,17 @@
 """What the tests of pools, folders and clusters share."""
 
 import json
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support import eventually
+
+RUN = [sys.executable, "-m", "inference_engine", "run"]
 
 
 def x(value):
@@ -33,6 +38,23 @@ def answers(rows):
 def sums(numbers):
     """The `answers` of the `add` model for `write_samples`."""
     return [(f"{number:04}.npy", number + 2) for number in numbers]
+
+
+def interrupted(arguments, how, when):
+    """The exit status of a `run` that is sent the signal `how` as soon as `when()` holds."""
+    with subprocess.Popen(
+        [*RUN, *arguments],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A test run in the background ignores Ctrl-C, and its children would too.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as run:
+        try:
+            eventually(when, 60)
+        finally:
+            run.send_signal(how)
+        assert "Traceback" not in run.stderr.read()
+    return run.returncode
 
 
 class Gate:

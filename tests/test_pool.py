@@ -24,6 +24,7 @@ from tests.support import (
     eventually,
     python,
     quantized_model,
+    require,
 )
 
 gate = batches.gate
@@ -110,6 +111,12 @@ def test_a_bad_input_fails_alone(pool):
         next(results)
 
 
+def test_a_plugin_that_raises_or_exits_in_process_fails_one_input(gated):
+    with gated() as pool:
+        outcomes = pool.map([trigger("sys.exit"), trigger("raise"), x(1)], return_exceptions=True)
+        assert list(map(first, outcomes)) == [ie.InferenceError, ie.InferenceError, 3]
+
+
 def test_an_iterables_own_error_comes_after_the_results_before_it(pool):
     results = pool.map((x(6 // n) for n in (3, 2, 0)), return_exceptions=True)
     assert [first(next(results)) for _ in range(2)] == [4, 5]
@@ -154,6 +161,13 @@ def test_whichever_member_is_free_takes_the_next_input(add, gate, ini):
         assert not slow.done()
         gate.open()
     assert first(slow.result(0)) == HELD + 2
+
+
+def test_members_on_two_runtimes_give_one_answer(add):
+    require("one")
+    with ie.Pool(add, members=[{"backend": "one"}, {"backend": "tflite"}]) as pool:
+        assert [route.runtime for route in pool.routes] == ["one", "tflite"]
+        assert list(map(first, pool.map(map(x, range(500))))) == list(range(2, 502))
 
 
 def test_members_whose_tensors_differ_are_refused(tmp_path):
@@ -309,6 +323,15 @@ def test_a_forgotten_pool_finishes_its_work_and_goes(gated, gate, tmp_path):
     gate.open()
     assert [first(future.result()) for future in futures] == [HELD + 2, 3]
     eventually(lambda: not any(map(alive, loaded_in(tmp_path / "log"))))
+
+
+def test_a_pool_goes_with_its_last_reference_after_a_map(add):
+    gc.disable()
+    try:
+        assert list(map(first, ie.Pool(add, size=1).map([x(1)]))) == [3]
+        eventually(lambda: not threads())
+    finally:
+        gc.enable()
 
 
 def script(body, add, gate):

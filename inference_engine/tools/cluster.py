@@ -224,7 +224,7 @@ class _Dealer:
             if not any(machine.loaded for machine in self._machines.values()):
                 time.sleep(_ROLL_CALL_INTERVAL / 2)
             return
-        with contextlib.suppress(TimeoutError):
+        with contextlib.suppress(TimeoutError), self._client.as_current():
             distributed.wait(list(tasks), _ROLL_CALL_INTERVAL, return_when="FIRST_COMPLETED")
         for task, machine in tasks.items():
             if not (task.done() and task in machine.batches):

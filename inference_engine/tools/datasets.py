@@ -128,9 +128,6 @@ def _rows_here(
 ) -> Generator[Row, None, None]:
     crew = recipe.crew(config)
     try:
-        for row in crew.map(recipe.row, ((n, os.path.join(recipe.directory, n)) for n in names)):
-            if isinstance(row, Exception):
-                raise row
-            yield row
+        yield from crew.map(recipe.row, ((n, os.path.join(recipe.directory, n)) for n in names))
     finally:
         crew.close(cancel=True)

@@ -9,8 +9,11 @@ from collections.abc import Iterator
 from inference_engine.errors import InputError
 
 _LITTER = {"thumbs.db", "desktop.ini", "__macosx", "lost+found", "readme", "license"}
-#: Notes, annotations and results, which data sets keep beside their samples.
-_TEXT = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".ini", "~")
+#: Notes, annotations, scripts and results, which data sets keep beside their samples.
+_TEXT = (
+    ".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".yml", ".ini", ".py", ".sh",
+    "~",
+)  # fmt: skip
 #: How many of one folder's names are held at once. A larger folder is read several times.
 _PAGE = 20_000
 

@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 import weakref
+from functools import partial
 from typing import Any
 
 from inference_engine import __version__
@@ -41,22 +42,20 @@ class Station:
                 self._crew = self._recipe.crew(None)
                 weakref.finalize(self, self._crew.dismiss).atexit = False
         start = time.perf_counter()
-        rows = list(self._crew.map(self._row, iter(pickle.loads(batch))))
-        for row in rows:
-            if isinstance(row, Exception):
-                raise row
+        rows = list(self._crew.map(partial(_row, self._recipe), iter(pickle.loads(batch))))
         return pickle.dumps((rows, time.perf_counter() - start))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Station, (self._recipe, __version__)
 
-    def _row(self, session: Session, sample: tuple[str, bytes]) -> Row:
-        name, content = sample
-        # Only the extension: this machine's file system may not be able to spell the rest.
-        extension = re.search(r"\.[A-Za-z0-9]{1,8}\Z", name)
-        with tempfile.NamedTemporaryFile(
-            prefix=scratch_prefix(os.getpid()), suffix=extension[0] if extension else ""
-        ) as file:
-            file.write(content)
-            file.flush()
-            return self._recipe.row(session, (name, file.name))
+
+def _row(recipe: Recipe, session: Session, sample: tuple[str, bytes]) -> Row:
+    name, content = sample
+    # Only the extension: this machine's file system may not be able to spell the rest.
+    extension = re.search(r"\.[A-Za-z0-9]{1,8}\Z", name)
+    with tempfile.NamedTemporaryFile(
+        prefix=scratch_prefix(os.getpid()), suffix=extension[0] if extension else ""
+    ) as file:
+        file.write(content)
+        file.flush()
+        return recipe.row(session, (name, file.name))

@@ -4,16 +4,14 @@ import os
 import pty
 import signal
 import subprocess
-import sys
 
 import pytest
 
 from tests import batches
-from tests.batches import answers, read_rows, sums, write_samples
-from tests.support import cli, eventually
+from tests.batches import RUN, answers, interrupted, read_rows, sums, write_samples
+from tests.support import cli
 
 gate = batches.gate
-RUN = [sys.executable, "-m", "inference_engine", "run"]
 
 
 @pytest.fixture
@@ -50,18 +48,11 @@ def test_an_interrupted_run_resumes(add, folder, tmp_path, gate, how, status):
     gate.shut(25)
     output = tmp_path / "rows.jsonl"
     arguments = [add, folder, "-j", "2", "-o", output, "-b", "gated", "-s", f"gate={gate.path}"]
-    with subprocess.Popen(
-        [*RUN, *arguments, "-s", "isolation=process"],
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as run:
-        try:
-            eventually(lambda: output.exists() and output.read_text().count("\n") == 25, 60)
-        finally:
-            run.send_signal(how)
-        assert "Traceback" not in run.stderr.read()
-    assert run.returncode == status
+
+    def held_up():
+        return output.exists() and output.read_text().count("\n") == 25
+
+    assert interrupted([*arguments, "-s", "isolation=process"], how, held_up) == status
     gate.open()
     result = cli("run", *arguments)
     assert (result.returncode, result.stdout) == (0, "")
