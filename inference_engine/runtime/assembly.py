@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -112,12 +113,11 @@ class Assembly:
         known: Mapping[int, Array],
     ) -> tuple[Runner, dict[int, Array]]:
         """A segment's runner, and the constants that it takes as further inputs."""
-        label, operations = segment
+        (label, operations), name = segment, graph.model.name
         backend = self._pool.targets[label].backend
-        fed = {}
-        if not backend.takes_irregular_graphs:
-            chosen = passes.constants_to_feed(graph, operations, inputs, outputs, known)
-            fed = {index: _value(graph, index, known) for index in chosen}
+        # For every backend: even LiteRT fails where an output is a DEQUANTIZE of a constant.
+        chosen = passes.constants_to_feed(graph, operations, inputs, outputs, known)
+        fed = {index: _value(graph, index, known) for index in chosen}
         readable = sorted(backend.format_names & GRAPH_FORMATS)
         if not readable:
             raise ModelError(f"{label} reads neither tflite nor circle, so it can take no part.")
@@ -136,12 +136,13 @@ class Assembly:
         try:
             return self._pool.open(label, model), fed
         except InferenceEngineError as error:
-            if self._terse or not isinstance(error, ModelError | BackendCrashError):
+            if not isinstance(error, ModelError | BackendCrashError):
                 raise
-            raise type(error)(
-                f"{label} cannot load {graph.describe(operations)} of {graph.model.name}: {error}\n"
-                "Ask for another backend, or move such operators with op fallback = TFLITE."
-            ) from None
+            text = _renumbered(str(error), operations)
+            if not self._terse:
+                text = f"{label} cannot load {graph.describe(operations)} of {name}: {text}"
+                text += "" if "op fallback" in text else "\nTo move them, set op fallback = TFLITE."
+            raise type(error)(text) from None
 
 
 def refine(spec: TensorSpec, actual: TensorSpec) -> TensorSpec:
@@ -157,6 +158,16 @@ def refine(spec: TensorSpec, actual: TensorSpec) -> TensorSpec:
 def input_specs(model: Model) -> tuple[TensorSpec, ...]:
     assert model.signature is not None
     return model.signature.inputs
+
+
+def _renumbered(text: str, operations: Sequence[int]) -> str:
+    """A plugin counts operators within the segment, but the reader knows only the whole model."""
+    numbers = {str(position): index for position, index in enumerate(operations)}
+    return re.sub(
+        r"(?<=operator )\d+(?= \([^)]*\)(?! of subgraph))",
+        lambda match: str(numbers.get(match[0], match[0])),
+        text,
+    )
 
 
 def _value(graph: Graph, index: int, known: Mapping[int, Array]) -> Array:

@@ -10,14 +10,14 @@ from typing import Any
 
 from inference_engine import cache
 from inference_engine.errors import BackendUnavailableError, ConfigError, ModelError
-from inference_engine.models.nnpackage import check_wiring, model_order
-from inference_engine.models.source import Package, Port
+from inference_engine.models.source import Package
 from inference_engine.runner import Model, Runner
 from inference_engine.runtime import passes
 from inference_engine.runtime.assembly import Assembly, input_specs, refine
 from inference_engine.runtime.executor import PlanRunner
 from inference_engine.runtime.graph import Graph, ranges
 from inference_engine.runtime.lowering import Lowering, lower, pinned
+from inference_engine.runtime.package import add_package
 from inference_engine.runtime.pins import resolve_pins
 from inference_engine.runtime.plan import Move
 from inference_engine.runtime.pool import Pool, identity
@@ -43,6 +43,9 @@ class _Member:
     @functools.cached_property
     def graph(self) -> Graph:
         return Graph(self.model)
+
+    def cite(self, verdict: str) -> str:
+        return verdict + " (This verdict is from the cache.)" * (self.remembered is not None)
 
 
 class Compiler:
@@ -84,6 +87,9 @@ class Compiler:
     ) -> tuple[Runner, dict[str, Any]]:
         for member in members:
             self._lower(member, use_cache)
+        working = [m for m in members if not m.model.signature or m.model.signature.operators != 0]
+        if working and all(member.lowering.idle for member in working):
+            raise self._refusal(working[0], working[0].lowering.idle)
         if isinstance(form, Model) and self._stays_whole(members[0]):
             runner = self._target.open(form)
             return runner, {self._chosen: identity(runner)}
@@ -97,7 +103,12 @@ class Compiler:
         plan = assembly.plan
         try:
             if isinstance(form, Package):
-                self._add_package(assembly, form, members)
+                add_package(
+                    assembly,
+                    form,
+                    self._chosen,
+                    lambda n, slots: self._add(assembly, members[n], slots),
+                )
             else:
                 plan.inputs = [assembly.slot(spec) for spec in input_specs(form)]
                 plan.outputs = self._add(assembly, members[0], plan.inputs)
@@ -152,13 +163,14 @@ class Compiler:
                 with Prober(member.graph, self._targets, self._reference) as prober:
                     member.lowering = lower(prober, start, self._chosen, fallbacks)
                 # A refusal opens nothing, so nothing would show that its runtime had changed.
-                versioned = self._target.probe.version or not member.lowering.refusal
-                if prober.lasting and versioned:
+                refused = member.lowering.refusal or member.lowering.idle
+                if prober.lasting and (self._target.probe.version or not refused):
                     cache.write("plans", name, [member.lowering, prober.pool.identities])
-        if refusal := member.lowering.refusal:
-            absent = "".join(f"\n{note}" for note in self._notes)
-            cached = " (This verdict is from the cache.)" * (member.remembered is not None)
-            raise ModelError(refusal + cached + absent)
+        if member.lowering.refusal:
+            raise self._refusal(member, member.lowering.refusal)
+
+    def _refusal(self, member: _Member, why: str) -> ModelError:
+        return ModelError("\n".join([member.cite(why), *self._notes]))
 
     def _label(self, entry: str) -> str:
         target = self._entry(entry)
@@ -192,27 +204,6 @@ class Compiler:
             if slot not in inputs:
                 specs[slot] = refine(spec, specs[slot])
         return outputs
-
-    def _add_package(
-        self, assembly: Assembly, package: Package, members: Sequence[_Member]
-    ) -> None:
-        signatures = [assembly.signature(model, self._chosen) for model in package.models]
-        check_wiring(package, signatures)
-        feeds = {
-            port: assembly.slot(signatures[port.model].inputs[port.index])
-            for port in package.inputs
-        }
-        assembly.plan.inputs = list(feeds.values())
-        sources = {target: source for source, target in package.edges}
-        results: dict[int, list[int]] = {}
-        for number in model_order(package):
-            ports = [Port(number, index) for index in range(len(signatures[number].inputs))]
-            inputs = [
-                feeds[port] if port in feeds else results[sources[port].model][sources[port].index]
-                for port in ports
-            ]
-            results[number] = self._add(assembly, members[number], inputs)
-        assembly.plan.outputs = [results[port.model][port.index] for port in package.outputs]
 
     def _finish(self, runner: PlanRunner, members: Sequence[_Member]) -> PlanRunner:
         plan = runner.plan
@@ -253,5 +244,5 @@ class Compiler:
         if self._options["op_backends"] and not member.lowering.moves:
             notes.append("op backends pins none of its operators.")
         if verdict := member.lowering.verdict:
-            notes.append(verdict + " (This verdict is from the cache.)" * bool(member.remembered))
+            notes.append(member.cite(verdict))
         return [prefix + note for note in notes]

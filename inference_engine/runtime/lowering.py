@@ -9,18 +9,23 @@ from inference_engine.errors import ModelError
 from inference_engine.runtime.graph import Graph
 from inference_engine.runtime.passes import foldable
 from inference_engine.runtime.plan import Move
-from inference_engine.runtime.probing import WRONG, Fault, Prober
+from inference_engine.runtime.probing import Fault, Prober
 
 #: After this many repairs of one operator each, a repair moves all operators of the blamed type.
 _SINGLE_REPAIRS = 4
 
 
 class Lowering(NamedTuple):
-    """Every operator without a move is on the chosen backend. With a `refusal`, none is."""
+    """Every operator without a move is on the chosen backend.
+
+    A `refusal` says why there is no plan at all. `idle` says why the chosen backend has no share,
+    which is a refusal too, unless another model of the package gives it one.
+    """
 
     moves: Sequence[Move] = ()
     verdict: str = ""
     refusal: str = ""
+    idle: str = ""
 
     def backends(self, graph: Graph, chosen: str) -> dict[int, str]:
         moved = {move.index: move.backend for move in self.moves}
@@ -53,7 +58,7 @@ def lower(prober: Prober, start: Lowering, chosen: str, fallbacks: Sequence[str]
         if prober.uncompared
         else f"Verified: it agrees with tflite on {prober.trial_count} trial inputs."
     )
-    return Lowering(placement.moves(), verdict)
+    return Lowering(placement.moves(), verdict, idle=placement.idle())
 
 
 class _Placement:
@@ -71,9 +76,8 @@ class _Placement:
         if self._fallbacks:
             for finding in prober.walk(self._chain):
                 self._faults[finding.unit] = finding.faults
-            kinds = {fault.kind for faults in self._faults.values() for fault in faults.values()}
-            # A runtime may take among its neighbours an operator that it refuses alone.
-            if kinds and WRONG not in kinds and prober.check(self._first) is None:
+            found = [fault for faults in self._faults.values() for fault in faults.values()]
+            if found and not any(f.conclusive for f in found) and not prober.check(self._first):
                 self._faults = {unit: {} for unit in prober.units}
                 return
             for unit in prober.units:
@@ -81,7 +85,6 @@ class _Placement:
                     raise self._untaken(unit)
         repairs = 0
         while True:
-            self._check_chosen_has_some()
             backends = {index: self._left(unit)[0] for unit in prober.units for index in unit}
             if (fault := prober.check(backends)) is None:
                 return
@@ -127,18 +130,19 @@ class _Placement:
             if unit == culprit or (by_type and alike):
                 self._faults[unit][label] = fault
 
-    def _check_chosen_has_some(self) -> None:
+    def idle(self) -> str:
         # Unpacking weights once at load is no share of the work.
         folded = foldable(self._graph)
         units = [unit for unit in self._faults if unit[0] not in folded] or list(self._faults)
         failed = [unit for unit in units if self._chosen in self._faults[unit]]
-        if failed and not any(self._left(unit)[0] == self._chosen for unit in units):
-            fault = self._faults[failed[0]][self._chosen]
-            raise ModelError(
-                f"{self._chosen} can take no operator of {self._graph.model.name}. For one, it "
-                f"{fault.kind} {self._graph.describe(failed[0])}: {fault.detail}.\n"
-                "Ask for another backend, or declare a fallback for the whole model."
-            )
+        if not failed or any(self._left(unit)[0] == self._chosen for unit in units):
+            return ""
+        fault = self._faults[failed[0]][self._chosen]
+        return (
+            f"{self._chosen} can take no operator of {self._graph.model.name}. For one, it "
+            f"{fault.kind} {self._graph.describe(failed[0])}: {fault.detail}.\n"
+            "Ask for another backend, or declare a fallback for the whole model."
+        )
 
     def _untaken(self, unit: range) -> ModelError:
         causes = (f"- {label} {f.kind} it: {f.detail}." for label, f in self._faults[unit].items())

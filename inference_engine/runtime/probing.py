@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
@@ -34,7 +37,10 @@ _REFERENCE = "the reference"
 _UNIT_TRIALS = 2
 #: However short `timeout` is, a probe gets this long: a first run may compile or warm up.
 _LEAST_PATIENCE = 5.0
+_HUNG_RATIO = 10
 _DETAIL = 240
+#: Advice that a plugin gives an app, and that is out of place once the operator has moved.
+_ADVICE = re.compile("op fallback|another backend")
 
 
 class Fault(NamedTuple):
@@ -42,6 +48,11 @@ class Fault(NamedTuple):
 
     kind: str
     detail: str
+
+    @property
+    def conclusive(self) -> bool:
+        """A runtime may take among its neighbours an operator that it fails on alone."""
+        return self.kind in (HANGS, WRONG)
 
 
 class Finding(NamedTuple):
@@ -85,6 +96,7 @@ class Prober:
         options = chosen.route.options
         self._limit: float | None = options["load_timeout"]
         self._unit_limit = patience(options)
+        self._plan_limit: float | None = None
         self._fp16 = any(target.route.options.get("allow_fp16") for target in targets.values())
         self._tolerance = tolerance_for(graph.model, fp16=self._fp16)
         self.pool = Pool(
@@ -119,6 +131,7 @@ class Prober:
             for trial in self._trials[:_UNIT_TRIALS]
         ]
         known: dict[int, Array] = {}
+        spent = 0.0
         for unit in self.units:
             values = sequence[0]
             given = passes.reads(graph, unit, values)
@@ -128,9 +141,13 @@ class Prober:
             }
             outputs = passes.frontier(graph, unit, self._live, graph.outputs)
             inputs = [[each[index] for index in given] for each in sequence]
+            start = time.monotonic()
             finding, results = self._place(
                 _Part([unit], specs, outputs, known), inputs, chain(unit)
             )
+            # Once its parts have been timed, a plan that takes many times as long has hung.
+            spent += time.monotonic() - start
+            self._plan_limit = min(self._unit_limit + _HUNG_RATIO * spent, self._limit or math.inf)
             yield finding
             if results is None:
                 return
@@ -152,16 +169,18 @@ class Prober:
             outputs = passes.frontier(graph, operations, self._live, graph.outputs)
             part = _Part(self.units[:count], inputs, outputs, {})
             trials = self._answers(part, [trial.inputs for trial in trials], self._tolerance)
+        limit = self._plan_limit
         try:
-            with self._opened(part, backends, self._limit) as runner:
+            with self._opened(part, backends, limit or self._limit) as runner:
                 for trial in trials:
                     results = runner.run(trial.inputs)
                     if wrong := trial.fault(self._specs(part, runner), results, self._tolerance):
                         return Fault(WRONG, wrong)
-        except (BackendUnavailableError, InferenceTimeoutError):
-            raise  # Looking for the operator would take `load timeout` at every step.
         except InferenceEngineError as error:
-            return self._fault(error)
+            # Past `load timeout`, a search for the operator would take as long at every step.
+            if isinstance(error, BackendUnavailableError) or _out_of_load_time(error, limit):
+                raise
+            return self._fault(error, limit)
         return None
 
     def blame(self, backends: Mapping[int, str], fault: Fault) -> tuple[range, Fault]:
@@ -271,22 +290,28 @@ class Prober:
         # What the runtime printed follows the first line, and is all that explains a crash.
         text = str(error) if crashed else str(error).partition("\n")[0]
         sentences = " ".join(text.split()).split(". ")
-        detail = ". ".join(each for each in sentences if "op fallback" not in each) or text
+        detail = ". ".join(each for each in sentences if not _ADVICE.search(each)) or text
         late = isinstance(error, InferenceTimeoutError)
         # SIGKILL comes from outside, as it does when memory is short.
-        if (late and not limit) or "SIGKILL" in detail:
+        passing = "SIGKILL" in detail or isinstance(error, BackendUnavailableError)
+        if passing or _out_of_load_time(error, limit):
             self.lasting = False
-        if late:
-            return Fault(HANGS, f"no result within {limit:g} s" if limit else "no result in time")
+        elif late:
+            return Fault(HANGS, f"no result within {limit:.3g} s")
         if len(detail) > _DETAIL:
             detail = detail[: _DETAIL - 1] + "…"
-        return Fault(CRASHES if crashed else REFUSES, detail.rstrip("."))
+        return Fault(HANGS if late else CRASHES if crashed else REFUSES, detail.rstrip("."))
 
 
 def patience(options: Mapping[str, float | None]) -> float:
     """How long one operator may take in a probe before it counts as hung."""
     limit = max(options["timeout"] or WORKER_TIMEOUT, _LEAST_PATIENCE)
     return min(limit, options["load_timeout"] or limit)
+
+
+def _out_of_load_time(error: InferenceEngineError, limit: float | None) -> bool:
+    """Whether it was `load timeout` that passed, and not a run's own `limit`."""
+    return isinstance(error, InferenceTimeoutError) and (not limit or "load timeout" in str(error))
 
 
 def _first_fault(

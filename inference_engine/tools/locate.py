@@ -12,7 +12,7 @@ from inference_engine.models.source import Source
 from inference_engine.runner import Model
 from inference_engine.runtime.assembly import input_specs
 from inference_engine.runtime.graph import Graph
-from inference_engine.runtime.probing import WRONG, Fault, Prober
+from inference_engine.runtime.probing import Fault, Prober
 from inference_engine.runtime.scan import GRAPH_FORMATS
 from inference_engine.verify import Reference
 
@@ -76,8 +76,7 @@ def locate(
         for unit, faults in prober.walk(lambda unit: [label]):
             if label not in faults:
                 continue
-            # A runtime may take among its neighbours an operator that it refuses alone.
-            if faults[label].kind == WRONG or (failure is None and prober.check(backends)):
+            if faults[label].conclusive or (failure is None and prober.check(backends)):
                 return departure(unit, faults[label], alone=True)
             failure = faults[label]
         if failure is None and prober.units and (fault := prober.check(backends)):
