@@ -21,7 +21,6 @@ from inference_engine.testing.cases import BUILDERS, Case, unknown_operator
 from inference_engine.testing.subject import Subject
 
 _SUBJECT = pytest.StashKey[Subject]()
-_RUNNER_SIDE = {"inference_engine." + name for name in ("errors", "runner", "tensors")}
 
 _DECLARE = """
 from inference_engine import registry, target
@@ -33,6 +32,7 @@ print(*{module.partition(".")[0] for module in set(sys.modules) - before})
 _OPEN = """
 import importlib
 from inference_engine.runner import open_runner
+before = set(sys.modules)
 spec, inputs, runtime_is_here = given()
 if runtime_is_here:
     runner = open_runner(spec)
@@ -43,7 +43,7 @@ else:
         importlib.import_module(spec.runner.partition(":")[0])
     except ImportError:
         pass
-print(*sys.modules)
+print(*set(sys.modules) - before)
 """
 _LOAD_EACH = """
 import numpy, inference_engine as ie
@@ -125,7 +125,7 @@ class Conformance:
         done = subject.apart(_OPEN, (spec, subject.case(first).sample(0), not target.python))
         assert done.returncode == 0, done.stderr
         core = {name for name in done.stdout.split() if name.startswith("inference_engine.")}
-        assert core <= _RUNNER_SIDE, "a worker under another Python has only these of ours"
+        assert not core, "a worker under another Python may lack what these need"
 
     def test_the_signature_is_the_files(self, subject: Subject, name: str) -> None:
         _check_signature(subject.case(name), subject.session(name))

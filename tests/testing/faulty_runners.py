@@ -7,10 +7,10 @@ import threading
 from dataclasses import replace
 
 import numpy as np
-from inference_engine_tflite.runner import TFLiteRunner
 
 from inference_engine.errors import ModelError
 from inference_engine.runner import Runner, deliver
+from inference_engine_tflite.runner import TFLiteRunner
 
 _opened = []
 
