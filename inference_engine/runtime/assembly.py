@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from inference_engine.runtime.pool import Pool
 from inference_engine.runtime.scan import GRAPH_FORMATS
 from inference_engine.runtime.writer import write_part
 from inference_engine.tensors import Array, Signature, TensorSpec
+from inference_engine.worker.supervisor import WorkerRunner
 
 
 class Assembly:
@@ -67,7 +69,7 @@ class Assembly:
             results = passes.frontier(graph, segment.operations, live, wanted)
             runner, fed = self._open(graph, segment, [], results, slots, known)
             with contextlib.closing(runner):
-                known |= zip(results, runner.run(list(fed.values())), strict=True)
+                known |= zip(results, _run_at_load(runner, list(fed.values())), strict=True)
             self.plan.folded.append(Step(segment.backend, runner, [], [], name, segment.operations))
         for segment in partition(graph, [u for u in units if u[0] not in fold], backends):
             given = passes.reads(graph, segment.operations, slots)
@@ -158,6 +160,12 @@ def refine(spec: TensorSpec, actual: TensorSpec) -> TensorSpec:
 def input_specs(model: Model) -> tuple[TensorSpec, ...]:
     assert model.signature is not None
     return model.signature.inputs
+
+
+def _run_at_load(runner: Runner, inputs: list[Array]) -> list[Array]:
+    if isinstance(runner, WorkerRunner):
+        return runner.run(inputs, deadline=time.monotonic() + runner.worker.load_timeout)
+    return runner.run(inputs)
 
 
 def _renumbered(text: str, operations: Sequence[int]) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from inference_engine.errors import ModelError
+from inference_engine.models.flatbuffer import TruncatedError
 from inference_engine.models.schema import operator_name, unpack
 from inference_engine.models.tflite import DTYPES, Subgraph, Tensor, read_outline
 from inference_engine.runner import Model
@@ -57,7 +58,13 @@ class Graph:
         self.model = model
         main, *others = read_outline(model.data)
         self.inputs, self.outputs = main.inputs, main.outputs
-        self.operands = [_operand(tensor) for tensor in main.tensors]
+        try:
+            self.operands = [_operand(tensor) for tensor in main.tensors]
+        except TruncatedError:
+            raise ModelError(
+                f"{model.name} is damaged: a tensor's shape lies outside the file. "
+                "Copy or download it again."
+            ) from None
         self.operations = [
             Operation(
                 operator_name(operator.code, operator.custom, model.format),
@@ -133,7 +140,7 @@ class Graph:
                 operand.shape = (-1, *operand.shape[1:])
 
     def _stateful(self, others: list[Subgraph]) -> frozenset[int]:
-        hidden = any(_operand(tensor).state for graph in others for tensor in graph.tensors)
+        hidden = any(_holds_state(tensor) for graph in others for tensor in graph.tensors)
         return frozenset(
             position
             for position, operation in enumerate(self.operations)
@@ -179,5 +186,9 @@ def _operand(tensor: Tensor) -> Operand:
         shape=dynamic or tensor.shape,
         dtype=np.dtype(DTYPES[tensor.type]) if tensor.type in DTYPES else None,
         constant=tensor.constant and not tensor.variable,
-        state=tensor.variable or tensor.type == _RESOURCE,
+        state=_holds_state(tensor),
     )
+
+
+def _holds_state(tensor: Tensor) -> bool:
+    return tensor.variable or tensor.type == _RESOURCE

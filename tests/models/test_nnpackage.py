@@ -127,6 +127,22 @@ def test_a_package_counts_as_one_model_for_the_refusal(package, install_plugin, 
         ie.load(root, "alpha", config=ini("[ALPHA]\nrefuses = SUB ADD"), op_fallback="tflite")
 
 
+def test_models_whose_tensors_only_the_runtime_knows_are_joined(package, install_plugin):
+    install_plugin("opaque", module="tests.runtime.opaque")
+    manifest = PAIR | {"models": ["a.times", "b.times"]}
+    root = package(manifest)
+    (root / "a.times").write_text("2")
+    (root / "b.times").write_text("5")
+    with pytest.raises(ie.ModelError, match="it needs pkg-inputs"):
+        ie.load(root, "opaque")
+    manifest |= {"pkg-inputs": ["0:0:0"], "pkg-outputs": ["1:0:0"]}
+    assert results(package(manifest), X, backend="opaque", verify="yes") == [[[-10, 0, 10, 20]]]
+    with pytest.raises(ie.ConfigError, match="one timeout over them all needs workers"):
+        ie.load(root, "opaque", isolation="none", timeout=1)
+    with pytest.raises(ie.ModelError, match=r"names output 1 of b.times"):
+        ie.load(package(manifest | {"pkg-outputs": ["1:0:1"]}), "opaque")
+
+
 def test_configs_and_custom_operators_are_never_read(package):
     root = package(PAIR | {"configs": ["../../absent.cfg"]})
     (root / "custom_op").mkdir()

@@ -23,6 +23,7 @@ _OPTIONS = [
     Option(name="miscomputes", default=""),
     Option(name="miscomputes_together", default="", help="only where all are in one model"),
     Option(name="hangs_together", default=""),
+    Option(name="complaint", default="no such kernel"),
     Option(name="delay", type=float, default=0.0),
     Option(name="fixed", type=bool, default=False, help="it cannot resize"),
     Option(name="trigger", path=True, help="it crashes or hangs only while this file exists"),
@@ -64,7 +65,7 @@ class Double(Runner):
         ):
             raise ModelError("this graph is irregular")
         if self._has("refuses") or (self._has("refuses_alone") and len(self._types) == 1):
-            raise ModelError("no such kernel")
+            raise ModelError(options["complaint"])
         spec = RunnerSpec(runner="inference_engine_tflite.runner:TFLiteRunner", model=model)
         self._real = open_runner(spec)
         self.outputs = self._real.outputs

@@ -95,6 +95,15 @@ def test_a_call_to_a_missing_subgraph_is_a_model_error():
         write_part(graph_of(builder.build([y])), [0], [0], [y])
 
 
+def test_a_shape_outside_the_file_is_a_model_error():
+    builder = GraphBuilder()
+    inner = builder.op("NEG", [builder.input("x", [1])], [-1, 77])
+    data = builder.build([builder.op("NEG", [inner], [1])])
+    vector = np.int32([2, -1, 77]).tobytes()
+    with pytest.raises(ie.ModelError, match="is damaged"):
+        graph_of(data.replace(vector, np.int32([1 << 20, -1, 77]).tobytes()))
+
+
 def test_a_circle_part_without_extensions_converts_to_tflite(tmp_path):
     graph = read(chain(tmp_path / "m", "ADD", "MUL", "NEG", "SUB", format="circle"))
     part = write_part(graph, range(4), graph.inputs, graph.outputs, format="tflite")

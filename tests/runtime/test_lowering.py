@@ -59,6 +59,20 @@ def test_a_pin_to_a_backend_that_refuses_the_operator_does_not_fall_back_unasked
         load(four, "[BETA]\nrefuses = MUL", op_backends="MUL:beta")
 
 
+def test_an_operator_in_a_backends_complaint_is_numbered_as_in_the_whole_model(load, four):
+    with pytest.raises(ie.ModelError, match=r"operators 2-3 of four.tflite: operator 3 \(SUB\)"):
+        text = "[BETA]\nrefuses = SUB\ncomplaint = operator 1 (SUB) is unknown"
+        load(four, text, op_backends="NEG:beta, SUB:beta")
+
+
+def test_a_format_that_cannot_be_cut_says_so(load, install_plugin, tmp_path):
+    install_plugin("opaque", module="tests.runtime.opaque")
+    (tmp_path / "m.times").write_text("3")
+    session = load(tmp_path / "m.times", backend="opaque", op_fallback="tflite")
+    assert "A times model cannot be split" in reasons(session)
+    assert session.run(X)[0].tolist() == [[-3, 0, 3, 6]]
+
+
 def test_pins_cannot_leave_a_gpu_request_on_the_cpu(load, add):
     with pytest.raises(ie.ModelError, match="leaves alpha/gpu no operator"):
         load(add, device="gpu", op_backends="ADD:tflite")

@@ -141,6 +141,13 @@ def test_weights_unpacked_by_another_backend_stay_constants(load, tmp_path):
     assert session.run(X)[0].tolist() == [[-2, -3, -4, -5]]
 
 
+def test_unpacking_weights_comes_under_the_load_timeout_and_keeps_no_worker(load, tmp_path):
+    model = half_weights(tmp_path / "m.tflite")
+    session = load(model, "[BETA]\ndelay = 0.2", op_backends="DEQUANTIZE:beta", timeout=0.01)
+    assert session.route.shares == {"alpha": 2, "beta": 1}
+    assert len(session.worker_pids) == 1
+
+
 def test_an_output_that_nothing_computes_is_refused(load, tmp_path):
     builder = GraphBuilder()
     outputs = [builder.op("NEG", [x(builder)]), builder.tensor("orphan", [1, 4])]
