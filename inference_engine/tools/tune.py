@@ -29,7 +29,10 @@ _BASELINE_SHARE, _RACE_SHARE = 0.15, 0.25
 _HOPELESS = 2.0
 #: A CPU route's run is ended after so many times the best time, or so many seconds if that is more.
 _SLOWEST, _WARM_UP = 20, 2.0
-_BATCH_SECONDS, _ROUNDS = 0.02, 41
+_BATCH_SECONDS, _ROUNDS = 0.03, 25
+#: After a pause, the scheduler takes tens of milliseconds to spread a runtime's threads over the
+#: cores again. Timed at once, two threads seem no faster than one.
+_SETTLING = 0.1
 #: Fewer threads win within the measured noise, held to this range of shares of the best time.
 _NOISE_RANGE = (0.03, 0.06)
 #: The stored winner has more room, or two close routes would take turns in the file.
@@ -205,7 +208,7 @@ class _Contest:
         """Short batches in rotating order, so that the machine's changing speed hits all alike."""
         for number in range(_ROUNDS):
             order = list(self._loaded)
-            needed = sum(2 * entry.seconds + _BATCH_SECONDS for entry in order)
+            needed = sum(2 * entry.seconds + _BATCH_SECONDS + _SETTLING for entry in order)
             if not order or needed > self._left() or (len(order) == 1 and number > 4):
                 break
             self._announce(f"the best {len(order)} in turn")
@@ -275,14 +278,16 @@ class _Contest:
                     return
                 times.append(seconds)
                 entry.seconds = min(times)
-        for _ in range(3 if entry.seconds < _BATCH_SECONDS else int(len(times) == 1)):
-            if entry.seconds < self._left(_RACE_SHARE):
+        for _ in range(2 if entry.seconds < _SETTLING else int(len(times) == 1)):
+            if entry.seconds + _SETTLING < self._left(_RACE_SHARE):
                 entry.seconds = min(entry.seconds, self._batch(runner, entry.seconds))
         entry.checked = True
 
     def _batch(self, runner: Contender, each: float) -> float:
-        if each < _BATCH_SECONDS:  # An app that is busy has its threads awake and its caches warm.
-            runner.timed(self._inputs, runs_in(_BATCH_SECONDS / 4, each))
+        """The time of a run for an app that is busy, with its threads awake and caches warm."""
+        lead_in = _BATCH_SECONDS / 4 if runner.route.options["threads"] == 1 else _SETTLING
+        if each < 4 * lead_in:
+            runner.timed(self._inputs, runs_in(lead_in, each))
         return runner.timed(self._inputs, runs_in(_BATCH_SECONDS, each))[1]
 
     def _drop(self, entry: Entry, error: InferenceEngineError) -> None:

@@ -5,7 +5,7 @@ import pytest
 
 from inference_engine.dispatcher import Dispatcher
 from inference_engine.tools import tune as tool
-from inference_engine.tools.survey import Choice
+from inference_engine.tools.survey import Choice, Contender
 from inference_engine.tools.tune import Entry, pick
 
 CPU = Choice("tflite", "cpu")
@@ -34,10 +34,27 @@ def test_the_fastest_route_and_thread_count_wins(tune):
     assert entries["rival/cpu, 1 thread"].status == "slower"
 
 
-def test_a_route_that_runs_in_process_is_not_charged_for_the_worker(tune):
+def test_a_route_that_runs_in_process_is_not_charged_for_the_worker(tune, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
     report, _ = tune("[MIMIC]\ncosts = 0.002\n[RIVAL]\nisolation = process")
     assert str(report.winner) == "mimic/cpu, 1 thread"
     assert report.winner.seconds == pytest.approx(2e-6)
+
+
+def test_threads_are_timed_once_they_have_settled(tune, monkeypatch):
+    """Two threads are the slower for 60 ms after any other contender has run."""
+    real, last = Contender.timed, {"runner": None, "busy": 0.0}
+
+    def timed(runner, inputs, count=1):
+        outputs, seconds = real(runner, inputs, count)
+        busy = last["busy"] if last["runner"] is runner else 0.0
+        last.update(runner=runner, busy=busy + seconds * count)
+        unsettled = runner.route.options["threads"] != 1 and busy < 0.06
+        return outputs, 0.012 if unsettled else seconds
+
+    monkeypatch.setattr(Contender, "timed", timed)
+    report, _ = tune("[MIMIC]\ncosts = 11 7", backend="mimic")
+    assert str(report.winner) == "mimic/cpu, 2 threads"
 
 
 @pytest.mark.parametrize(
