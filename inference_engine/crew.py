@@ -37,7 +37,7 @@ _FORKED = (
 #: How long a cancelling close waits for what cannot be ended: a load, or a run in this process.
 _PATIENCE = 5.0
 #: How long `map` may sit on a result so as to collect several at one waking.
-_GATHERING = 0.02
+_GATHERING = 0.01
 _BYTES_AHEAD = 2 << 20
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 32
 
@@ -141,8 +141,9 @@ class Crew:
                     else:
                         self.put(ahead[-1])
                 else:
-                    # Waking for each result would take a core and the GIL from the members.
-                    ahead[len(ahead) * 3 // 4 - 1 if len(ahead) > 4 else 0].wait(_GATHERING)
+                    # Waking for each result would take a core from the members, and replacing
+                    # most of the inputs at once would keep the GIL from them for too long.
+                    ahead[(len(ahead) - 1) // 4].wait(_GATHERING)
                     ahead[0].wait()
             if not isinstance(ending, StopIteration):
                 raise ending

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from inference_engine.profiler import Profiler
 
 _LARGEST_DEFAULT_SIZE = 4
-_SMALL = 1 << 18
 
 
 class Pool:
@@ -147,9 +146,9 @@ class Pool:
                 and array.dtype is spec.dtype
                 and array.shape == spec.shape
             ):
-                return [_copy(array)]
+                return [array.copy()]
         try:
-            return list(map(_copy, check_inputs(given, self.inputs)))
+            return [array.copy() for array in check_inputs(given, self.inputs)]
         except InputError as error:
             return error
 
@@ -161,13 +160,6 @@ class Pool:
 
 def _run(session: Session, taken: list[Array] | InputError) -> list[Array] | InputError:
     return session.run(*taken) if isinstance(taken, list) else taken
-
-
-def _copy(array: Array) -> Array:
-    # NumPy's copy lets go of the GIL, and getting it back costs more than a small copy does.
-    if 0 < array.nbytes < _SMALL and array.flags.c_contiguous:
-        return np.ndarray(array.shape, array.dtype, bytearray(array.data))
-    return array.copy()
 
 
 def _members(size: Any, members: Any) -> Sequence[Mapping[str, Any]]:
