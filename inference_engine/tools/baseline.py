@@ -30,10 +30,10 @@ _TFLITE = Choice("tflite", "cpu")
 _RUNS_TO_CHOOSE, _RUNS_FOR_NOISE = 48, 6
 
 
-def tolerance_of(source: Source, options: Mapping[str, Any]) -> Tolerance:
+def tolerance_of(source: Source, device: str, options: Mapping[str, Any]) -> Tolerance:
     """The widest that any model in the source calls for."""
     groups = (form.models if isinstance(form, Package) else [form] for form in source.forms)
-    return max(route_tolerance(model, options) for group in groups for model in group)
+    return max(route_tolerance(model, device, options) for group in groups for model in group)
 
 
 class Baseline:
@@ -43,7 +43,7 @@ class Baseline:
         self, choice: Choice, plain: bool, runner: Contender, source: Source, seconds: float
     ) -> None:
         self.choice, self.plain, self.runner = choice, plain, runner
-        self._tolerance, self._seconds = tolerance_of(source, {}), seconds
+        self._tolerance, self._seconds = tolerance_of(source, "cpu", {}), seconds
         #: Inputs with their answers, and how the inputs were made.
         self.trials: list[Trial] = []
         self.notes: list[str] = []

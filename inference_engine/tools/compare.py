@@ -171,7 +171,7 @@ class _Tally:
 
     def start(self, runner: Contender) -> None:
         self._runner = runner
-        self._tolerance = tolerance_of(self._source, runner.route.options)
+        self._tolerance = tolerance_of(self._source, runner.route.device, runner.route.options)
         self.row.route, self.row.load_ms = runner.route, 1e3 * runner.load_seconds
 
     def wants(self, baseline_spent: float) -> bool:

@@ -229,7 +229,7 @@ class _Examination:
         check, spent = self._check, 0.0
         with self._open(exercise.source) as runner:
             check.route = runner.route
-            tolerance = tolerance_of(exercise.source, runner.route.options)
+            tolerance = tolerance_of(exercise.source, runner.route.device, runner.route.options)
             for trial in exercise.trials or [Trial(seeded_inputs(runner.inputs))]:
                 outputs, seconds = runner.timed(trial.inputs)
                 if fault := trial.fault(runner.outputs, outputs, tolerance):

@@ -259,7 +259,7 @@ class _Contest:
         )
 
     def _check(self, entry: Entry, runner: Contender) -> None:
-        tolerance = tolerance_of(self._source, runner.route.options)
+        tolerance = tolerance_of(self._source, runner.route.device, runner.route.options)
         times: list[float] = []
         for sequence in self._sequences:
             runner.reset()
