@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         InferenceTimeoutError,
         InputError,
         ModelError,
+        RouteGivenUpError,
     )
     from inference_engine.pool import Pool
     from inference_engine.profiler import Profiler
@@ -38,6 +39,7 @@ __all__ = [
     "Profiler",
     "Quantization",
     "Route",
+    "RouteGivenUpError",
     "Session",
     "TensorSpec",
     "load",

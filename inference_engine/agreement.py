@@ -16,7 +16,7 @@ _HALF_PRECISION = 3e-2
 #: An offset is only told from rounding in a tensor with at least this many values.
 _MANY = 16
 #: How many times an output's measured noise is allowed, on top of the fixed tolerance.
-_NOISE_MARGIN = 2
+NOISE_MARGIN = 2
 
 
 class Tolerance(NamedTuple):
@@ -94,7 +94,7 @@ def _compare(
         return (
             f"is {describe(given.dtype, given.shape)}, not {describe(wanted.dtype, wanted.shape)}"
         )
-    margin = _NOISE_MARGIN * noise.largest
+    margin = NOISE_MARGIN * noise.largest
     if wanted.dtype.kind in "fc":
         relative = max(tolerance.relative, 8 * float(np.finfo(wanted.dtype).eps))
         peak = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
@@ -102,14 +102,14 @@ def _compare(
     if spec.quantization is None:
         differing = int(np.count_nonzero(wanted != given))
         # In a large arg-max map, a few ties flip however well the scores agree.
-        if differing <= _NOISE_MARGIN * noise.changed + wanted.size // 10_000:
+        if differing <= NOISE_MARGIN * noise.changed + wanted.size // 10_000:
             return None
         at = np.unravel_index(int(np.argmax(wanted != given)), wanted.shape)
         return f"differs in {differing} of {wanted.size} values: {_example(wanted, given, at)}"
     step = 256 ** (min(wanted.dtype.itemsize, 2) - 1)
     if worst := _worst(wanted, given, tolerance.steps * step + margin, " steps"):
         return worst
-    offset, allowed = _offset(wanted, given), tolerance.offset * step + _NOISE_MARGIN * noise.offset
+    offset, allowed = _offset(wanted, given), tolerance.offset * step + NOISE_MARGIN * noise.offset
     if wanted.size >= _MANY and abs(offset) > allowed:
         return f"is off by {offset:+.1f} steps on average ({allowed:.1f} allowed)"
     return None

@@ -21,6 +21,25 @@ def as_float(spec: TensorSpec) -> TensorSpec:
     return replace(spec, dtype=np.dtype(np.float32), quantization=None)
 
 
+def changed_meaning(
+    before: Sequence[TensorSpec], after: Sequence[TensorSpec], float_io: bool
+) -> str | None:
+    """How an app's arrays would mean something else under other specs, or None."""
+    if len(before) != len(after):
+        return f"it has {len(after)} inputs and outputs, not {len(before)}"
+    for pair in zip(before, after, strict=True):
+        old, new = map(as_float, pair) if float_io else pair
+        # As text, a scale has six digits: a descriptor's need not be typed to the last bit.
+        if (old.dtype, old.smallest_shape) != (new.dtype, new.smallest_shape):
+            return f'its "{new.name}" is {new}, not {old}'
+        if str(old.quantization) != str(new.quantization):
+            return (
+                f'its "{new.name}" has {new.quantization}, not {old.quantization}; '
+                "float_io=True would hide that"
+            )
+    return None
+
+
 def check_inputs(given: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Array]:
     """Aligned, contiguous arrays of the model's dtypes, copied only where they have to be."""
     if _is_by_name(given):
@@ -108,7 +127,7 @@ def _fit(value: Any, spec: TensorSpec) -> Array:
         raise InputError(f"{start} a {type(value).__name__} of {array.dtype.name}, not numbers.")
     # Python's integers carry no dtype, so they may stand for floats.
     kinds = {"b": "b", "i": "iu", "u": "iu", "f": "f", "c": "c"}[spec.dtype.kind]
-    kinds += "iuf" if spec.dtype.kind in "fc" and isinstance(value, list | tuple | int) else ""
+    kinds += "iuf" if spec.dtype.kind in "fc" and _is_untyped(value) else ""
     if not spec.accepts(array.shape) or array.dtype.kind not in kinds:
         hints = "" if spec.accepts(array.shape) else _shape_hint(array.shape, spec)
         hints += "" if array.dtype.kind in kinds else _dtype_hint(array.dtype, spec)
@@ -119,6 +138,12 @@ def _fit(value: Any, spec: TensorSpec) -> Array:
         array = array.copy(order="C")
     # NumPy has two equal names for int64, and LiteRT takes only the usual one.
     return array if array.dtype is spec.dtype else array.view(spec.dtype)
+
+
+def _is_untyped(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, int | float | list | tuple)
 
 
 def _convert(array: Array, spec: TensorSpec, start: str) -> Array:

@@ -10,14 +10,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from inference_engine.config.reader import Config, read_config
-from inference_engine.errors import ConfigError, InferenceEngineError
+from inference_engine.contract import changed_meaning
+from inference_engine.errors import ConfigError, InferenceEngineError, ModelError, RouteGivenUpError
 from inference_engine.frozen import FrozenDict
 from inference_engine.models.source import ModelPath, Package, Source, formats_of, read_source
 from inference_engine.registry import discover
 from inference_engine.routing import Candidate, Request, Route, Router, with_reasons
 from inference_engine.runner import Model, Runner
-from inference_engine.session import Session
+from inference_engine.session import Session, checked_profiler
 from inference_engine.target import Target, probe
+from inference_engine.tensors import TensorSpec
 
 if TYPE_CHECKING:
     from inference_engine.profiler import Profiler
@@ -83,7 +85,7 @@ class Dispatcher:
         profiler: Profiler | None = None,
     ) -> Session:
         source = self.read(model)
-        succession = _Succession(self, source, backend, device, options, profiler)
+        succession = _Succession(self, source, backend, device, options, checked_profiler(profiler))
         return Session(*succession.next(), succession.next, source, profiler)
 
     def open(
@@ -114,14 +116,14 @@ class _Attempts:
         reasons = [f"{label} cannot serve: {message}" for label, _, message in self._failures]
         return [*reasons, f"{candidate.allowed_by}, so it falls back to {candidate.label}."]
 
-    def error(self) -> InferenceEngineError:
-        _, kind, message = self._failures[0]
+    def error(self, kind: type[InferenceEngineError] | None = None) -> InferenceEngineError:
+        _, first_kind, message = self._failures[0]
         if len(self._failures) > 1:
             causes = (
                 f"- {label}: {text}".replace("\n", "\n  ") for label, _, text in self._failures
             )
             message = "\n".join(["No route can serve this request:", *causes])
-        return kind(message)
+        return (kind or first_kind)(message)
 
 
 class _Succession:
@@ -139,9 +141,12 @@ class _Succession:
         self._dispatcher, self._source, self._profiler = dispatcher, source, profiler
         self._options = options
         router = dispatcher.router(backend, device, options, source)
-        self._candidates = _distinct(router.candidates())
+        # All are routed now, so that a fallback's faulty settings show at load.
+        self._waiting = list(_distinct(router.candidates()))
         self._attempts = _Attempts()
         self._serving: Candidate | None = None
+        #: The tensors that the app was told of, once a route has served.
+        self._promised: tuple[TensorSpec, ...] | None = None
 
     def next(self, cause: InferenceEngineError | None = None) -> tuple[Runner, Route]:
         """The next route that works. `cause` is why the one that was serving no longer does."""
@@ -149,20 +154,32 @@ class _Succession:
             self._attempts.failed(self._serving, cause)
             self._serving = None
         original = None
-        for candidate in self._candidates:
+        while self._waiting:
+            candidate = self._waiting[0]  # It keeps its place if Ctrl-C ends the attempt.
             try:
                 runner, route = self._open(candidate)
-            except ConfigError:
-                raise
+                self._hold_to_promise(runner, route)
             except InferenceEngineError as error:
-                self._attempts.failed(candidate, error)
+                if isinstance(error, ConfigError) and self._promised is None:
+                    raise
+                self._attempts.failed(self._waiting.pop(0), error)
                 original = error.__cause__
                 continue
             if history := self._attempts.explain(candidate):
                 _log.warning("%s: %s", self._source.name, " ".join(history))
-            self._serving = candidate
+            self._serving = self._waiting.pop(0)
             return runner, with_reasons(route, history)
-        raise self._attempts.error() from original
+        kind = None if self._promised is None else RouteGivenUpError
+        raise self._attempts.error(kind) from original
+
+    def _hold_to_promise(self, runner: Runner, route: Route) -> None:
+        """A descriptor's files may differ, and the app's arrays must go on meaning the same."""
+        specs = (*runner.inputs, *runner.outputs)
+        if self._promised is None:
+            self._promised = specs
+        elif change := changed_meaning(self._promised, specs, route.options["float_io"]):
+            runner.close()
+            raise ModelError(f"It cannot take over a running session, because {change}.")
 
     def _open(self, candidate: Candidate) -> tuple[Runner, Route]:
         with self._phase("bind"):

@@ -34,7 +34,7 @@ class Preprocess:
 
     A quantised input gets those real values, quantised. With neither `mean` nor `std` it gets the
     pixels as they are (less 128 for int8). `size` is (width, height), by default the model's.
-    `color` is rgb or bgr.
+    `color` is rgb, bgr or grey; an input of one channel gets grey in any case.
     """
 
     size: tuple[int, int] | None = None
@@ -50,6 +50,8 @@ class Preprocess:
         image, steps = _upright(picture)
         size = self._size(geometry, image.size, spec)
         image = _in_mode(image, _MODES[geometry.channels], steps)
+        if self.color == "grey":
+            image = image.convert("LA" if image.mode == "RGBA" else "L").convert(image.mode)
         if image.size != size:
             steps.append(
                 f"resized from {image.width}x{image.height} to {size[0]}x{size[1]} (bilinear)"
@@ -58,7 +60,8 @@ class Preprocess:
         pixels = np.asarray(image).reshape(1, size[1], size[0], geometry.channels)
         if geometry.channels > 1 and self.color == "bgr":
             pixels = pixels[..., [2, 1, 0, 3][: geometry.channels]]
-        order = "grey" if geometry.channels == 1 else self.color.upper() + image.mode[3:]
+        grey = geometry.channels == 1 or self.color == "grey"
+        order = "grey" if grey else self.color.upper() + image.mode[3:]
         steps.append(f"{order}, {geometry.layout}")
         values = self._values(pixels, spec, steps)
         axes = [*geometry.layout, *(axis for axis in "NHWC" if axis not in geometry.layout)]
@@ -66,6 +69,13 @@ class Preprocess:
         return np.ascontiguousarray(values.reshape(values.shape[: len(spec.shape)])), ", ".join(
             steps
         )
+
+    def fits(self, spec: TensorSpec) -> bool:
+        """Whether this input takes a picture, and one of this size."""
+        try:
+            return bool(self._size(_geometry(spec), (1, 1), spec))
+        except InputError:
+            return False
 
     def _size(self, geometry: _Geometry, own: tuple[int, int], spec: TensorSpec) -> tuple[int, int]:
         fixed = (geometry.width, geometry.height)

@@ -190,6 +190,9 @@ class Router:
         for key, value in self._call.items():
             if (primary or key in _CARRIED) and (value is not None or key.endswith("timeout")):
                 settings[key] = _from_call(declared[key], value)
+        chosen = settings.get("api_framework")
+        if npu or name in ("mlapi", "one") or (chosen and chosen.value == "mlapi"):
+            return {**self._config.section("mlapi"), **settings}
         return settings
 
     def _candidate(
@@ -212,8 +215,6 @@ class Router:
         self._check_able(backend, device)
 
         declared = self._registry.options(plugin, runtime) | self._core
-        if framework == "mlapi":
-            settings = {**self._config.section("mlapi"), **settings}
         values = {key: option.default for key, option in declared.items()}
         for key, setting in settings.items():
             if key in declared and key != "api_framework":
@@ -221,10 +222,14 @@ class Router:
                 reasons.append(f"{setting.citation}.")
             elif key not in ("api_framework", "type", "backend", "device"):
                 reasons.append(f"{setting.citation}, which this route has no use for.")
+        if (chosen := settings.get("api_framework")) and chosen.value != framework:
+            reasons.append(f"{chosen.citation}, which cannot apply to this request.")
         values["api_framework"] = framework
         isolation = _isolation(backend, device, values, settings, reasons)
         if isolation == "process" and "timeout" not in settings:
             values["timeout"] = opts.WORKER_TIMEOUT
+        if isolation == "none" and "load_timeout" in settings:
+            reasons.append("Without a worker, nothing holds the load itself to its load timeout.")
         if values["verify"] == "auto":
             values["verify"] = "yes" if _wants(backend.wants_verify, device) else "no"
         return Route(
@@ -244,7 +249,9 @@ class Router:
             if self._npu is None:
                 raise BackendUnavailableError(
                     f"This platform has no NPU: {self._config.title} has no [NPU backend] type. "
-                    'Set that to VIVANTE or TRIV2, or allow the CPU with device="npu,cpu".'
+                    "Set that to VIVANTE or TRIV2, or allow the CPU with "
+                    + 'backend="auto", ' * (name in opts.NPUS)
+                    + 'device="npu,cpu".'
                 )
             if name in opts.NPUS and name != self._npu.value:
                 raise BackendUnavailableError(
@@ -286,9 +293,9 @@ def with_reasons(route: Route, before: Collection[str] = (), after: Collection[s
 def _from_call(option: Option, value: Any) -> Setting:
     citation = f"{option.name}={value!r}"
     try:
-        directory = os.getcwd() if option.path else ""
+        directory = os.path.abspath("") if option.path and not os.path.isabs(str(value)) else ""
         parsed = opts.parse_value(option, opts.as_text(value), directory)
-    except ValueError as error:
+    except (ValueError, OSError) as error:
         raise ConfigError(f"{citation} {error}") from None
     return Setting(parsed, f"The call sets {citation}")
 

@@ -10,6 +10,7 @@ from numpy import ndarray
 
 from inference_engine import contract, forks
 from inference_engine.errors import (
+    ConfigError,
     InferenceEngineError,
     InferenceError,
     InputError,
@@ -39,6 +40,8 @@ class Session:
     route: Route
     #: Whether a run depends on earlier ones, until `reset`.
     stateful: bool
+    _usual_dtype: object
+    _usual_shape: object
 
     def __init__(
         self,
@@ -55,6 +58,7 @@ class Session:
         self._successor = successor
         self._lock = threading.RLock()
         self._refusal: str | None = None
+        self._moving = False
         self._adopt(runner, route)
         forks.watch(self)
 
@@ -99,8 +103,8 @@ class Session:
         """
         from inference_engine.pictures import Preprocess
 
-        if not 0 <= input < len(self._stored_inputs):
-            raise InputError(f"The model has no input {input}: it has {len(self.inputs)}.")
+        if input not in range(len(self.inputs)):
+            raise InputError(f"input is a position below {len(self.inputs)}, not {input!r}.")
         spec = self._stored_inputs[input]
         steps = self._descriptor.preprocess if self._descriptor else Preprocess()
         array, _ = steps.apply(picture, spec)
@@ -117,11 +121,13 @@ class Session:
 
     def close(self) -> None:
         """Free everything. A run in a worker that is under way is ended. Twice is harmless."""
-        if self._refusal is not None:
-            return
-        self._refusal = _CLOSED
-        if not self._lock.acquire(blocking=False):
+        self._refusal = self._refusal or _CLOSED
+        # Owned means that a signal handler has broken into a call, which still uses the runner.
+        if self._lock._is_owned() or not self._lock.acquire(blocking=False):  # type: ignore[attr-defined]
+            self._usual_shape = None
             self._runner.interrupt()
+            if self._moving or self._lock._is_owned():  # type: ignore[attr-defined]
+                return  # That call frees what is left.
             self._lock.acquire()
         try:
             runner = self._let_go()
@@ -142,7 +148,7 @@ class Session:
     def profiler(self, profiler: Profiler | None) -> None:
         with self._lock:
             self._check_open()
-            self._profiler = profiler
+            self._profiler = checked_profiler(profiler)
             self._adopt(self._runner, self.route)
 
     @property
@@ -177,8 +183,7 @@ class Session:
         if hasattr(runner, "observer"):  # A plan, which can report each of its segments.
             runner.observer = self._profiler and self._profiler.record
         self._static_outputs = not any(spec.dynamic for spec in self.outputs)
-        self._usual_dtype: object = None
-        self._usual_shape: object = None
+        self._usual_dtype = self._usual_shape = None
 
     def _run_checked(self, given: Sequence[Any], out: Sequence[Array] | None) -> list[Array]:
         self._check_open()
@@ -197,12 +202,22 @@ class Session:
         """Leave a route that keeps failing for its declared fallback, or raise its history."""
         self._check_open()
         given_up = self._runner
-        self._adopt(*self._successor(cause))
-        given_up.close()
+        self._moving = True  # Loading can take minutes, which `close` must not wait for.
+        try:
+            self._adopt(*self._successor(cause))
+            given_up.close()
+        finally:
+            self._moving = False
+            if self._refusal is not None:
+                self._let_go().close()
+                raise InferenceError(self._refusal) from None
 
     def _raise(self, error: Exception) -> NoReturn:
-        if self._refusal == _CLOSED and isinstance(error, InferenceError):
-            raise InferenceError(_CLOSED) from None
+        if _from_signal_handler(error):
+            raise error
+        if self._refusal is not None:
+            self._let_go().close()
+            raise InferenceError(self._refusal) from None
         if isinstance(error, InferenceEngineError):
             raise error
         raise InferenceError(
@@ -230,6 +245,25 @@ class Session:
         self._refusal = self._refusal or _FORKED
         # Never freed here: a runtime's destructor would wait for threads that no longer exist.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._let_go()))
+
+
+def checked_profiler(profiler: Any) -> Profiler | None:
+    if profiler is None:
+        return None
+    from inference_engine.profiler import Profiler
+
+    if not isinstance(profiler, Profiler):
+        raise ConfigError(f"profiler must be an ie.Profiler() or None, not {profiler!r}.")
+    return profiler
+
+
+def _from_signal_handler(error: Exception) -> bool:
+    """Such an exception is the app's own, though it comes out of the middle of a run."""
+    import signal
+    import traceback
+
+    handlers = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _with_float_io(runner: Runner) -> Callable[..., list[Array]]:

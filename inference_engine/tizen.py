@@ -102,13 +102,16 @@ class InferenceEngineCommon:
         self._configured = Dispatcher(ini_file_path or None)
 
     def bind_backend(
-        self, config: EngineConfig | Mapping[str, Any] | int, device_type: int = TargetDevice.CPU
+        self, config: EngineConfig | Mapping[str, Any] | int, device_type: int | None = None
     ) -> None:
         """Bind from a config, or from a backend type and a device mask."""
         if self._bound is not None:
             raise CallOrderError("A backend is already bound. Call unbind_backend() first.")
         if isinstance(config, int):
-            config = EngineConfig("", config, device_type)
+            mask = TargetDevice.CPU if device_type is None else device_type
+            config = EngineConfig("", config, mask)
+        elif device_type is not None:
+            raise ConfigError("With a config, give the devices as its target_devices.")
         elif isinstance(config, Mapping) and config.keys() <= vars(EngineConfig()).keys():
             config = EngineConfig(**config)
         if not isinstance(config, EngineConfig):

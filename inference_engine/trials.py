@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inference_engine.agreement import Noise, Tolerance, disagreement
+from inference_engine.agreement import NOISE_MARGIN, Noise, Tolerance, disagreement
 from inference_engine.errors import (
     BackendCrashError,
     InferenceError,
@@ -47,6 +47,15 @@ class Trial(NamedTuple):
         if self.expected is None:
             return None
         return disagreement(specs, self.expected, outputs, tolerance, self.noise)
+
+    def is_loose(self, output: int) -> bool:
+        """Whether this output's noise is so large that values anywhere in its range would pass."""
+        if not self.expected or not self.noise or not self.noise[output].largest:
+            return False
+        values = self.expected[output].real.astype(np.float64)
+        return values.size > 1 and NOISE_MARGIN * self.noise[output].largest >= float(
+            np.ptp(values)
+        )
 
 
 def seeded_inputs(specs: Sequence[TensorSpec], seed: int = 0, extent: int = 1) -> list[Array]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from inference_engine import cache
@@ -22,21 +22,23 @@ from inference_engine.errors import (
 )
 from inference_engine.registry import Registry
 from inference_engine.routing import Request, Route, Router
-from inference_engine.runner import Model, Runner
+from inference_engine.runner import Model, Runner, cache_directory
 from inference_engine.target import Target
-from inference_engine.tensors import Array
+from inference_engine.tensors import Array, TensorSpec
 from inference_engine.trials import COUNT, EXTENTS, Trial, choose_trials, seeded_inputs
+from inference_engine.wording import listing
 from inference_engine.worker.supervisor import WorkerRunner
 
 #: Options that cannot change what a runtime computes.
 _IRRELEVANT = {"timeout", "load_timeout", "give_up_after", "fallback", "isolation", "float_io"}
+_A_WHILE = 600.0
 
 
 class Verdict(NamedTuple):
     passed: bool
     text: str
-    #: False where the outcome may have been the machine's doing, so that it must not be cached.
-    lasting: bool = True
+    #: For how many seconds it may be reused: a failed run may have been the machine's doing.
+    keeps: float = math.inf
 
 
 class Reference:
@@ -65,15 +67,33 @@ class Reference:
             raise BackendUnavailableError("the tflite backend is not installed")
         return self.target.open(model)
 
-    def trials(self, model: Model, tolerance: Tolerance, count: int = COUNT) -> list[Trial]:
+    def trials(self, model: Model, tolerance: Tolerance, seconds: float = math.inf) -> list[Trial]:
         """Telling inputs with their right outputs, or an error that says why there are none."""
-        runner = self.open(model)
-        try:
-            if trials := choose_trials(runner, tolerance, count):
-                return trials
-        finally:
-            runner.close()
+        with contextlib.closing(self.open(model)) as runner:
+            try:
+                if trials := choose_trials(_Limited(runner, seconds), tolerance):
+                    return trials
+            except InferenceTimeoutError:
+                late = "the tflite backend needs longer for its trial runs than `load timeout`"
+                raise InferenceTimeoutError(late) from None
         raise ModelError("the tflite backend refuses every trial input")
+
+
+class _Limited(Runner):
+    """Trials are part of loading, so all of them come under one limit, and not under `timeout`."""
+
+    def __init__(self, runner: Runner, seconds: float) -> None:
+        assert isinstance(runner, WorkerRunner)
+        self._runner, self._deadline = runner, time.monotonic() + seconds
+        self.inputs, self.outputs = runner.inputs, runner.outputs
+
+    def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
+        if time.monotonic() > self._deadline:
+            raise InferenceTimeoutError("The time for trial runs is up.")
+        return self._runner.run(inputs, out, self._deadline)
+
+    def reset(self) -> None:
+        self._runner.reset()
 
 
 def open_verified(target: Target, model: Model, reference: Reference) -> tuple[Runner, str]:
@@ -87,14 +107,16 @@ def open_verified(target: Target, model: Model, reference: Reference) -> tuple[R
             runner = target.worker().open(spec, owner=True)
             identity = [runner.info.get(key) for key in ("version", "provider", "notes")]
         name = cache.key(*fingerprint(model, target), identity, reference.identity)
-        if remembered := cache.read("verdicts", name):
-            verdict = Verdict(*remembered)
+        entry = cache.read("verdicts", name)
+        if entry and abs(time.time() - entry["time"]) < Verdict(*entry["verdict"]).keeps:
+            verdict = Verdict(*entry["verdict"])
+            text = f"{verdict.text} (This verdict is from the cache in {cache_directory()}.)"
         else:
             runner = runner or target.worker().open(spec, owner=True)
-            verdict = judge(runner, _limited(runner), model, target.route, reference)
-            if verdict.lasting:
-                cache.write("verdicts", name, verdict)
-        text = verdict.text + " (This verdict is from the cache.)" * bool(remembered)
+            verdict = _judge(runner, model, target.route, reference)
+            text = verdict.text
+            if verdict.keeps:
+                cache.write("verdicts", name, {"verdict": verdict, "time": time.time()})
         if not verdict.passed:
             raise ModelError(
                 f"{target.label} cannot run {model.name} correctly: {text}\nAsk for another "
@@ -119,65 +141,57 @@ def fingerprint(model: Model, target: Target) -> list[Any]:
     return [model.data, *model.companions, route.runtime, route.device, target.python, options]
 
 
-def judge(
-    runner: Runner,
-    run: Callable[[Sequence[Array]], list[Array]],
-    model: Model,
-    route: Route,
-    reference: Reference,
-) -> Verdict:
-    """Try a runner out through `run`, and leave it reset."""
-    tolerance = route_tolerance(model, route.options)
+def route_tolerance(model: Model, options: Mapping[str, Any], device: str = "gpu") -> Tolerance:
+    return tolerance_for(model, fp16=allows_fp16(device, options))
+
+
+def allows_fp16(device: str, options: Mapping[str, Any]) -> bool:
+    return device != "cpu" and bool(options.get("allow_fp16"))
+
+
+def _judge(runner: Runner, model: Model, route: Route, reference: Reference) -> Verdict:
+    """Try a runner out, and leave it reset."""
+    tolerance = route_tolerance(model, route.options, route.device)
+    seconds = route.options["load_timeout"] or math.inf
     try:
-        trials, absent, lasting = reference.trials(model, tolerance), "", True
+        trials = reference.trials(model, tolerance, seconds)
+        verdict = Verdict(True, _agreed(runner.outputs, trials))
     except InferenceEngineError as error:
-        trials, absent = [], str(error).splitlines()[0][:200].rstrip(".")
-        lasting = not _circumstantial(error)
+        trials, why = [], str(error).splitlines()[0][:200].rstrip(".")
+        keeps = _keeps(error) if isinstance(error, InferenceError) else math.inf
+        verdict = Verdict(True, f"It passed a trial run, but was not compared: {why}.", keeps)
+    limited = _Limited(runner, seconds)
     try:
-        if absent:
-            _run_unchecked(runner, run)
-            verdict = Verdict(
-                True, f"It passed a trial run, but was not compared: {absent}.", lasting
-            )
-        elif wrong := first_fault(runner, run, trials, tolerance):
-            return Verdict(False, f"it disagrees with tflite {wrong}.")
-        else:
-            verdict = Verdict(
-                True, f"Verified: it agrees with tflite on {len(trials)} trial inputs."
-            )
+        if not trials:
+            _run_unchecked(limited)
+        for number, trial in enumerate(trials, 1):
+            if wrong := trial.fault(runner.outputs, limited.run(trial.inputs), tolerance):
+                where = f"on trial input {number}, where {wrong}"
+                return Verdict(False, f"it disagrees with tflite {where}.")
         runner.reset()
     except InferenceTimeoutError:
         limit = "`load timeout`, or the driver's `timeout`"
-        return Verdict(False, f"its trial run went past {limit}.", lasting=False)
+        return Verdict(False, f"its trial run went past {limit}.", keeps=0)
     except (InferenceError, InputError, ModelError) as error:
-        return Verdict(False, f"its trial run failed. {error}", not _circumstantial(error))
+        return Verdict(False, f"its trial run failed. {error}", _keeps(error))
     return verdict
 
 
-def route_tolerance(model: Model, options: Mapping[str, Any]) -> Tolerance:
-    return tolerance_for(model, fp16=bool(options.get("allow_fp16")))
+def _agreed(specs: Sequence[TensorSpec], trials: Sequence[Trial]) -> str:
+    text = f"Verified: it agrees with tflite on {len(trials)} trial inputs."
+    loose = [f'"{s.name}"' for i, s in enumerate(specs) if all(t.is_loose(i) for t in trials)]
+    if loose:
+        text += f" That says little of {listing(loose)}, which a rounding error can change wholly."
+    return text
 
 
-def first_fault(
-    runner: Runner,
-    run: Callable[[Sequence[Array]], list[Array]],
-    trials: Sequence[Trial],
-    tolerance: Tolerance,
-) -> str | None:
-    """Where the outputs first depart from those expected. The runner's own errors are raised."""
-    for number, trial in enumerate(trials, 1):
-        if wrong := trial.fault(runner.outputs, run(trial.inputs), tolerance):
-            return f"on trial input {number}, where {wrong}"
-    return None
-
-
-def _run_unchecked(runner: Runner, run: Callable[[Sequence[Array]], list[Array]]) -> None:
+def _run_unchecked(runner: Runner) -> None:
     """Without a reference nothing says which inputs are valid, so one clean run is enough."""
     extents = EXTENTS if any(-1 in spec.shape[1:] for spec in runner.inputs) else EXTENTS[:1]
     attempts = [(seed, extent) for extent in extents for seed in range(COUNT)]
     for seed, extent in attempts:
         try:
-            run(seeded_inputs(runner.inputs, seed, extent))
+            runner.run(seeded_inputs(runner.inputs, seed, extent))
             return
         except (InferenceError, InputError) as error:
             fatal = isinstance(error, BackendCrashError | InferenceTimeoutError)
@@ -185,11 +199,6 @@ def _run_unchecked(runner: Runner, run: Callable[[Sequence[Array]], list[Array]]
                 raise
 
 
-def _limited(runner: WorkerRunner) -> Callable[[Sequence[Array]], list[Array]]:
-    """A trial is part of loading, so it comes under `load timeout` and not under `timeout`."""
-    return functools.partial(runner.run, deadline=time.monotonic() + runner.worker.load_timeout)
-
-
-def _circumstantial(error: InferenceEngineError) -> bool:
+def _keeps(error: InferenceEngineError) -> float:
     # SIGKILL comes from outside, as it does when memory is short.
-    return isinstance(error, InferenceTimeoutError) or "SIGKILL" in str(error)
+    return 0 if isinstance(error, InferenceTimeoutError) or "SIGKILL" in str(error) else _A_WHILE

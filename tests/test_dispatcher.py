@@ -1,11 +1,16 @@
 import os
 import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import inference_engine as ie
-from tests.support import add_model
+from inference_engine.target import Target
+from inference_engine.testing import GraphBuilder
+from tests.support import add_model, require
 
 pytestmark = pytest.mark.usefixtures("faulty")
 
@@ -82,3 +87,73 @@ def test_the_model_file_may_change_after_loading(tmp_path, backend):
         assert session.run(np.ones((1, 4)))[0].tolist() == [[3] * 4]
         os.truncate(path, 0)
         assert session.run(np.ones((1, 4)))[0].tolist() == [[3] * 4]
+
+
+def test_the_fallback_of_the_mlapi_section_is_followed(ini, add):
+    config = ini("[MLAPI]\nfallback = TFLITE\n[FAULTY]\nAPI framework = MLAPI\nat load = raise")
+    with ie.load(add, "faulty", config=config) as session:
+        assert (session.route.runtime, session.route.framework) == ("tflite", "internal")
+
+
+def test_a_fallbacks_faulty_settings_show_at_load(ini, add):
+    config = ini("[TFLITE]\nisolation = none\ntimeout = 1")
+    with pytest.raises(ie.ConfigError, match="needs a worker"):
+        ie.load(add, "faulty", config=config, fallback="tflite")
+
+
+def about_to_give_up(model, backend="faulty", device=None, **options):
+    session = ie.load(model, backend, device, isolation="process", give_up_after=1, **options)
+    os.kill(session.worker_pids[0], signal.SIGKILL)
+    with pytest.raises(ie.BackendCrashError):
+        session.run(np.zeros((1, 4), session.inputs[0].dtype))
+    return session
+
+
+def test_giving_up_is_a_crash_error_whatever_failed_before(add):
+    with about_to_give_up(add, device="npu,cpu") as session, pytest.raises(ie.RouteGivenUpError):
+        session.run([[1, 2, 3, 4]])
+
+
+def test_ctrl_c_while_a_fallback_loads_does_not_lose_it(add, monkeypatch):
+    with about_to_give_up(add, fallback="tflite") as session:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Target, "open", lambda *_: signal.default_int_handler(2, None))
+            session.run([[1, 2, 3, 4]])
+        assert session.run([[1, 2, 3, 4]])[0].tolist() == [[3, 4, 5, 6]]
+
+
+def test_close_does_not_wait_for_a_fallback_to_load(add, monkeypatch):
+    session = about_to_give_up(add, fallback="tflite")
+    loading, closed, opened, real = threading.Event(), threading.Event(), [], Target.open
+
+    def slow_open(*arguments):
+        loading.set()
+        assert closed.wait(30)
+        opened.append(real(*arguments))
+        return opened[0]
+
+    monkeypatch.setattr(Target, "open", slow_open)
+    with ThreadPoolExecutor(1) as thread:
+        run = thread.submit(session.run, [[1, 2, 3, 4]])
+        assert loading.wait(30)
+        session.close()
+        closed.set()
+        assert "is closed" in str(run.exception())
+    assert opened[0].pids == ()
+
+
+@pytest.mark.parametrize("float_io", [False, True])
+def test_another_file_takes_over_only_if_the_tensors_mean_the_same(tmp_path, float_io):
+    require("one")
+    for format, scale in (("circle", 1.0), ("tflite", 0.5)):
+        graph, quantization = GraphBuilder(format), ie.Quantization(scale)
+        x = graph.input("x", [1, 4], "uint8", quantization)
+        graph.save(tmp_path / f"m.{format}", [graph.op("ADD", [x, x], quantization=quantization)])
+    (tmp_path / "m.yaml").write_text("model: [m.circle, m.tflite]")
+    options = {"fallback": "tflite", "float_io": float_io, "verify": "no"}
+    with about_to_give_up(tmp_path / "m.yaml", "one", **options) as session:
+        if float_io:
+            assert session.run([[1, 2, 3, 4]])[0].tolist() == [[2, 4, 6, 8]]
+        else:
+            with pytest.raises(ie.RouteGivenUpError, match=r'"x" has scale 0\.5.* not scale 1'):
+                session.run([[1, 2, 3, 4]])

@@ -53,6 +53,7 @@ def test_exif_rotation_is_applied(tmp_path):
         (Preprocess(), ((1, 4, 6, 3), "float32"), (1, 4, 6, 3), [200, 100, 0], "from 5x7 to 6x4"),
         (Preprocess(), ((1, 2, 2, 3), "int8"), (1, 2, 2, 3), [72, -28, -128], "pixel - 128"),
         (Preprocess(color="bgr"), ((2, 2, 3), "uint8"), (2, 2, 3), [0, 100, 200], "BGR, HWC"),
+        (Preprocess(color="grey"), ((2, 2, 3), "uint8"), (2, 2, 3), [118] * 3, "grey"),
         (Preprocess(), ((1, 3, 1, 2), "uint8"), (1, 3, 1, 2), [200, 200, 100], "NCHW"),
         (Preprocess(), ((-1, -1, -1, 4), "uint8"), (1, 7, 5, 4), [200, 100, 0, 255], "RGBA"),
         (Preprocess(size=(3, 2)), ((1, -1, -1, 1), "uint8"), (1, 2, 3, 1), [118], "grey"),

@@ -42,6 +42,11 @@ def test_each_segment_of_a_plan_is_measured_inside_its_run(faulty):
         )
 
 
+def test_only_a_profiler_is_taken_for_one(add):
+    with pytest.raises(ie.ConfigError, match="profiler must be"):
+        ie.load(add, profiler=True)
+
+
 def test_statistics_and_files(tmp_path):
     profiler = ie.Profiler()
     for milliseconds in range(1, 101):

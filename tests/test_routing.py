@@ -85,6 +85,7 @@ def test_a_device_that_is_not_there_is_refused(ini, text, backend, device, words
         ({"timeout": -1}, "above zero"),
         ({"timeout": 1, "isolation": "none"}, "needs a worker"),
         ({"python": "python3", "isolation": "none"}, "needs a worker"),
+        ({"backend": "mlapi", "provider": "platfrom"}, "Did you mean platform"),
         ({"config": 3}, "a path or a Config"),
     ],
 )

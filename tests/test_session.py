@@ -93,6 +93,7 @@ def test_out_is_written_and_returned(session, target):
         ((X.repeat(3, 0),), None, "batch size is fixed at 1"),
         ((X.reshape(2, 2),), None, "reshape"),
         ((X.astype(np.uint8),), None, r"got uint8\[1,4\]. Scale it"),
+        (([X[0].astype(np.uint8)],), None, "Scale it"),
         ((X.astype(complex),), None, "got complex128"),
         ((X.astype(float) * 1e300,), None, "too large for float32"),
         (([[1, 2], [3]],), None, "no array"),
@@ -195,6 +196,24 @@ def test_reset_clears_a_stateful_model(tmp_path, backend):
         assert [session.run(X)[0][0, 1] for _ in range(3)] == [2, 4, 6]
         session.reset()
         assert session.run(X)[0][0, 1] == 2
+
+
+def test_a_resize_never_clears_state_in_silence(tmp_path, backend):
+    graph = GraphBuilder()
+    x, one = graph.input("x", [1, -1, 1]), graph.constant(np.ones((1, 1), "f"))
+    state = graph.tensor("state", [1, 1])
+    graph.graph.tensors[state].isVariable = True
+    operands = [x, one, one, graph.constant(np.zeros(1, "f")), state]
+    total = graph.op("UNIDIRECTIONAL_SEQUENCE_RNN", operands)
+    graph.graph.operators[0].builtinOptionsType = graph.schema.BuiltinOptions.SequenceRNNOptions
+    graph.graph.operators[0].builtinOptions = graph.schema.SequenceRNNOptionsT()
+    with ie.load(graph.save(tmp_path / "m.tflite", [total]), backend) as session:
+        assert session.run(np.ones((1, 2, 1)))[0].max() == 2
+        with pytest.raises(ie.InputError, match="would clear the state"):
+            session.run(np.ones((1, 3, 1)))
+        assert session.run(np.ones((1, 2, 1)))[0].max() == 4
+        session.reset()
+        assert session.run(np.ones((1, 3, 1)))[0].max() == 3
 
 
 def test_threads_may_share_a_session(session):

@@ -82,6 +82,7 @@ def test_the_ways_to_bind(engine, add, arguments, backend):
         ((EngineConfig("tflit"),), ie.ConfigError, "Did you mean tflite"),
         ((-1, 1), ie.ConfigError, "backend_name must name"),
         ((9, 1), ie.ConfigError, r"9 is not a backend type: they are OPENCV \(0\)"),
+        ((EngineConfig("tflite"), TargetDevice.GPU), ie.ConfigError, "its target_devices"),
         ((1, 0), ie.ConfigError, "not a device mask"),
         ((1, 8), ie.ConfigError, "not a device mask"),
         (({"name": "tflite"},), ie.ConfigError, "backend_name, backend_type and target_devices"),

@@ -1,17 +1,19 @@
 import os
+import time
 
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import inference_engine as ie
+from inference_engine import verify
 from inference_engine.agreement import disagreement, largest_difference, tolerance_for
 from inference_engine.dispatcher import Dispatcher
 from inference_engine.models.schema import pack, unpack
 from inference_engine.runner import Model
 from inference_engine.tensors import Quantization, TensorSpec
 from inference_engine.testing import GraphBuilder
-from inference_engine.trials import seeded_inputs
+from inference_engine.trials import choose_trials, seeded_inputs
 from inference_engine.verify import Reference
 from tests.support import DIGITS, add_model, counter_model, quantized_model, require, shared
 
@@ -152,8 +154,42 @@ def test_verdicts_are_remembered_by_content_and_options(tmp_path):
     assert [tried(2), tried(2, threads=2), tried(1)] == [True, True, False]
 
 
+def test_a_failed_run_is_remembered_only_for_a_while(add, monkeypatch):
+    def from_the_cache():
+        with pytest.raises(ie.ModelError, match="trial run failed") as caught:
+            load(add, plant="error")
+        return "from the cache" in str(caught.value)
+
+    assert [from_the_cache(), from_the_cache()] == [False, True]
+    later = time.time() + 601
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert not from_the_cache()
+
+
+def test_a_slow_reference_is_not_blamed_on_the_route(add, monkeypatch, cache):
+    def dawdle(runner, tolerance):
+        time.sleep(4)
+        return choose_trials(runner, tolerance)
+
+    monkeypatch.setattr(verify, "choose_trials", dawdle)
+    with load(add, load_timeout=4) as session:
+        assert "not compared: the tflite backend needs longer" in session.route.reasons[-1]
+    assert not cache.exists()
+
+
+def test_outputs_that_cannot_be_checked_are_named():
+    with load(shared("models/ssd_traffic_postprocess.tflite")) as session:
+        assert 'says little of "TFLite_Detection_PostProcess"' in session.route.reasons[-1]
+
+
+def test_allow_fp16_does_not_loosen_the_check_of_a_cpu_route():
+    model, options = Model(format="onnx"), {"allow_fp16": True}
+    assert verify.route_tolerance(model, options, "cpu") == tolerance_for(model)
+    assert verify.route_tolerance(model, options, "gpu").relative == 0.03
+
+
 def test_a_failure_is_remembered_too(add):
-    for words in ("differs by", "differs by.*from the cache"):
+    for words in ("differs by", "differs by.*from the cache in /"):
         with pytest.raises(ie.ModelError, match=words):
             load(add, plant="shifted")
 
@@ -195,11 +231,6 @@ def test_tolerances_suit_the_dtype(dtype, quantized, wanted, given, agrees):
 
 def test_the_largest_difference_does_not_wrap_around():
     assert largest_difference([np.array([0], "B")], [np.array([255], "B")]) == 255
-
-
-def test_fp16_is_allowed_more():
-    model = Model(format="onnx")
-    assert tolerance_for(model, fp16=True).relative > 100 * tolerance_for(model).relative
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "complex64"])

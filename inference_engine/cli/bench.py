@@ -21,7 +21,9 @@ def command(
     device: common.DeviceOption = None,
     config: common.ConfigOption = None,
     settings: common.SetOption = None,
-    runs: Annotated[int, typer.Option("--runs", "-r", min=1, metavar="N", help="Timed runs.")] = 50,
+    runs: Annotated[
+        int, typer.Option("--runs", "-r", min=1, max=10**8, metavar="N", help="Timed runs.")
+    ] = 50,
     warmup: Annotated[
         int, typer.Option("--warmup", "-w", min=0, metavar="N", help="Untimed runs before them.")
     ] = 5,

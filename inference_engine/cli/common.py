@@ -104,8 +104,11 @@ def overrides(settings: Iterable[str] | None) -> dict[str, Any]:
         key, equals, value = setting.partition("=")
         if not equals:
             raise typer.BadParameter(f'"{setting}" is not KEY=VALUE.', param_hint="--set")
+        if normal_key(key) == opts.FLOAT_IO.name:
+            message = "float_io is an argument for Python, not an INI key."
+            raise typer.BadParameter(message, param_hint="--set")
         options[normal_key(key)] = value
-    _checked(Request(options=options))
+        _checked(Request(options={normal_key(key): value}))
     return options
 
 

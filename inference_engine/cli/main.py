@@ -53,6 +53,6 @@ def main() -> None:
             app.command(name)(importlib.import_module(f"inference_engine.cli.{name}").command)
     try:
         app(prog_name="inference-engine")
-    except InferenceEngineError as error:
+    except (InferenceEngineError, OSError) as error:  # The latter from a full disk, say.
         print(f"error: {error}", file=sys.stderr)
         sys.exit(1)

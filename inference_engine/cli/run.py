@@ -84,6 +84,10 @@ def command(
             **options,
         )
         return
+    if output and os.path.exists(output):
+        for path in (*common.model_paths(model), *(inputs or ()), labels, dispatcher.config.path):
+            if path and os.path.exists(path) and os.path.samefile(path, output):
+                raise typer.BadParameter(f"it would overwrite {path}.", param_hint="--output")
     with dispatcher.load(source, backend, device, options) as session:
         arrays, notes = read_inputs(inputs or (), session.inputs, preprocess)
         for line in (f"route: {session.route}", *(f"input {note}" for note in notes)):

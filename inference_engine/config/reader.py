@@ -22,6 +22,7 @@ MAX_BYTES = 1 << 20
 NPU_SECTION = "npu backend"
 MODEL_PREFIX = "model "
 
+_ALWAYS_MLAPI = ("one", "mlapi", NPU_SECTION, *options.NPUS)
 _log = logging.getLogger("inference_engine")
 
 
@@ -125,8 +126,8 @@ def parse_config(text: str, path: str, registry: Registry) -> Config:
     sections: dict[str, dict[str, Setting]] = {name: {} for name, keys in known.items() if keys}
     for (name, key), (statement, option) in latest.items():
         setting = sections[name][key] = _setting(statement, option, path)
-        if (name, key, setting.value) == ("one", "api_framework", "internal"):
-            warnings.append(f"{setting.citation} is ignored: ONE is always served through MLAPI.")
+        if (key, setting.value) == ("api_framework", "internal") and name in _ALWAYS_MLAPI:
+            warnings.append(f"{setting.citation} is ignored: it is always served through MLAPI.")
     frozen = FrozenDict({name: FrozenDict(settings) for name, settings in sections.items()})
     return Config(path, frozen, tuple(warnings))
 

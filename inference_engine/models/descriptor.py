@@ -19,7 +19,7 @@ from inference_engine.pictures import Preprocess
 from inference_engine.plugin import Format
 from inference_engine.runner import Model
 from inference_engine.tensors import Quantization, Signature, TensorSpec
-from inference_engine.wording import did_you_mean
+from inference_engine.wording import did_you_mean, listing
 
 _KEYS = ("model", "labels", "preprocess", "inputs", "outputs", "name", "description")
 _ALIASES = {
@@ -53,6 +53,14 @@ def read_described(path: str, formats: Sequence[Format]) -> Source:
     preprocess = _preprocess(fields["preprocess"]) if "preprocess" in fields else Preprocess()
     signature = _signature(root, fields)
     forms = tuple(_form(entry, directory, formats, signature) for entry in fields["model"].items())
+    for form in forms:
+        if isinstance(form, Model) and form.signature and preprocess.size:
+            fits = [preprocess.fits(spec) for spec in form.signature.inputs]
+            if not any(fits):
+                shapes = listing(map(str, form.signature.inputs))
+                raise fields["preprocess"].error(f"has a size that {form.name} ({shapes}) lacks.")
+    if signature and not any(isinstance(f, Model) and f.signature is signature for f in forms):
+        raise fields["inputs"].error("would be ignored: the model's file has its own. Remove it.")
     return Source(name, forms, Descriptor(path, labels, preprocess))
 
 
@@ -98,7 +106,7 @@ def _preprocess(value: Value) -> Preprocess:
     fields = value.fields(("size", "color", "mean", "std"), _ALIASES)
     color = fields["color"].text().lower() if "color" in fields else "rgb"
     if color not in ("rgb", "bgr", "gray", "grey", "grayscale", "greyscale"):
-        raise fields["color"].error(f'= "{color}" is not a colour order. Use RGB or BGR.')
+        raise fields["color"].error(f'= "{color}" is not a colour order. Use RGB, BGR or grey.')
     numbers = {key: fields[key].numbers() for key in ("mean", "std") if key in fields}
     for key, values in numbers.items():
         if len(values) not in (1, 3, 4):
@@ -107,7 +115,7 @@ def _preprocess(value: Value) -> Preprocess:
         raise fields["std"].error("cannot be 0: pixels are divided by it.")
     return Preprocess(
         size=_size(fields["size"]) if "size" in fields else None,
-        color="bgr" if color == "bgr" else "rgb",  # A one-channel input gets grey in any case.
+        color=color if color in ("rgb", "bgr") else "grey",
         mean=numbers.get("mean"),
         std=numbers.get("std"),
     )

@@ -56,7 +56,7 @@ def formats_of(form: Model | Package) -> frozenset[str]:
 def read_source(model: ModelPath, formats: Sequence[Format] = ()) -> Source:
     """Read every byte now, so that later changes to the files cannot matter."""
     paths = as_paths(model)
-    name = os.path.basename(os.path.abspath(paths[0]))
+    name = os.path.basename(os.path.normpath(paths[0]))
     if len(paths) == 1 and paths[0].lower().endswith((".yaml", ".yml")):
         from inference_engine.models.descriptor import read_described
 
@@ -93,8 +93,8 @@ def read_file(path: str) -> bytes:
     except ModelError as error:
         raise ModelError(f"{path} {error}") from None
     except FileNotFoundError:
-        directory, name = os.path.split(os.path.abspath(path))
-        near = os.listdir(directory) if os.access(directory, os.R_OK) else []
+        directory, name = os.path.split(path)
+        near = os.listdir(directory or ".") if os.access(directory or ".", os.R_OK) else []
         raise ModelError(f"{path} does not exist.{did_you_mean(name, near[:2000])}") from None
     except (OSError, ValueError) as error:
         raise ModelError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None

@@ -118,7 +118,7 @@ def parse(data: bytes, path: str) -> Value:
         mark = error.problem_mark or error.context_mark
         problem = " ".join(filter(None, (error.context, error.problem)))
         raise ModelError(f"{path}:{mark.line + 1 if mark else 1}: bad YAML: {problem}.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # The last two from \U escapes.
         raise ModelError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
     except RecursionError:
         raise ModelError(f"{path} is nested too deeply for a descriptor.") from None

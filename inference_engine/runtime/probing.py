@@ -28,7 +28,7 @@ from inference_engine.runtime.writer import write_part
 from inference_engine.target import Target
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.trials import Trial, answer, seeded_inputs
-from inference_engine.verify import Reference
+from inference_engine.verify import Reference, allows_fp16
 
 REFUSES, CRASHES, HANGS, WRONG = "refuses", "crashes on", "hangs on", "miscomputes"
 
@@ -97,7 +97,7 @@ class Prober:
         self._limit: float | None = options["load_timeout"]
         self._unit_limit = patience(options)
         self._plan_limit: float | None = None
-        self._fp16 = any(target.route.options.get("allow_fp16") for target in targets.values())
+        self._fp16 = any(allows_fp16(t.route.device, t.route.options) for t in targets.values())
         self._tolerance = tolerance_for(graph.model, fp16=self._fp16)
         self.pool = Pool(
             {**targets, **({_REFERENCE: reference.target} if reference.target else {})},

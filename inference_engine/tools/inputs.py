@@ -37,7 +37,7 @@ def read_inputs(
     if not files:
         notes = [f'"{spec.name}": seeded random values, as no file was given' for spec in specs]
         return Inputs(seeded_inputs(specs), notes)
-    if len(files) == 1 and _head(files[0]).startswith(b"PK"):
+    if len(files) == 1 and _head(files[0]).startswith(b"PK\x03\x04"):
         loaded = _from_npz(files[0], specs)
         files *= len(specs)
     elif len(files) == len(specs):

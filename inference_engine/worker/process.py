@@ -75,9 +75,7 @@ class Process:
         theirs = [their_requests, their_replies, self.mailbox, region]
         setup = {
             "descriptors": theirs,
-            "path": None
-            if python
-            else [os.path.abspath(p) for p in sys.path if isinstance(p, str)],
+            "path": None if python else [place for place in sys.path if isinstance(place, str)],
             "homes": _homes(packages if python else ()),
         }
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}

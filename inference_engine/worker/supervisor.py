@@ -52,6 +52,7 @@ class Worker:
         self.grace = grace
         self.process: Process | None = None
         self.failures: list[str] = []
+        self.calling = False
         self._python, self._packages = python, tuple(packages)
         self._give_up_after = give_up_after or math.inf
         self._numbers = itertools.count()
@@ -175,7 +176,7 @@ class WorkerRunner(Runner):
         if deadline is not None:
             seconds = max(deadline + worker.grace - time.monotonic(), 0.0)
         try:
-            process.busy = True
+            process.busy = worker.calling = True
             request, views, position = self._again, self._inputs, 0
             for array in inputs:
                 if views is None or views[position].shape != array.shape:
@@ -191,6 +192,8 @@ class WorkerRunner(Runner):
             views = None
             self._detach()
             worker.fail(process, cause, f"running {self._spec.model.name}", "timeout")
+        finally:
+            worker.calling = False
         if error is not None:
             views = None  # A traceback must not keep the shared memory mapped.
             raise worker.error_in(process, error)
@@ -203,6 +206,8 @@ class WorkerRunner(Runner):
 
     def ready(self) -> Process:
         """Load again if the worker was replaced. That comes under `load timeout`, not `timeout`."""
+        if self.worker.calling:
+            raise InferenceError("A signal handler cannot use the session that it interrupted.")
         if not self._attached():
             self._detach()
             if self.stateful and not self._fresh:

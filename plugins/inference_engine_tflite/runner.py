@@ -6,6 +6,7 @@ import dataclasses
 import importlib
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ class TFLiteRunner(Runner):
         self._model, self._options = model, options
         self.info = {"version": version}
         self._resizable = any(spec.dynamic for spec in self.inputs)
+        self._has_run = False
         self._one_to_one = len(self.inputs) == len(self.outputs) == 1
         self._build()
         details = self._interpreter.get_output_details()
@@ -49,8 +51,10 @@ class TFLiteRunner(Runner):
         )
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
-        if self._resizable and (len(inputs) > 1 or inputs[0].shape != self._shapes[0]):
-            self._resize([array.shape for array in inputs])
+        if self._resizable:
+            if len(inputs) > 1 or inputs[0].shape != self._shapes[0]:
+                self._resize([array.shape for array in inputs])
+            self._has_run = True
         set_tensor, invoke, get_tensor = self._calls
         # A call takes a microsecond, in which loops show, so the usual case is spelled out.
         if self._one_to_one:
@@ -65,6 +69,7 @@ class TFLiteRunner(Runner):
         return results if out is None else deliver(results, out)
 
     def reset(self) -> None:
+        self._has_run = False
         if self._has_resources:  # reset_all_variables() leaves resource variables as they are.
             self._build()
         elif self.stateful:
@@ -126,6 +131,11 @@ class TFLiteRunner(Runner):
     def _resize(self, shapes: list[tuple[int, ...]]) -> None:
         if shapes == self._shapes:
             return
+        if self.stateful and self._has_run:
+            raise InputError(
+                f"LiteRT would clear the state of {self._model.name} to change its inputs' shapes "
+                f"from {self._shapes} to {shapes}. Keep one size in a sequence, or call reset()."
+            )
         self._unbind()
         self._shapes = [(-1,)]  # Until it has worked, so that an interrupted one is done again.
         try:
@@ -151,7 +161,8 @@ def _import_runtime() -> tuple[Any, str]:
         else:
             return api, f"{title} {getattr(importlib.import_module(package), '__version__', '')}"
     raise BackendUnavailableError(
-        f"LiteRT cannot be imported ({'; '.join(failures)}). Run: pip install ai-edge-litert"
+        f"LiteRT cannot be imported ({'; '.join(failures)}). "
+        f"Run: {sys.executable} -m pip install ai-edge-litert"
     )
 
 

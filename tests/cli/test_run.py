@@ -92,6 +92,8 @@ def test_labels_that_do_not_match_the_scores_are_pointed_out(add, tmp_path):
         (["add.tflite", "--backend", "tflit"], 2, "Did you mean tflite"),
         (["add.tflite", "--device", "tpu"], 2, "not a device"),
         (["add.tflite", "--set", "threads=x"], 2, "not a whole number"),
+        (["add.tflite", "--set", "float io=yes"], 2, "not an INI key"),
+        (["add.tflite", "--output", "./add.tflite"], 2, "would overwrite"),
         (["add.tflite", "--std", "0"], 2, "other than 0"),
         (["add.tflite", "--top", "0"], 2, "--top"),
         ([], 2, "MODEL"),

@@ -8,7 +8,7 @@ from inference_engine.models.labels import read_labels
 from inference_engine.pictures import Preprocess
 from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
-from tests.support import DIGITS
+from tests.support import DIGITS, add_model
 
 PLAIN = """\
 model: add.tflite
@@ -25,7 +25,9 @@ BOMB = "model: add.tflite\ndescription:\n- &a0 [x, x]\n" + "".join(
 
 
 @pytest.fixture
-def read(tmp_path, add):
+def read(tmp_path):
+    add_model(tmp_path / "add.tflite", (1, 8, 8, 3))
+
     def read(data):
         (tmp_path / "d.yaml").write_bytes(data if isinstance(data, bytes) else data.encode())
         return Dispatcher().read(tmp_path / "d.yaml")
@@ -112,6 +114,9 @@ def test_labels_stay_the_words_that_were_typed(read):
         ("model: [[m.nb, libm.so]]", "not trusted to name a library"),
         ("model: [m.so.1]", "not trusted to name a library"),
         ("model: d.yaml", "not a model in a known format"),
+        ('model: "\\U00110000"', "not YAML text"),
+        (PLAIN.replace("size: 8", "size: 9"), "d.yaml:4: preprocess has a size that add.tflite"),
+        (PLAIN + "outputs: []\ninputs: {shape: 1, dtype: bool}", "9: inputs would be ignored"),
         ("labels: [a]", "names no model"),
         ("model:add.tflite", "a space after each colon"),
         ("# nothing", "is empty"),
@@ -130,6 +135,7 @@ def test_an_error_gives_the_file_the_line_and_the_key(read, text, words):
 
 
 def test_each_route_takes_the_file_that_it_reads(read, tmp_path, ini):
+    add_model(tmp_path / "add.tflite")
     (tmp_path / "add.tvn").write_bytes(bytes(4096))
     source = read("""
         model: [add.tvn, add.tflite]

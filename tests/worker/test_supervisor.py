@@ -160,6 +160,31 @@ for _ in range(25):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.parametrize(
+    ("handler", "outcome"),
+    [
+        (
+            "session.close(); kept = open(sys.argv[1], 'rb')",
+            "InferenceError This session is closed",
+        ),
+        ("raise LookupError('mine')", "LookupError mine"),
+        ("session.run(trigger('slow'))", "InferenceError A signal handler cannot"),
+    ],
+)
+def test_a_signal_handler_may_break_into_a_run(add, handler, outcome):
+    code = f"""{APP}
+def handle(*_):
+    {handler}
+signal.signal(signal.SIGALRM, handle)
+signal.setitimer(signal.ITIMER_REAL, 0.3)
+try:
+    session.run(trigger("hang"))
+except Exception as error:
+    print(session.worker_pids, type(error).__name__, error)
+"""
+    assert python(code, add).stdout.startswith(f"() {outcome}")
+
+
 def test_a_route_that_keeps_failing_is_given_up_with_its_history(add, tmp_path):
     with load(add, give_up_after=2, log=tmp_path / "log") as session:
         for fault in ("abort", None, "exit", "segfault"):
