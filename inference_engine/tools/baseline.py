@@ -33,7 +33,11 @@ _RUNS_TO_CHOOSE, _RUNS_FOR_NOISE = 48, 6
 def tolerance_of(source: Source, device: str, options: Mapping[str, Any]) -> Tolerance:
     """The widest that any model in the source calls for."""
     groups = (form.models if isinstance(form, Package) else [form] for form in source.forms)
-    return max(route_tolerance(model, device, options) for group in groups for model in group)
+    return max(
+        route_tolerance(model, options=options, device=device)
+        for group in groups
+        for model in group
+    )
 
 
 class Baseline:
