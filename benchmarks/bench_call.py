@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import inference_engine as ie
 from benchmarks.bare import by_hand
 from benchmarks.harness import Row, interleave, model
-from inference_engine.trials import seeded_inputs
+from inference_engine.verification.trials import seeded_inputs
 
 _MODELS = {
     "add": ("nnpkg_add/add.tflite", 1.25),

@@ -16,7 +16,7 @@ import inference_engine as ie
 from benchmarks.harness import Row, interleave, model
 from inference_engine.dispatcher import Dispatcher
 from inference_engine.runner import Runner
-from inference_engine.runtime.pool import Pool
+from inference_engine.runtime.hosts import Hosts
 from inference_engine.runtime.probing import Prober
 from inference_engine.testing import GraphBuilder
 from inference_engine.tools.plan import plan
@@ -55,7 +55,7 @@ def _growth(directory: str) -> Iterator[Row]:
     def planning(path: str) -> float:
         return _seconds(lambda: ie.load(path, "tflite", **options).close())
 
-    with mock.patch.object(Pool, "open", lambda pool, label, part: Runner(part, "cpu", {})):
+    with mock.patch.object(Hosts, "open", lambda hosts, label, part: Runner(part, "cpu", {})):
         rounds = [[planning(path) for path in paths] for _ in range(5)]
         small, large = map(min, zip(*rounds, strict=True))
         yield Row(

@@ -17,11 +17,13 @@ if TYPE_CHECKING:
         ModelError,
         RouteGivenUpError,
     )
-    from inference_engine.pool import Pool
+    from inference_engine.pictures import Preprocess
+    from inference_engine.pooling.pool import Pool
     from inference_engine.profiler import Profiler
     from inference_engine.routing import Route
     from inference_engine.session import Session
     from inference_engine.tensors import Quantization, TensorSpec
+    from inference_engine.tools.folder.datasets import run_folder
 
 __version__ = "0.1.0"
 
@@ -36,6 +38,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "Pool",
+    "Preprocess",
     "Profiler",
     "Quantization",
     "Route",
@@ -45,12 +48,14 @@ __all__ = [
     "load",
     "read_config",
     "route",
+    "run_folder",
 ]
 
 # Names load on first use: a worker imports this package in an interpreter that has only NumPy.
 _MODULES = {
     "Config": "config.reader",
-    "Pool": "pool",
+    "Pool": "pooling.pool",
+    "Preprocess": "pictures",
     "Profiler": "profiler",
     "Quantization": "tensors",
     "Route": "routing",
@@ -59,6 +64,7 @@ _MODULES = {
     "load": "api",
     "read_config": "config.reader",
     "route": "api",
+    "run_folder": "tools.folder.datasets",
 } | {name: "errors" for name in __all__ if name.endswith("Error")}
 
 

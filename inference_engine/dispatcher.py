@@ -23,7 +23,7 @@ from inference_engine.tensors import TensorSpec
 
 if TYPE_CHECKING:
     from inference_engine.profiler import Profiler
-    from inference_engine.verify import Reference
+    from inference_engine.verification.verify import Reference
 
 ConfigSource = Config | str | os.PathLike[str] | None
 
@@ -206,7 +206,7 @@ class _Succession:
             return Compiler(target, self._entry, self._reference()).open(form)
         notes = [f"A {form.format} model cannot be split, so no operator moves."] * splitting
         if options["verify"] == "yes":
-            from inference_engine.verify import open_verified
+            from inference_engine.verification.verify import open_verified
 
             runner, verdict = open_verified(target, form, self._reference())
             return runner, [*notes, verdict]
@@ -218,7 +218,7 @@ class _Succession:
         return self._dispatcher.target(router.entry(entry))
 
     def _reference(self) -> Reference:
-        from inference_engine.verify import Reference
+        from inference_engine.verification.verify import Reference
 
         return Reference(self._dispatcher.config, self._dispatcher.registry)
 

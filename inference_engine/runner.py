@@ -163,8 +163,3 @@ def deliver(results: list[Array], out: Sequence[Array] | None) -> list[Array]:
     for index, target in enumerate(out):
         target[...] = results[index]
     return list(out)
-
-
-def scratch_prefix(pid: int) -> str:
-    """Temporary directories carry their owner's id, so that a dead worker's can be swept up."""
-    return f"inference-engine-{pid}-"

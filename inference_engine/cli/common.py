@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from inference_engine.config import options as opts
@@ -21,6 +20,7 @@ from inference_engine.models.source import Source
 from inference_engine.pictures import Preprocess
 from inference_engine.registry import discover
 from inference_engine.routing import Request, Router
+from inference_engine.tools.plain import plain
 
 
 def _checked(request: Request) -> None:
@@ -137,19 +137,6 @@ def say(message: str) -> None:
 
 def print_json(data: Any) -> None:
     print(json.dumps(plain(data), indent=2))
-
-
-def plain(data: Any) -> Any:
-    """Data that strict JSON can hold: NaN, infinities and complex numbers become text."""
-    if isinstance(data, np.ndarray | np.generic):
-        exact = data.dtype.kind in "biu" or (data.dtype.kind == "f" and np.isfinite(data).all())
-        return data.tolist() if exact else plain(data.tolist())
-    if isinstance(data, dict):
-        return {key: plain(value) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return list(map(plain, data))
-    inexpressible = isinstance(data, float) and not math.isfinite(data)
-    return str(data) if inexpressible or isinstance(data, complex) else data
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import io
 import logging
 import sys
@@ -49,8 +48,7 @@ def main() -> None:
     app.callback()(_root)
     # Only the command that was asked for is imported, unless all are needed for the help.
     for name in [name for name in _COMMANDS if [name] == sys.argv[1:2]] or _COMMANDS:
-        if importlib.util.find_spec(f"inference_engine.cli.{name}"):
-            app.command(name)(importlib.import_module(f"inference_engine.cli.{name}").command)
+        app.command(name)(importlib.import_module(f"inference_engine.cli.{name}").command)
     try:
         app(prog_name="inference-engine")
     except (InferenceEngineError, OSError) as error:  # The latter from a full disk, say.

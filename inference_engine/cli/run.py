@@ -16,8 +16,7 @@ from inference_engine.errors import InferenceEngineError
 from inference_engine.models.labels import read_labels
 from inference_engine.tensors import Array, TensorSpec, describe
 from inference_engine.tools.inputs import read_inputs
-from inference_engine.tools.rows import DEFAULT_TOP
-from inference_engine.tools.scores import is_scores, label_mismatch, top_scores
+from inference_engine.tools.scores import DEFAULT_TOP, is_scores, label_mismatch, top_scores
 
 
 def command(

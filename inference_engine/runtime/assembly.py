@@ -12,9 +12,9 @@ from inference_engine.errors import BackendCrashError, InferenceEngineError, Mod
 from inference_engine.runner import Model, Runner
 from inference_engine.runtime import passes
 from inference_engine.runtime.graph import Graph
+from inference_engine.runtime.hosts import Hosts
 from inference_engine.runtime.partition import Segment, partition
 from inference_engine.runtime.plan import Plan, Step
-from inference_engine.runtime.pool import Pool
 from inference_engine.runtime.scan import GRAPH_FORMATS
 from inference_engine.runtime.writer import write_part
 from inference_engine.tensors import Array, Signature, TensorSpec
@@ -27,9 +27,9 @@ class Assembly:
     An error says which segment it concerns, unless the caller knows that and asks for `terse`.
     """
 
-    def __init__(self, name: str, pool: Pool, terse: bool = False) -> None:
+    def __init__(self, name: str, hosts: Hosts, terse: bool = False) -> None:
         self.plan = Plan(name)
-        self._pool, self._terse = pool, terse
+        self._hosts, self._terse = hosts, terse
 
     def slot(self, spec: TensorSpec) -> int:
         self.plan.specs.append(spec)
@@ -39,12 +39,12 @@ class Assembly:
         """A model's tensors, asked of its runtime where the file does not tell them."""
         if model.signature is not None:
             return model.signature
-        with contextlib.closing(self._pool.open(label, model)) as runner:
+        with contextlib.closing(self._hosts.open(label, model)) as runner:
             return Signature(inputs=tuple(runner.inputs), outputs=tuple(runner.outputs))
 
     def add_model(self, model: Model, label: str, inputs: Sequence[int]) -> list[int]:
         """Append a whole model that reads these slots, and return those of its outputs."""
-        runner = self._pool.open(label, model)
+        runner = self._hosts.open(label, model)
         count = model.signature.operators if model.signature else None
         return self._append(label, runner, inputs, model.name, range(count or 0))
 
@@ -116,7 +116,7 @@ class Assembly:
     ) -> tuple[Runner, dict[int, Array]]:
         """A segment's runner, and the constants that it takes as further inputs."""
         (label, operations), name = segment, graph.model.name
-        backend = self._pool.targets[label].backend
+        backend = self._hosts.targets[label].backend
         # For every backend: even LiteRT fails where an output is a DEQUANTIZE of a constant.
         chosen = passes.constants_to_feed(graph, operations, inputs, outputs, known)
         fed = {index: _value(graph, index, known) for index in chosen}
@@ -136,7 +136,7 @@ class Assembly:
             constants=known,
         )
         try:
-            return self._pool.open(label, model), fed
+            return self._hosts.open(label, model), fed
         except InferenceEngineError as error:
             if not isinstance(error, ModelError | BackendCrashError):
                 raise

@@ -16,15 +16,15 @@ from inference_engine.runtime import passes
 from inference_engine.runtime.assembly import Assembly, input_specs, refine
 from inference_engine.runtime.executor import PlanRunner
 from inference_engine.runtime.graph import Graph, ranges
+from inference_engine.runtime.hosts import Hosts, identity
 from inference_engine.runtime.lowering import Lowering, lower, pinned
 from inference_engine.runtime.package import add_package
 from inference_engine.runtime.pins import resolve_pins
 from inference_engine.runtime.plan import Move
-from inference_engine.runtime.pool import Pool, identity
 from inference_engine.runtime.probing import Prober, patience
 from inference_engine.runtime.scan import GRAPH_FORMATS, irregularities
 from inference_engine.target import Target
-from inference_engine.verify import Reference, fingerprint, open_verified
+from inference_engine.verification.verify import Reference, fingerprint, open_verified
 from inference_engine.wording import listing
 
 _log = logging.getLogger("inference_engine")
@@ -98,8 +98,8 @@ class Compiler:
         limits = {"give_up_after": self._options["give_up_after"]}
         if timeout is not None:
             limits["timeout"] = timeout
-        pool = Pool(self._targets, isolate=timeout is not None, **limits)
-        assembly = Assembly(form.name, pool)
+        hosts = Hosts(self._targets, isolate=timeout is not None, **limits)
+        assembly = Assembly(form.name, hosts)
         plan = assembly.plan
         try:
             if isinstance(form, Package):
@@ -118,10 +118,10 @@ class Compiler:
                     "all needs workers. Remove the timeout, or isolation = none."
                 )
             for label in self._targets.keys() - {step.backend for step in plan.steps}:
-                pool.release(label)  # It only unpacked weights.
-            return self._finish(PlanRunner(plan, pool, timeout), members), pool.identities
+                hosts.release(label)  # It only unpacked weights.
+            return self._finish(PlanRunner(plan, hosts, timeout), members), hosts.identities
         except BaseException:
-            plan.close(pool)
+            plan.close(hosts)
             raise
 
     def _stays_whole(self, member: _Member) -> bool:
@@ -165,7 +165,7 @@ class Compiler:
                 # A refusal opens nothing, so nothing would show that its runtime had changed.
                 refused = member.lowering.refusal or member.lowering.idle
                 if prober.lasting and (self._target.probe.version or not refused):
-                    cache.write("plans", name, [member.lowering, prober.pool.identities])
+                    cache.write("plans", name, [member.lowering, prober.hosts.identities])
         if member.lowering.refusal:
             raise self._refusal(member, member.lowering.refusal)
 

@@ -17,15 +17,15 @@ from inference_engine.errors import (
     RouteGivenUpError,
 )
 from inference_engine.runner import Runner, deliver
+from inference_engine.runtime.hosts import Hosts
 from inference_engine.runtime.memory import Arena, Lifetime, plan_arena
 from inference_engine.runtime.plan import Plan, Step
-from inference_engine.runtime.pool import Pool
 from inference_engine.tensors import Array, describe
 from inference_engine.worker.supervisor import WorkerRunner
 
 
 class PlanRunner(Runner):
-    """A plan as a Runner. It owns `pool`, if given, and ends its workers when closed.
+    """A plan as a Runner. It owns `hosts`, if given, and ends their workers when closed.
 
     With a `timeout`, every step must be in a worker. `observer`, if set, is called after each step
     with its backend's label and its start and end in `time.perf_counter()`.
@@ -34,8 +34,10 @@ class PlanRunner(Runner):
     observer: Callable[[str, float, float], object] | None = None
     arena: Arena
 
-    def __init__(self, plan: Plan, pool: Pool | None = None, timeout: float | None = None) -> None:
-        self.plan, self._pool, self._timeout = plan, pool, timeout
+    def __init__(
+        self, plan: Plan, hosts: Hosts | None = None, timeout: float | None = None
+    ) -> None:
+        self.plan, self._hosts, self._timeout = plan, hosts, timeout
         self.inputs = tuple(plan.specs[slot] for slot in plan.inputs)
         self.outputs = tuple(plan.specs[slot] for slot in plan.outputs)
         self.stateful = any(step.runner.stateful for step in plan.steps)
@@ -123,7 +125,7 @@ class PlanRunner(Runner):
 
     def close(self) -> None:
         self._values: list[Any] = []
-        self.plan.close(self._pool)
+        self.plan.close(self._hosts)
 
     @property
     def pids(self) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inference_engine.runner import Runner
-from inference_engine.runtime.pool import Pool
+from inference_engine.runtime.hosts import Hosts
 from inference_engine.tensors import Array, TensorSpec
 
 
@@ -61,10 +61,10 @@ class Plan:
             spans |= {slot: (number, number) for slot in step.outputs if slot not in outputs}
         return spans
 
-    def close(self, pool: Pool | None = None) -> None:
-        """Close every step, even if one fails to, and the pool if it is the plan's own."""
+    def close(self, hosts: Hosts | None = None) -> None:
+        """Close every step, even if one fails to, and the hosts if they are the plan's own."""
         with contextlib.ExitStack() as stack:
             for step in self.steps:
                 stack.callback(step.runner.close)
-            if pool is not None:
-                stack.callback(pool.close)  # First, since a worker's end closes all that it holds.
+            if hosts is not None:
+                stack.callback(hosts.close)  # First, since a worker's end closes all that it holds.

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
-from inference_engine.agreement import Tolerance, tolerance_for
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.errors import (
     BackendCrashError,
@@ -22,13 +21,14 @@ from inference_engine.runtime import passes
 from inference_engine.runtime.assembly import Assembly, input_specs
 from inference_engine.runtime.executor import PlanRunner
 from inference_engine.runtime.graph import Graph
-from inference_engine.runtime.pool import Pool
+from inference_engine.runtime.hosts import Hosts
 from inference_engine.runtime.scan import irregularities
 from inference_engine.runtime.writer import write_part
 from inference_engine.target import Target
 from inference_engine.tensors import Array, TensorSpec
-from inference_engine.trials import Trial, answer, seeded_inputs
-from inference_engine.verify import Reference, allows_fp16
+from inference_engine.verification.agreement import Tolerance, tolerance_for
+from inference_engine.verification.trials import Trial, answer, seeded_inputs
+from inference_engine.verification.verify import Reference, allows_fp16
 
 REFUSES, CRASHES, HANGS, WRONG = "refuses", "crashes on", "hangs on", "miscomputes"
 
@@ -99,7 +99,7 @@ class Prober:
         self._plan_limit: float | None = None
         self._fp16 = any(allows_fp16(t.route.device, t.route.options) for t in targets.values())
         self._tolerance = tolerance_for(graph.model, fp16=self._fp16)
-        self.pool = Pool(
+        self.hosts = Hosts(
             {**targets, **({_REFERENCE: reference.target} if reference.target else {})},
             isolate=True,
             timeout=self._limit,
@@ -112,7 +112,7 @@ class Prober:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.pool.close()
+        self.hosts.close()
 
     @property
     def trial_count(self) -> int:
@@ -248,7 +248,7 @@ class Prober:
         self, part: _Part, sequence: list[list[Array]], tolerance: Tolerance | None
     ) -> list[Trial]:
         """The reference's results, where it has any; with a `tolerance`, their noise too."""
-        if _REFERENCE in self.pool.targets:
+        if _REFERENCE in self.hosts.targets:
             backends = {index: _REFERENCE for unit in part.units for index in unit}
             try:
                 with self._opened(part, backends, self._limit) as runner:
@@ -263,7 +263,7 @@ class Prober:
     def _opened(
         self, part: _Part, backends: Mapping[int, str], limit: float | None
     ) -> Iterator[PlanRunner]:
-        assembly = Assembly(self.graph.model.name, self.pool, terse=True)
+        assembly = Assembly(self.graph.model.name, self.hosts, terse=True)
         plan = assembly.plan
         try:
             slots = {index: assembly.slot(spec) for index, spec in part.inputs.items()}

@@ -6,7 +6,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from inference_engine.agreement import Tolerance
 from inference_engine.config.reader import Config
 from inference_engine.dispatcher import Dispatcher
 from inference_engine.errors import (
@@ -22,8 +21,9 @@ from inference_engine.pictures import Preprocess
 from inference_engine.tensors import Array
 from inference_engine.tools.inputs import read_inputs
 from inference_engine.tools.survey import UNAIDED, Choice, Contender, choices, status_of
-from inference_engine.trials import Trial, answer, choose_trials, seeded_inputs
-from inference_engine.verify import route_tolerance
+from inference_engine.verification.agreement import Tolerance
+from inference_engine.verification.trials import Trial, answer, choose_trials, seeded_inputs
+from inference_engine.verification.verify import route_tolerance
 
 _TFLITE = Choice("tflite", "cpu")
 #: About how many runs it takes to choose trials, and to measure one input's rounding noise.

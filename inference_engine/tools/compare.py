@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from inference_engine.agreement import largest_difference
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.dispatcher import Dispatcher
 from inference_engine.errors import InferenceEngineError, InferenceError, InputError
@@ -25,7 +24,8 @@ from inference_engine.tools.inputs import read_inputs
 from inference_engine.tools.samples import samples
 from inference_engine.tools.scores import is_scores
 from inference_engine.tools.survey import UNAIDED, Choice, Contender, choices, runs_in, status_of
-from inference_engine.trials import Trial
+from inference_engine.verification.agreement import largest_difference
+from inference_engine.verification.trials import Trial
 
 #: A route gets no further input once its runs have taken this long, and so many times as long as
 #: the baseline's. Over a folder, a slow route therefore sees an evenly spread share.

@@ -31,7 +31,7 @@ from inference_engine.tools.baseline import open_baseline, tolerance_of
 from inference_engine.tools.named import Subject, named_routes
 from inference_engine.tools.survey import UNAIDED, Choice, Contender, choices, status_of
 from inference_engine.tools.tiny import tiny_models
-from inference_engine.trials import Trial, seeded_inputs
+from inference_engine.verification.trials import Trial, seeded_inputs
 
 #: The seconds after which a slow route gets no further input, and those for choosing the inputs.
 _PATIENCE, _BASELINE_SECONDS = 2.0, 10.0

@@ -13,7 +13,7 @@ from inference_engine.contract import check_inputs
 from inference_engine.errors import InputError
 from inference_engine.pictures import Preprocess, is_picture
 from inference_engine.tensors import Array, TensorSpec
-from inference_engine.trials import seeded_inputs
+from inference_engine.verification.trials import seeded_inputs
 from inference_engine.wording import listing
 
 _RAW = (".raw", ".bin")

@@ -14,7 +14,7 @@ from inference_engine.runtime.assembly import input_specs
 from inference_engine.runtime.graph import Graph
 from inference_engine.runtime.probing import Fault, Prober
 from inference_engine.runtime.scan import GRAPH_FORMATS
-from inference_engine.verify import Reference
+from inference_engine.verification.verify import Reference
 
 
 class Departure(NamedTuple):

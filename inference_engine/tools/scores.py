@@ -11,6 +11,8 @@ from inference_engine.contract import dequantize
 from inference_engine.errors import InputError
 from inference_engine.tensors import Array, TensorSpec, describe
 
+DEFAULT_TOP = 5
+
 
 class Score(NamedTuple):
     index: int  # type: ignore[assignment]

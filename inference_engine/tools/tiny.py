@@ -12,7 +12,7 @@ from inference_engine.models.formats import make_model
 from inference_engine.runner import Model
 from inference_engine.tensors import Array, Quantization
 from inference_engine.testing.builder import GraphBuilder
-from inference_engine.trials import Trial
+from inference_engine.verification.trials import Trial
 
 _SHAPE, _CHANNELS = (1, 8, 8, 8), 8
 # Small whole numbers, so that the float answer is exact even in half precision.

@@ -19,7 +19,7 @@ from inference_engine.pictures import Preprocess
 from inference_engine.routing import Route
 from inference_engine.tools.baseline import open_baseline, tolerance_of
 from inference_engine.tools.survey import Choice, Contender, choices, runs_in, status_of
-from inference_engine.trials import Trial
+from inference_engine.verification.trials import Trial
 
 BUDGET = 60.0
 

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import inference_engine as ie
-from inference_engine.agreement import tolerance_for
 from inference_engine.dispatcher import Dispatcher
 from inference_engine.tools.locate import locate
-from inference_engine.trials import answer, seeded_inputs
+from inference_engine.verification.agreement import tolerance_for
+from inference_engine.verification.trials import answer, seeded_inputs
 from tests.support import require, shared, shared_names
 
 BACKENDS = ("one", "opencv", "armnn")

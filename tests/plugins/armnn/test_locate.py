@@ -1,7 +1,7 @@
 import pytest
-from inference_engine_armnn import locate, plugin
 
 import inference_engine as ie
+from inference_engine_armnn import locate, plugin
 
 
 def install(prefix, site, minor, interpreter=True):

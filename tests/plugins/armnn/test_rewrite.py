@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from inference_engine_armnn.rewrite import for_parser
 
 import inference_engine as ie
 from inference_engine.models.formats import make_model
 from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
+from inference_engine_armnn.rewrite import for_parser
 
 X = np.arange(24, dtype=np.float32).reshape(1, 2, 3, 4)
 STEPS = Quantization(0.5, 30)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from inference_engine_tflite.delegate import count_delegated
 
 import inference_engine as ie
 from inference_engine.testing import GraphBuilder
+from inference_engine_tflite.delegate import count_delegated
 from tests.doubles.delegate import build_delegate, chain_model
 from tests.support import compile_library, python, shared
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import re
 import tempfile
@@ -13,11 +12,10 @@ from functools import partial
 from typing import Any
 
 from inference_engine import __version__
-from inference_engine.crew import Crew
 from inference_engine.errors import BackendUnavailableError
-from inference_engine.runner import scratch_prefix
+from inference_engine.pooling.crew import Crew
 from inference_engine.session import Session
-from inference_engine.tools.rows import Recipe, Row
+from inference_engine.tools.folder.rows import Recipe, Row
 
 
 class Station:
@@ -53,9 +51,7 @@ def _row(recipe: Recipe, session: Session, sample: tuple[str, bytes]) -> Row:
     name, content = sample
     # Only the extension: this machine's file system may not be able to spell the rest.
     extension = re.search(r"\.[A-Za-z0-9]{1,8}\Z", name)
-    with tempfile.NamedTemporaryFile(
-        prefix=scratch_prefix(os.getpid()), suffix=extension[0] if extension else ""
-    ) as file:
+    with tempfile.NamedTemporaryFile(suffix=extension[0] if extension else "") as file:
         file.write(content)
         file.flush()
         return recipe.row(session, (name, file.name))

@@ -12,8 +12,8 @@ from inference_engine.errors import ConfigError, InputError
 from inference_engine.models.source import ModelPath, Source, read_source
 from inference_engine.pictures import Preprocess
 from inference_engine.registry import discover
-from inference_engine.tools.ledger import Ledger
-from inference_engine.tools.rows import Recipe, Row
+from inference_engine.tools.folder.ledger import Ledger
+from inference_engine.tools.folder.rows import Recipe, Row
 from inference_engine.tools.samples import samples
 
 __all__ = ["Tally", "run_folder"]
@@ -96,7 +96,7 @@ def run_folder(
         if scheduler is None:
             rows = _rows_here(recipe, wanted, config)
         else:
-            from inference_engine.tools.cluster import rows_from_cluster
+            from inference_engine.tools.folder.cluster import rows_from_cluster
 
             rows = rows_from_cluster(recipe, wanted, scheduler)
         for row in stack.enter_context(contextlib.closing(rows)):

@@ -1,4 +1,4 @@
-"""Several sessions of one model behind one queue."""
+"""The Pool that apps use: it checks and copies inputs, and hands them to a crew."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, overload
 import numpy as np
 
 from inference_engine.contract import check_inputs
-from inference_engine.crew import Crew
 from inference_engine.dispatcher import ConfigSource, Dispatcher
 from inference_engine.errors import ConfigError, InputError
-from inference_engine.jobs import FutureJob
 from inference_engine.models.source import ModelPath
+from inference_engine.pooling.crew import Crew
+from inference_engine.pooling.jobs import FutureJob
 from inference_engine.routing import Route
 from inference_engine.session import Session
 from inference_engine.tensors import Array, TensorSpec

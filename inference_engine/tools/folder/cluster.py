@@ -27,8 +27,8 @@ from inference_engine.errors import (
     InferenceEngineError,
     InputError,
 )
-from inference_engine.tools.rows import Recipe, Row
-from inference_engine.tools.station import Station
+from inference_engine.tools.folder.rows import Recipe, Row
+from inference_engine.tools.folder.station import Station
 
 _TIME_TO_CONNECT = 10.0
 #: How long a run waits while no worker can serve it.
@@ -91,7 +91,7 @@ def _connect(address: str) -> Any:
         import distributed
     except ImportError:
         raise BackendUnavailableError(
-            'A cluster needs Dask. To install it: pip install "inference-engine[dask]"'
+            'A cluster needs Dask. To install it: pip install "dask[distributed]"'
         ) from None
     try:
         return distributed.Client(address, timeout=_TIME_TO_CONNECT, set_as_default=False)

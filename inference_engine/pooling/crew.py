@@ -23,10 +23,10 @@ from inference_engine.errors import (
     ModelError,
     RouteGivenUpError,
 )
-from inference_engine.jobs import Job, Work
+from inference_engine.pooling.jobs import Job, Work
 from inference_engine.session import Session
 from inference_engine.tensors import TensorSpec
-from inference_engine.trials import seeded_inputs
+from inference_engine.verification.trials import seeded_inputs
 from inference_engine.wording import listing
 
 _CLOSED = "This pool is closed. Make a new one."

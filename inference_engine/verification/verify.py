@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from inference_engine import cache
-from inference_engine.agreement import Tolerance, tolerance_for
 from inference_engine.config.reader import Config
 from inference_engine.errors import (
     BackendCrashError,
@@ -25,7 +24,8 @@ from inference_engine.routing import Request, Route, Router
 from inference_engine.runner import Model, Runner, cache_directory
 from inference_engine.target import Target
 from inference_engine.tensors import Array, TensorSpec
-from inference_engine.trials import COUNT, EXTENTS, Trial, choose_trials, seeded_inputs
+from inference_engine.verification.agreement import Tolerance, tolerance_for
+from inference_engine.verification.trials import COUNT, EXTENTS, Trial, choose_trials, seeded_inputs
 from inference_engine.wording import listing
 from inference_engine.worker.supervisor import WorkerRunner
 
@@ -141,7 +141,7 @@ def fingerprint(model: Model, target: Target) -> list[Any]:
     return [model.data, *model.companions, route.runtime, route.device, target.python, options]
 
 
-def route_tolerance(model: Model, options: Mapping[str, Any], device: str = "gpu") -> Tolerance:
+def route_tolerance(model: Model, options: Mapping[str, Any], device: str) -> Tolerance:
     return tolerance_for(model, fp16=allows_fp16(device, options))
 
 

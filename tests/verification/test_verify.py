@@ -6,15 +6,15 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import inference_engine as ie
-from inference_engine import verify
-from inference_engine.agreement import disagreement, largest_difference, tolerance_for
 from inference_engine.dispatcher import Dispatcher
 from inference_engine.models.schema import pack, unpack
 from inference_engine.runner import Model
 from inference_engine.tensors import Quantization, TensorSpec
 from inference_engine.testing import GraphBuilder
-from inference_engine.trials import choose_trials, seeded_inputs
-from inference_engine.verify import Reference
+from inference_engine.verification import verify
+from inference_engine.verification.agreement import disagreement, largest_difference, tolerance_for
+from inference_engine.verification.trials import choose_trials, seeded_inputs
+from inference_engine.verification.verify import Reference
 from tests.support import DIGITS, add_model, counter_model, quantized_model, require, shared
 
 pytestmark = pytest.mark.usefixtures("faulty", "cache")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from inference_engine.worker.supervisor import Worker
 
 
-class Pool:
+class Hosts:
     """Opens models on targets, by label.
 
     With `isolate`, even a target whose route runs in process gets a worker. `limits` replace the

@@ -10,18 +10,17 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from inference_engine.config.options import as_text
-from inference_engine.crew import Crew, is_members_fault
 from inference_engine.dispatcher import ConfigSource, Dispatcher
 from inference_engine.errors import InferenceError, InputError
 from inference_engine.models.source import Package, Source
 from inference_engine.pictures import Preprocess
+from inference_engine.pooling.crew import Crew, is_members_fault
 from inference_engine.session import Session
 from inference_engine.tensors import Array
 from inference_engine.tools.inputs import read_inputs
 from inference_engine.tools.plain import plain
-from inference_engine.tools.scores import is_scores, top_scores
+from inference_engine.tools.scores import DEFAULT_TOP, is_scores, top_scores
 
-DEFAULT_TOP = 5
 #: Options that cannot change a result, so that a run may be resumed with others.
 _PACE = {"threads", "timeout", "load_timeout", "give_up_after", "isolation"}
 

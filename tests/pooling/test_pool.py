@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import inference_engine as ie
-from inference_engine import crew
+from inference_engine.pooling import crew
 from inference_engine.testing import GraphBuilder
 from tests import batches
 from tests.batches import x

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import inference_engine as ie
 from inference_engine.pictures import Preprocess
-from inference_engine.tools.datasets import Tally, run_folder
+from inference_engine.tools.folder.datasets import Tally, run_folder
 from tests import batches
 from tests.batches import answers, read_rows, sums, write_samples, x
 from tests.doubles.faulty_runner import trigger

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import inference_engine as ie
-from inference_engine.tools import cluster as module
-from inference_engine.tools.datasets import Tally, run_folder
+from inference_engine.tools.folder import cluster as module
+from inference_engine.tools.folder.datasets import Tally, run_folder
 from tests import batches
 from tests.batches import Gate, answers, interrupted, read_rows, sums, write_samples, x
 from tests.doubles.faulty_runner import trigger
@@ -260,7 +260,7 @@ def test_no_scheduler_at_the_address_is_a_clear_error(add, folder, output, monke
 
 @pytest.mark.parametrize(
     ("address", "complaint"),
-    [("tcp://127.0.0.1:1", r"pip install .inference-engine\[dask\]"), ("", "must be an address")],
+    [("tcp://127.0.0.1:1", r"pip install .dask\[distributed\]"), ("", "must be an address")],
 )
 def test_without_dask_or_an_address_the_error_says_so(
     add, folder, output, monkeypatch, address, complaint

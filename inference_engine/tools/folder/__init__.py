@@ -1,0 +1,1 @@
+"""Runs a model on every sample under a folder, on this machine or on a cluster."""

@@ -1,0 +1,1 @@
+"""Whether a route computes the right thing: trial inputs, tolerances, and the check at load."""
