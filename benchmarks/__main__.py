@@ -1,12 +1,13 @@
 """Runs the benchmarks, or those named, and prints one Markdown table."""
 
 import argparse
-import importlib
+import multiprocessing
 import pkgutil
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.harness import Row
+from benchmarks.harness import Row, measure
 
 
 def _line(row: Row) -> str:
@@ -30,7 +31,10 @@ def main() -> None:
     all_met = True
     for name in chosen:
         try:
-            for row in importlib.import_module(f"benchmarks.bench_{name}").rows():
+            # Each in a new process: memory that an earlier one had freed would hide a leak.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                rows = process.submit(measure, name).result()
+            for row in rows:
                 print(_line(row), flush=True)
                 all_met &= row.met
         except FileNotFoundError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import statistics
 import time
@@ -28,6 +29,10 @@ class Row(NamedTuple):
     @property
     def met(self) -> bool:
         return (self.at_least or 0) <= self.ratio <= (self.at_most or float("inf"))
+
+
+def measure(name: str) -> list[Row]:
+    return list(importlib.import_module(f"benchmarks.bench_{name}").rows())
 
 
 def model(name: str) -> str:

@@ -25,7 +25,7 @@ def key(*parts: Any) -> str:
 
 
 def read(kind: str, name: str) -> Any:
-    """Exactly what `write` stored under this name, or None."""
+    """Exactly what `write` stored under this name, or None. A new form needs a new `kind`."""
     path = cache_directory(kind, f"{name}.json")
     try:
         if not os.path.isfile(path):
