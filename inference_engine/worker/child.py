@@ -20,68 +20,89 @@ class _Hosted:
         self.inputs: list[Array] = []
         self.inputs_end = 0
         self.outputs: list[Array] | None = None
+        self.only_output: Array | None = None
 
 
 class _Child:
     def __init__(self, mailbox: int, region: int) -> None:
         self._mailbox = mailbox
         self._region = channel.Region(region)
-        self._hosted: dict[int, _Hosted] = {}
+        #: By the request that means "run again".
+        self._hosted: dict[bytes, _Hosted] = {}
 
-    def answer(self, request: bytes) -> bytes:
-        number, length = channel.HEADER.unpack(request)
-        try:
-            if length:
-                message, blobs = channel.collect(self._mailbox, length)
-                if message["do"] != "run":
-                    return channel.post(self._mailbox, 0, self._manage(number, message, blobs))
-                hosted = self._hosted[number]
-                hosted.inputs, hosted.inputs_end = self._region.views(message["layout"])
-                hosted.outputs = None
-            hosted = self._hosted[number]
-            results = hosted.runner.run(hosted.inputs)
-            views = hosted.outputs
-            if views is not None and len(views) == len(results):
-                position = 0
-                for view in views:
-                    result = results[position]
-                    if result.shape != view.shape or result.dtype != view.dtype:
-                        break
-                    view[...] = result
-                    position += 1  # noqa: SIM113
+    def serve(self, requests: int, replies: int) -> None:
+        # The usual call is spelled out here: after a process switch, a frame costs a microsecond.
+        read, write, size, done = os.read, os.write, channel.HEADER.size, channel.DONE
+        usual = self._hosted.get
+        while request := read(requests, size):
+            try:
+                hosted = usual(request)
+                if hosted is None:
+                    reply = self._answer(request)
                 else:
-                    return channel.DONE
-            return self._lay_out(hosted, results)
-        except Exception as error:
-            return channel.post(self._mailbox, 0, _report(error))
+                    results = hosted.runner.run(hosted.inputs)
+                    view = hosted.only_output
+                    if (
+                        view is not None
+                        and len(results) == 1
+                        and results[0].shape == view.shape
+                        and results[0].dtype == view.dtype
+                    ):
+                        view[...] = results[0]
+                        reply = done
+                    else:
+                        reply = self._deliver(hosted, results)
+                    del results  # Or two runs' outputs would be in memory at once.
+            except Exception as error:
+                reply = channel.post(self._mailbox, 0, _report(error))
+            write(replies, reply)
 
     def close(self) -> None:
         for hosted in reversed(self._hosted.values()):
             with contextlib.suppress(Exception):
                 hosted.runner.close()
 
-    def _lay_out(self, hosted: _Hosted, results: list[Array]) -> bytes:
-        hosted.outputs = None
+    def _answer(self, request: bytes) -> bytes:
+        number, length = channel.HEADER.unpack(request)
+        key = channel.HEADER.pack(number, 0)
+        message, blobs = channel.collect(self._mailbox, length)
+        if message["do"] != "run":
+            return channel.post(self._mailbox, 0, self._manage(key, message, blobs))
+        hosted = self._hosted[key]
+        hosted.inputs, hosted.inputs_end = self._region.views(message["layout"])
+        hosted.outputs = hosted.only_output = None
+        return self._deliver(hosted, hosted.runner.run(hosted.inputs))
+
+    def _deliver(self, hosted: _Hosted, results: list[Array]) -> bytes:
+        views = hosted.outputs
+        if views is not None and len(views) == len(results):
+            for view, result in zip(views, results, strict=True):
+                if result.shape != view.shape or result.dtype != view.dtype:
+                    break
+                view[...] = result
+            else:
+                return channel.DONE
+        hosted.outputs = hosted.only_output = None
         layout = channel.layout_of(results)
         views, _ = self._region.views(layout, hosted.inputs_end)
         for view, result in zip(views, results, strict=True):
             view[...] = result
         reply = channel.post(self._mailbox, 0, {"layout": layout})
-        hosted.outputs = views
+        hosted.outputs, hosted.only_output = views, views[0] if len(views) == 1 else None
         return reply
 
-    def _manage(self, number: int, message: dict[str, Any], blobs: list[bytes]) -> dict[str, Any]:
+    def _manage(self, key: bytes, message: dict[str, Any], blobs: list[bytes]) -> dict[str, Any]:
         if message["do"] == "open":
             runner = open_runner(channel.decode_spec(message["spec"], blobs))
-            self._hosted[number] = _Hosted(runner)
+            self._hosted[key] = _Hosted(runner)
             signature = Signature(
                 inputs=tuple(runner.inputs), outputs=tuple(runner.outputs), stateful=runner.stateful
             )
             return {"signature": signature.to_dict(), "info": dict(runner.info)}
         if message["do"] == "reset":
-            self._hosted[number].runner.reset()
+            self._hosted[key].runner.reset()
         else:
-            self._hosted.pop(number).runner.close()
+            self._hosted.pop(key).runner.close()
         return {}
 
 
@@ -97,10 +118,8 @@ def serve(requests: int, replies: int, mailbox: int, region: int) -> None:
     for descriptor in (requests, replies, mailbox, region):
         os.set_inheritable(descriptor, False)
     child = _Child(mailbox, region)
-    answer, read, write, size = child.answer, os.read, os.write, channel.HEADER.size
     try:
-        while request := read(requests, size):
-            write(replies, answer(request))
+        child.serve(requests, replies)
     except SystemExit as exit:  # Leave at once: a runtime's threads could hold up a normal exit.
         if not isinstance(exit.code, int | None):
             os.write(2, f"{exit.code}\n".encode())

@@ -108,11 +108,11 @@ class Process:
     def exchange(self, request: bytes, seconds: float) -> bytes:
         """Send a header and wait for the reply's. The caller clears `busy` when it has used it."""
         self.busy = True
+        os.write(self._requests, request)
         self._printed = 0
         deadline = time.monotonic() + seconds
-        os.write(self._requests, request)
         while True:
-            events = self._poll.poll(1000 * (seconds if seconds < _LONGEST_POLL else _LONGEST_POLL))
+            events = self._poll.poll(1e3 * (seconds if seconds < _LONGEST_POLL else _LONGEST_POLL))
             if events == self._answered:
                 return os.read(self._replies, 8)
             ready = dict(events)

@@ -177,32 +177,27 @@ class WorkerRunner(Runner):
             seconds = max(deadline + worker.grace - time.monotonic(), 0.0)
         try:
             process.busy = worker.calling = True
-            request, views, position = self._again, self._inputs, 0
-            for array in inputs:
-                if views is None or views[position].shape != array.shape:
-                    break
-                views[position][...] = array
-                position += 1
-            if views is None or position < len(inputs):
-                request = self._lay_out(process, inputs)
-            reply = process.exchange(request, seconds)
+            # One input of the last call's shape is spelled out: loops show in so short a call.
+            if inputs and inputs[0].shape == self._only_shape:
+                self._inputs[0][...] = inputs[0]
+                reply = process.exchange(self._again, seconds)
+            else:
+                reply = process.exchange(self._put(process, inputs), seconds)
             error = None if reply == channel.DONE else self._take_news(process, reply)
             process.busy = False
         except BaseException as cause:
-            views = None
             self._detach()
             worker.fail(process, cause, f"running {self._spec.model.name}", "timeout")
         finally:
             worker.calling = False
         if error is not None:
-            views = None  # A traceback must not keep the shared memory mapped.
             raise worker.error_in(process, error)
         if worker.failures:
             worker.failures = []
-        results = []
-        for view in self._outputs:
-            results.append(view.copy() if out is None else view)
-        return results if out is None else deliver(results, out)
+        if out is not None:
+            return deliver(self._outputs, out)
+        views = self._outputs
+        return [views[0].copy()] if len(views) == 1 else [view.copy() for view in views]
 
     def ready(self) -> Process:
         """Load again if the worker was replaced. That comes under `load timeout`, not `timeout`."""
@@ -250,8 +245,13 @@ class WorkerRunner(Runner):
 
     def _detach(self) -> None:
         self._process: Process | None = None
-        self._inputs: list[Array] | None = None
         self._outputs: list[Array] = []
+        self._forget_inputs()
+
+    def _forget_inputs(self) -> None:
+        self._inputs: list[Array] = []
+        self._shapes: list[tuple[int, ...]] | None = None
+        self._only_shape: tuple[int, ...] | None = None
 
     def _load(self) -> dict[str, Any]:
         fields, blobs = channel.encode_spec(self._spec)
@@ -276,18 +276,24 @@ class WorkerRunner(Runner):
             raise worker.error_in(process, reply)
         return reply
 
-    def _lay_out(self, process: Process, inputs: Sequence[Array]) -> bytes:
-        layout = channel.layout_of(inputs)
-        self._inputs, self._inputs_end = process.region.views(layout)
-        for view, array in zip(self._inputs, inputs, strict=True):
-            view[...] = array
-        return channel.post(process.mailbox, self._number, {"do": "run", "layout": layout})
+    def _put(self, process: Process, inputs: Sequence[Array]) -> bytes:
+        """Copy the inputs into the region, and return the request that runs them."""
+        request, shapes = self._again, [array.shape for array in inputs]
+        if shapes != self._shapes:
+            layout = channel.layout_of(inputs)
+            self._inputs, self._inputs_end = process.region.views(layout)
+            self._shapes, self._only_shape = shapes, shapes[0] if len(shapes) == 1 else None
+            request = channel.post(process.mailbox, self._number, {"do": "run", "layout": layout})
+        # No local holds a view, or a traceback would keep the shared memory mapped.
+        for position, array in enumerate(inputs):
+            self._inputs[position][...] = array
+        return request
 
     def _take_news(self, process: Process, reply: bytes) -> dict[str, Any] | None:
         """Follow outputs that have moved, or return the report of an error."""
         message = self.worker.read_reply(process, reply)
         if "error" in message:
-            self._inputs = None  # The child may have failed before it took the layout.
+            self._forget_inputs()  # The child may have failed before it took the layout.
             return message
         self._outputs, _ = process.region.views(message["layout"], self._inputs_end)
         return None
