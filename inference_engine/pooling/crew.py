@@ -38,7 +38,7 @@ _FORKED = (
 _PATIENCE = 5.0
 #: How long `map` may sit on a result so as to collect several at one waking.
 _GATHERING = 0.01
-_BYTES_AHEAD = 2 << 20
+_BYTES_AHEAD = 1 << 20
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 32
 
 _log = logging.getLogger("inference_engine")
