@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import inference_engine as ie
 from benchmarks.bare import by_hand
-from benchmarks.harness import Row, interleave, model
+from benchmarks.harness import Row, interleave, median_pair, model
 from inference_engine.verification.trials import seeded_inputs
 
 _MODELS = {
@@ -15,9 +16,6 @@ _MODELS = {
     "MobileNet": ("mobilenet_v1_0.25_128_quant.tflite", 1.02),
     "DeepLab": ("deeplabv3_257_mv_gpu.tflite", 1.02),
 }
-#: Where an interpreter's memory happens to lie moves its speed by a few percent, so each side is
-#: loaded this many times and the median pair counts.
-_LOADS = 5
 
 
 def _pair(path: str) -> list[float]:
@@ -28,8 +26,7 @@ def _pair(path: str) -> list[float]:
 
 def rows() -> Iterator[Row]:
     for name, (file, target) in _MODELS.items():
-        pairs = sorted((_pair(model(file)) for _ in range(_LOADS)), key=lambda p: p[1] / p[0])
-        theirs, ours = pairs[_LOADS // 2]
+        theirs, ours = median_pair(partial(_pair, model(file)))
         yield Row(
             f"`session.run`, {name}", "LiteRT by hand", 1e6 * ours, 1e6 * theirs, "µs", target
         )

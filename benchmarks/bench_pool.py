@@ -55,7 +55,7 @@ def rows() -> Iterator[Row]:
             partial(_bare, interpreters, image),
             partial(_mapped, pool, image),
             partial(_submitted, pool, image),
-            seconds=12,
+            seconds=30,
         )
     for call, seconds, target in (("map", mapped, 0.95), ("submit", submitted, None)):
         yield Row(

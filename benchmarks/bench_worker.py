@@ -15,7 +15,7 @@ import numpy as np
 
 import inference_engine as ie
 from benchmarks import bare
-from benchmarks.harness import Row, interleave, model
+from benchmarks.harness import Row, interleave, median_pair, model
 from inference_engine.testing import GraphBuilder
 from inference_engine.verification.trials import seeded_inputs
 
@@ -69,11 +69,14 @@ def _shared(path: str, x: Any) -> Iterator[Callable[[], Any]]:
 
 
 def _against(what: str, path: str, name: str, baseline: Any, target: float) -> Row:
-    with _worker(path) as session:
-        (x,) = seeded_inputs(session.inputs)
-        with baseline(path, x) as call:
-            np.testing.assert_array_equal(session.run(x)[0], call())
-            theirs, ours = interleave(call, lambda: session.run(x))
+    def pair() -> list[float]:
+        with _worker(path) as session:
+            (x,) = seeded_inputs(session.inputs)
+            with baseline(path, x) as call:
+                np.testing.assert_array_equal(session.run(x)[0], call())
+                return interleave(call, lambda: session.run(x), seconds=2)
+
+    theirs, ours = median_pair(pair)
     return Row(f"worker call with a timeout, {what}", name, 1e6 * ours, 1e6 * theirs, "µs", target)
 
 

@@ -69,6 +69,15 @@ def interleave(*calls: Callable[[], object], seconds: float = 4.0) -> list[float
     return [first * statistics.median(t[i] / t[0] for t in rounds) for i in range(len(calls))]
 
 
+def median_pair(measure_once: Callable[[], list[float]]) -> list[float]:
+    """Of five measurements of a baseline and ours, the one with the middle ratio.
+
+    Each should load afresh: where a model's memory lies, and on which core a worker starts, moves
+    a time by several percent.
+    """
+    return sorted((measure_once() for _ in range(5)), key=lambda pair: pair[1] / pair[0])[2]
+
+
 def _batch(call: Callable[[], object], count: int) -> float:
     start = time.perf_counter()
     for _ in range(count):
