@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -13,6 +12,7 @@ from inference_engine.config.reader import Config, read_config
 from inference_engine.contract import changed_meaning
 from inference_engine.errors import ConfigError, InferenceEngineError, ModelError, RouteGivenUpError
 from inference_engine.frozen import FrozenDict
+from inference_engine.log import warn
 from inference_engine.models.source import ModelPath, Package, Source, formats_of, read_source
 from inference_engine.registry import discover
 from inference_engine.routing import Candidate, Request, Route, Router, with_reasons
@@ -26,8 +26,6 @@ if TYPE_CHECKING:
     from inference_engine.verification.verify import Reference
 
 ConfigSource = Config | str | os.PathLike[str] | None
-
-_log = logging.getLogger("inference_engine")
 
 
 class Dispatcher:
@@ -166,7 +164,7 @@ class _Succession:
                 original = error.__cause__
                 continue
             if history := self._attempts.explain(candidate):
-                _log.warning("%s: %s", self._source.name, " ".join(history))
+                warn(f"{self._source.name}: {' '.join(history)}")
             self._serving = self._waiting.pop(0)
             return runner, with_reasons(route, history)
         kind = None if self._promised is None else RouteGivenUpError

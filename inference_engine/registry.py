@@ -15,6 +15,7 @@ import pluggy
 from inference_engine import entry_points, plugin
 from inference_engine.errors import BackendUnavailableError, ConfigError
 from inference_engine.frozen import FrozenDict
+from inference_engine.log import warn
 from inference_engine.plugin import Backend, Format, Option
 from inference_engine.wording import did_you_mean, listing
 
@@ -103,9 +104,7 @@ def _discover(places: tuple[tuple[str, int], ...]) -> Registry:
     # Ours come first, so that installing another package cannot change what a standard name means.
     registry = register(sorted(points, key=lambda point: point.distribution != _DISTRIBUTION))
     for problem in registry.problems:
-        import logging
-
-        logging.getLogger("inference_engine").warning("%s", problem.reason)
+        warn(problem.reason)
     return registry
 
 

@@ -182,3 +182,4 @@ def test_deciding_imports_no_runtime_and_no_cli_library(add):
     loaded = set(result.stdout.split())
     assert "pluggy" in loaded
     assert not loaded & {"ai_edge_litert", "onert", "cv2", "typer", "rich", "PIL", "yaml", "cffi"}
+    assert "logging" not in loaded  # It is slow to import, and nothing was warned of.

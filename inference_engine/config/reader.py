@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import re
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 from inference_engine.config import options, syntax
 from inference_engine.errors import ConfigError
 from inference_engine.frozen import FrozenDict
+from inference_engine.log import warn
 from inference_engine.plugin import Option
 from inference_engine.registry import Registry, discover
 from inference_engine.wording import did_you_mean
@@ -23,7 +23,6 @@ NPU_SECTION = "npu backend"
 MODEL_PREFIX = "model "
 
 _ALWAYS_MLAPI = ("one", "mlapi", NPU_SECTION, *options.NPUS)
-_log = logging.getLogger("inference_engine")
 
 
 class Setting(NamedTuple):
@@ -91,7 +90,7 @@ def read_config(path: str | os.PathLike[str] | None = None) -> Config:
         raise ConfigError(f"{path} is over 1 MiB, too large for an INI file. Check the path.")
     config = parse_config(syntax.decode(data), path, discover())
     for warning in config.warnings:
-        _log.warning("%s", warning)
+        warn(warning)
     return config
 
 

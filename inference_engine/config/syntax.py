@@ -92,6 +92,8 @@ def _logical_lines(text: str) -> Iterator[tuple[int, int, str]]:
     """(first line, last line, content), without indentation, comments or continuations."""
     first, pending = 0, ""
     for number, raw in enumerate([*re.split(r"\r\n|\r|\n", text), ""], 1):
+        if not pending and raw[:1] in "#;":  # Most of the template, or an empty line.
+            continue
         # Other characters that Python takes for line ends are only blanks in an editor.
         line = " ".join(re.sub("[\ufeff\u200b\x1a]", "", raw).splitlines()).strip()
         content = _without_comment(pending + line)

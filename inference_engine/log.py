@@ -1,0 +1,8 @@
+"""Warnings from the modules that every load imports."""
+
+
+def warn(message: str) -> None:
+    # Most loads warn of nothing, and importing logging is a sixth of what we add to start-up.
+    import logging
+
+    logging.getLogger("inference_engine").warning("%s", message, stacklevel=2)
