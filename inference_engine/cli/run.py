@@ -55,9 +55,9 @@ def command(
     ] = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Run a model on pictures, NumPy files or raw data, or on a folder of them.
+    """Run a model on pictures, arrays, raw data or a folder of them.
 
-    A folder gives a line of JSON for each sample, and exit status 1 if any of them failed.
+    Where INPUT is a folder, each sample in it gives a line of JSON, and it exits 1 if any failed.
     """
     folder = _folder(inputs or [], jobs, scheduler, config)
     options = common.overrides(settings)
