@@ -34,8 +34,10 @@ class Ledger:
                 f"{self._path} is not a regular file. Name a file, or none for standard output."
             )
         with self._explained(), contextlib.ExitStack() as stack:
-            self._file = stack.enter_context(open(path, "a+b"))
+            self._file = stack.enter_context(open(path, "ab"))
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Opened apart: old rows are read while new ones are written, which moves the position.
+            self._reader = stack.enter_context(open(path, "rb"))
             self._read()
             stack.pop_all()
 
@@ -59,12 +61,11 @@ class Ledger:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._explained(), self._file:
+        with self._explained(), self._file, self._reader:
             os.fsync(self._file.fileno())
 
     def _read(self) -> None:
-        file, end, previous = self._file, 0, None
-        file.seek(0)
+        file, end, previous = self._reader, 0, None
         opening = b'{"job": "%s"' % self._stamp.encode()
         # The first byte alone, as someone else's file may be one huge line.
         if file.peek(1)[:1] not in b"{\n":
@@ -74,7 +75,7 @@ class Ledger:
                 # A power cut can leave zeros where the last bytes should be.
                 if not opening.startswith(line.rstrip(b"\0")[: len(opening)]):
                     self._check(line, number)
-                file.truncate(end)
+                self._file.truncate(end)
                 break
             if not line.isspace():
                 row = self._check(line, number)
@@ -110,8 +111,8 @@ class Ledger:
 
     def _names(self, position: int, end: int) -> Iterator[str]:
         while position < end:
-            self._file.seek(position)
-            if not (line := self._file.readline()):
+            self._reader.seek(position)
+            if not (line := self._reader.readline()):
                 return
             position += len(line)
             if not line.isspace():

@@ -130,6 +130,15 @@ def test_files_may_come_and_go_and_rows_be_shuffled_between_runs(
             output.write_text("".join(lines))
 
 
+def test_a_long_output_is_still_read_right_once_rows_are_added_to_it(add, tmp_path, output):
+    """It is longer than a read buffer, and new rows are written before most old ones are read."""
+    folder = write_samples(tmp_path / "set", range(1, 600, 2))
+    run_folder(add, folder, output)
+    write_samples(folder, range(0, 600, 2))
+    assert run_folder(add, folder, output) == Tally(600, 300, 300, 0)
+    assert answers(read_rows(output)) == sums([*range(1, 600, 2), *range(0, 600, 2)])
+
+
 @pytest.mark.parametrize(
     ("change", "complaint"),
     [
