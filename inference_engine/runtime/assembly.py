@@ -129,9 +129,10 @@ class Assembly:
             [*inputs, *fed],
             outputs,
             format=graph.model.format if graph.model.format in readable else readable[0],
-            # A custom operator's results get their shapes only from the runtime that has it.
             shapes={
-                i: self.plan.specs[slots[i]].shape for i in inputs if not graph.operands[i].shape
+                i: spec.shape
+                for i in inputs
+                if _misstated(graph.operands[i].shape, spec := self.plan.specs[slots[i]])
             },
             constants=known,
         )
@@ -160,6 +161,11 @@ def refine(spec: TensorSpec, actual: TensorSpec) -> TensorSpec:
 def input_specs(model: Model) -> tuple[TensorSpec, ...]:
     assert model.signature is not None
     return model.signature.inputs
+
+
+def _misstated(shape: tuple[int, ...], actual: TensorSpec) -> bool:
+    """A file leaves out the shapes of a custom operator's results, and may hold outdated ones."""
+    return not shape or not (actual.dynamic or replace(actual, shape=shape).accepts(actual.shape))
 
 
 def _run_at_load(runner: Runner, inputs: list[Array]) -> list[Array]:

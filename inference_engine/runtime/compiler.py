@@ -9,7 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from inference_engine import cache
-from inference_engine.errors import BackendUnavailableError, ConfigError, ModelError
+from inference_engine.errors import (
+    BackendCrashError,
+    BackendUnavailableError,
+    ConfigError,
+    ModelError,
+)
 from inference_engine.models.source import Package
 from inference_engine.runner import Model, Runner
 from inference_engine.runtime import passes
@@ -69,18 +74,37 @@ class Compiler:
                 "Pin by type."
             )
         members = [_Member(model, self._target) for model in models]
-        runner, identities = self._open(form, members, use_cache=True)
-        if any(
-            identities.get(label, old) != old
-            for member in members
-            for label, old in (member.remembered or {}).items()
-        ):  # A runtime whose plugin cannot tell its version beforehand has been replaced.
-            runner.close()
+        runner = self._open_unless_stale(form, members)
+        if runner is None:
             runner, _ = self._open(form, members, use_cache=False)
         notes = list(self._notes)
         for member in members:
             notes += self._explain(member, f"{member.model.name}: " * (len(members) > 1))
         return runner, notes
+
+    def _open_unless_stale(
+        self, form: Model | Package, members: Sequence[_Member]
+    ) -> Runner | None:
+        """None where a runtime whose version is not in the cache's key may have been replaced."""
+        try:
+            runner, identities = self._open(form, members, use_cache=True)
+        except (ModelError, BackendCrashError):
+            if self._versioned or all(member.remembered is None for member in members):
+                raise
+            return None
+        if any(
+            identities.get(label, old) != old
+            for member in members
+            for label, old in (member.remembered or {}).items()
+        ):
+            runner.close()
+            return None
+        return runner
+
+    @property
+    def _versioned(self) -> bool:
+        """Whether every plugin can tell its runtime's version beforehand."""
+        return all(target.probe.version for target in self._targets.values())
 
     def _open(
         self, form: Model | Package, members: Sequence[_Member], use_cache: bool
@@ -152,8 +176,10 @@ class Compiler:
         else:
             member.remembered = None
             member.lowering = start = pinned(member.graph, resolve_pins(member.graph, pins))
-            used = set(start.backends(member.graph, self._chosen).values())
-            if used and self._chosen not in used and self._target.route.device != "cpu":
+            placed = start.backends(member.graph, self._chosen)
+            used = set(placed.values())
+            busy = {placed[unit[0]] for unit in passes.working_units(member.graph)}
+            if busy and self._chosen not in busy and self._target.route.device != "cpu":
                 raise ModelError(
                     f"op backends leaves {self._chosen} no operator of {model.name}, so that "
                     "device would compute nothing. Pin fewer, or ask for the CPU."
@@ -164,7 +190,7 @@ class Compiler:
                     member.lowering = lower(prober, start, self._chosen, fallbacks)
                 # A refusal opens nothing, so nothing would show that its runtime had changed.
                 refused = member.lowering.refusal or member.lowering.idle
-                if prober.lasting and (self._target.probe.version or not refused):
+                if prober.lasting and (self._versioned or not refused):
                     cache.write("plans", name, [member.lowering, prober.hosts.identities])
         if member.lowering.refusal:
             raise self._refusal(member, member.lowering.refusal)

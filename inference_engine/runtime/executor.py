@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,9 @@ class PlanRunner(Runner):
         self.plan, self._hosts, self._timeout = plan, hosts, timeout
         self.inputs = tuple(plan.specs[slot] for slot in plan.inputs)
         self.outputs = tuple(plan.specs[slot] for slot in plan.outputs)
+        if plan.output_names:
+            named = zip(self.outputs, plan.output_names, strict=True)
+            self.outputs = tuple(replace(spec, name=name) for spec, name in named)
         self.stateful = any(step.runner.stateful for step in plan.steps)
         self._remote = [s.runner for s in plan.steps if isinstance(s.runner, WorkerRunner)]
         self._failures: list[str] = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,7 +75,7 @@ class Graph:
             for operator in main.operators
         ]
         self._link()
-        self._spread_dynamic_batch()
+        self._spread_dynamic_sizes()
         #: The operations that read or change state, wherever it is kept.
         self.stateful = self._stateful(others)
         #: Runs of operations that must share a segment; most hold one. Each is in one, in order.
@@ -127,17 +127,25 @@ class Graph:
             if operand.state and operand.uses:
                 operand.definition = operand.uses[-1]
 
-    def _spread_dynamic_batch(self) -> None:
-        # Some exporters mark the batch on the inputs alone. The runtimes infer the rest, but at a
-        # cut an inner tensor becomes an input, which has to say so itself.
-        following = {i for i in self.inputs if self.operands[i].shape[:1] == (-1,)}
-        for operation in self.operations if following else ():
-            if not following.isdisjoint(operation.inputs):
-                following.update(operation.outputs)
-        for index in following:
-            operand = self.operands[index]
-            if operand.shape[:1] == (1,) and -1 not in operand.shape:
+    def _spread_dynamic_sizes(self) -> None:
+        # Some exporters mark dynamic sizes on the inputs alone. The runtimes infer the rest, but at
+        # a cut an inner tensor becomes an input, which has to say so itself.
+        inner = (each for each in self.operands if each.definition is not None and each.uses)
+        if not any(-1 in operand.shape for operand in inner):
+            # A length or a height may end up on any axis.
+            for operand in self._following(lambda shape: -1 in shape[1:]):
+                operand.shape = tuple(-1 if size == 1 else size for size in operand.shape)
+        for operand in self._following(lambda shape: shape[:1] == (-1,)):
+            if operand.shape[:1] == (1,):
                 operand.shape = (-1, *operand.shape[1:])
+
+    def _following(self, dynamic: Callable[[tuple[int, ...]], bool]) -> list[Operand]:
+        """The operands of a fixed shape that are computed from inputs whose shapes pass a test."""
+        found = {index for index in self.inputs if dynamic(self.operands[index].shape)}
+        for operation in self.operations if found else ():
+            if not found.isdisjoint(operation.inputs):
+                found.update(operation.outputs)
+        return [self.operands[index] for index in found if -1 not in self.operands[index].shape]
 
     def _stateful(self, others: list[Subgraph]) -> frozenset[int]:
         hidden = any(_holds_state(tensor) for graph in others for tensor in graph.tensors)

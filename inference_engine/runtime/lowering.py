@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from inference_engine.errors import ModelError
 from inference_engine.runtime.graph import Graph
-from inference_engine.runtime.passes import foldable
+from inference_engine.runtime.passes import working_units
 from inference_engine.runtime.plan import Move
 from inference_engine.runtime.probing import Fault, Prober
 
@@ -131,9 +131,7 @@ class _Placement:
                 self._faults[unit][label] = fault
 
     def idle(self) -> str:
-        # Unpacking weights once at load is no share of the work.
-        folded = foldable(self._graph)
-        units = [unit for unit in self._faults if unit[0] not in folded] or list(self._faults)
+        units = working_units(self._graph)
         failed = [unit for unit in units if self._chosen in self._faults[unit]]
         if not failed or any(self._left(unit)[0] == self._chosen for unit in units):
             return ""

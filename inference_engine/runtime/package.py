@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from inference_engine.models.nnpackage import check_wiring, model_order
 from inference_engine.models.source import Package, Port
 from inference_engine.runtime.assembly import Assembly
-from inference_engine.runtime.plan import Plan
 
 
 def add_package(
@@ -28,14 +27,14 @@ def add_package(
         written = add(number, [feeds[p] if p in feeds else results[sources[p]] for p in ports])
         results |= {Port(number, index): slot for index, slot in enumerate(written)}
     plan.outputs = [results[port] for port in package.outputs]
-    _name_apart(plan, plan.inputs, package.inputs)
-    _name_apart(plan, plan.outputs, package.outputs)
+    names = _names({p: signatures[p.model].inputs[p.index].name for p in package.inputs})
+    for port, slot in feeds.items():
+        plan.specs[slot] = replace(plan.specs[slot], name=names[port])
+    names = _names({p: signatures[p.model].outputs[p.index].name for p in package.outputs})
+    plan.output_names = [names[port] for port in package.outputs]
 
 
-def _name_apart(plan: Plan, slots: Sequence[int], ports: Sequence[Port]) -> None:
+def _names(own: Mapping[Port, str]) -> dict[Port, str]:
     """Two models may use one name, and an app may give its inputs by name."""
-    owners = dict(zip(slots, ports, strict=True))
-    names = collections.Counter(plan.specs[slot].name for slot in owners)
-    for slot, port in owners.items():
-        if names[(spec := plan.specs[slot]).name] > 1:
-            plan.specs[slot] = replace(spec, name=f"{port.model}:{spec.name}")
+    users = collections.Counter(name for _, name in {(p.model, name) for p, name in own.items()})
+    return {p: f"{p.model}:{name}" if users[name] > 1 else name for p, name in own.items()}

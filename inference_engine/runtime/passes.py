@@ -51,6 +51,12 @@ def foldable(graph: Graph) -> set[int]:
     return found
 
 
+def working_units(graph: Graph) -> list[range]:
+    """The units that count as a share of the work. Unpacking weights once at load does not."""
+    live, folded = live_units(graph), foldable(graph)
+    return [unit for unit in live if unit[0] not in folded] or live
+
+
 def reads(graph: Graph, operations: Sequence[int], given: Collection[int]) -> list[int]:
     """The operands among `given` that these operations read."""
     used = (index for position in operations for index in graph.operations[position].inputs)

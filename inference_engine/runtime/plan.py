@@ -44,6 +44,8 @@ class Plan:
     steps: list[Step] = field(default_factory=list)
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
+    #: For a package, whose outputs may share a slot with a tensor of another name.
+    output_names: list[str] = field(default_factory=list)
     #: Segments that ran once, at load. Their results are constants of the others.
     folded: list[Step] = field(default_factory=list)
     #: Why operators are where they are, each with its model's name.

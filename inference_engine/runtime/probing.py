@@ -64,7 +64,8 @@ class Finding(NamedTuple):
 
 class _Part(NamedTuple):
     units: Sequence[range]
-    inputs: dict[int, TensorSpec]
+    #: Pairs, since a model may list an input twice.
+    inputs: Sequence[tuple[int, TensorSpec]]
     outputs: Sequence[int]
     constants: Mapping[int, Array]
 
@@ -106,7 +107,9 @@ class Prober:
             load_timeout=self._limit,
             give_up_after=None,
         )
-        self._trials = self._whole_trials(reference, inputs)
+        given = list(zip(graph.inputs, input_specs(graph.model), strict=True))
+        self._whole = _Part(self.units, given, graph.outputs, {})
+        self._trials = self._corrected(self._whole_trials(reference, inputs))
 
     def __enter__(self) -> Self:
         return self
@@ -135,10 +138,10 @@ class Prober:
         for unit in self.units:
             values = sequence[0]
             given = passes.reads(graph, unit, values)
-            specs = {
-                i: TensorSpec(graph.operands[i].name, values[i].shape, values[i].dtype)
+            specs = [
+                (i, TensorSpec(graph.operands[i].name, values[i].shape, values[i].dtype))
                 for i in given
-            }
+            ]
             outputs = passes.frontier(graph, unit, self._live, graph.outputs)
             inputs = [[each[index] for index in given] for each in sequence]
             start = time.monotonic()
@@ -162,12 +165,11 @@ class Prober:
     def check(self, backends: Mapping[int, str], count: int | None = None) -> Fault | None:
         """What is wrong with the whole plan, or with that of the first `count` units."""
         graph = self.graph
-        inputs = dict(zip(graph.inputs, input_specs(graph.model), strict=True))
-        part, trials = _Part(self.units, inputs, graph.outputs, {}), self._trials
+        part, trials = self._whole, self._trials
         if count is not None:
             operations = [index for unit in self.units[:count] for index in unit]
             outputs = passes.frontier(graph, operations, self._live, graph.outputs)
-            part = _Part(self.units[:count], inputs, outputs, {})
+            part = _Part(self.units[:count], part.inputs, outputs, {})
             trials = self._answers(part, [trial.inputs for trial in trials], self._tolerance)
         limit = self._plan_limit
         try:
@@ -209,6 +211,15 @@ class Prober:
         if inputs is not None:
             return [Trial(list(inputs))]
         return [Trial(seeded_inputs(input_specs(graph.model), n)) for n in range(_UNIT_TRIALS)]
+
+    def _corrected(self, trials: list[Trial]) -> list[Trial]:
+        """LiteRT gives zeros for an output that is a DEQUANTIZE of a constant, unless in a plan."""
+        makers = {self.graph.operands[index].definition for index in self.graph.outputs}
+        types = {self.graph.operations[index].type for index in self._foldable & makers}
+        if self.uncompared or "DEQUANTIZE" not in types:
+            return trials
+        answers = self._answers(self._whole, [trial.inputs for trial in trials], self._tolerance)
+        return trials if answers[0].expected is None else answers
 
     def _place(
         self, part: _Part, sequence: list[list[Array]], chain: Sequence[str]
@@ -266,8 +277,8 @@ class Prober:
         assembly = Assembly(self.graph.model.name, self.hosts, terse=True)
         plan = assembly.plan
         try:
-            slots = {index: assembly.slot(spec) for index, spec in part.inputs.items()}
-            plan.inputs = list(slots.values())
+            plan.inputs = [assembly.slot(spec) for _, spec in part.inputs]
+            slots = dict(zip((index for index, _ in part.inputs), plan.inputs, strict=True))
             labels = set(backends.values())
             if part.units is self.units and labels == self._takes_file:
                 plan.outputs = assembly.add_model(self.graph.model, labels.pop(), plan.inputs)

@@ -32,6 +32,7 @@ def irregularities(model: Model) -> list[str]:
         "no operators": not graph.operators,
         "a constant output": not varying.issuperset(graph.outputs),
         "an input that is passed straight out": not inputs.isdisjoint(graph.outputs),
+        "an input that is listed twice": len(inputs) < len(graph.inputs),
         "an output that is listed twice": len(set(graph.outputs)) < len(graph.outputs),
         "an unused input": not needed.issuperset(inputs),
         "an operator whose result is unused": idle > 0,

@@ -95,10 +95,14 @@ def plan(
             [Segment(s.backend, s.model, s.operations, s.inputs, s.outputs) for s in steps]
             for steps in (built.steps, built.folded)
         )
+        tensors = list(built.specs)
+        for slot, spec in zip(built.outputs, runner.outputs, strict=True):
+            if slot not in built.inputs:
+                tensors[slot] = spec
         return Report(
             route,
             True,
-            built.specs,
+            tensors,
             built.inputs,
             built.outputs,
             segments,

@@ -97,6 +97,16 @@ def test_tensors_of_one_name_are_told_apart_by_their_model(package):
         assert [y[0, 0] for y in session.run({"0:x": X, "1:x": -X})] == [3, 1]
 
 
+def test_an_output_that_a_member_passes_through_keeps_its_name(package, install_plugin):
+    install_plugin("doubles", module="tests.runtime.doubles")
+    root = package(PAIR | {"models": ["add.tflite", "pass.tflite"]})
+    builder = GraphBuilder()
+    builder.save(root / "pass.tflite", [builder.input("through", [1, 4])])
+    for backend in ("tflite", "alpha"):
+        with ie.load(root, backend) as session:
+            assert [spec.name for spec in session.outputs] == ["through"]
+
+
 def test_a_member_keeps_its_state(package):
     root = package(PAIR | {"models": ["add.tflite", "sum.tflite"]})
     counter_model(root / "sum.tflite")

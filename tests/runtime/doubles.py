@@ -28,7 +28,7 @@ _OPTIONS = [
     Option(name="fixed", type=bool, default=False, help="it cannot resize"),
     Option(name="trigger", path=True, help="it crashes or hangs only while this file exists"),
     Option(name="log", path=True, help="gets a line for each model opened"),
-    Option(name="version_file", path=True),
+    Option(name="version_file", path=True, help="`2 without ADD` makes it refuse ADD too"),
 ]
 
 
@@ -55,6 +55,8 @@ class Double(Runner):
         if options["version_file"]:
             with open(options["version_file"]) as file:
                 self.info = {"version": file.read()}
+            if self.info["version"].partition(" without ")[2] in self._types:
+                raise ModelError(options["complaint"])
         read = {index for operator in graph.operators for index in operator.inputs}
         written = {index for operator in graph.operators for index in operator.outputs}
         if not (

@@ -132,6 +132,15 @@ def test_a_batch_that_only_the_input_declares_passes_through_a_cut(load, tmp_pat
     assert load(model, op_backends="NEG:beta").run(full(3, (5, 4)))[0].tolist() == [[-3] * 4] * 5
 
 
+def test_a_length_that_only_the_input_declares_passes_through_a_cut(load, tmp_path):
+    builder = GraphBuilder()
+    inner = builder.op("ABS", [builder.input("x", [1, -1, 4])], [1, 1, 4])
+    model = builder.save(tmp_path / "m.tflite", [builder.op("NEG", [inner], [1, -1, 4])])
+    session = load(model, op_backends="NEG:beta")
+    assert session.outputs[0].shape == (1, -1, 4)
+    assert session.run(full(3, (1, 5, 4)))[0].tolist() == [[[-3] * 4] * 5]
+
+
 def test_a_backend_that_cannot_resize_refuses_a_batch_clearly(load, tmp_path):
     model = chain(tmp_path / "m.tflite", "ADD", "MUL", "NEG", "SUB", shape=(-1, 4))
     session = load(model, "[BETA]\nfixed = yes", **ALTERNATE)

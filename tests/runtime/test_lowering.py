@@ -78,6 +78,11 @@ def test_pins_cannot_leave_a_gpu_request_on_the_cpu(load, add):
         load(add, device="gpu", op_backends="ADD:tflite")
 
 
+def test_unpacking_weights_does_not_excuse_pins_that_idle_a_gpu(load, tmp_path):
+    with pytest.raises(ie.ModelError, match="leaves alpha/gpu no operator"):
+        load(half_weights(tmp_path / "m"), device="gpu", op_backends="ADD:tflite, NEG:tflite")
+
+
 def test_a_pinned_backend_that_wants_verification_gets_it(load, four):
     with pytest.raises(ie.ModelError, match=r"alpha with beta miscomputes four.tflite"):
         load(four, "[BETA]\nmiscomputes = MUL\nverify = yes", op_backends="MUL:beta")
@@ -163,6 +168,16 @@ def test_a_model_that_the_backend_runs_whole_gets_no_plan(load, four, setting):
     assert "Verified: it agrees with tflite" in reasons(session)
 
 
+def test_outdated_shapes_in_the_file_do_not_make_the_fallback_refuse(load, tmp_path):
+    builder = GraphBuilder()
+    outdated = builder.op("NEG", [builder.input("x", [2, 4])], [1, 4])
+    output = builder.op("ADD", [positive := builder.op("ABS", [outdated], [2, 4]), positive])
+    model = builder.save(tmp_path / "m.tflite", [output])
+    session = load(model, "[ALPHA]\nrefuses = NEG ABS", op_fallback="tflite")
+    assert session.route.shares == {"alpha": 1, "tflite": 2}
+    assert session.run(np.full((2, 4), 3.0))[0].tolist() == [[6] * 4] * 2
+
+
 def test_a_backend_that_takes_no_operator_is_a_refusal(load, four):
     text = "[ALPHA]\nrefuses = ADD MUL\nmiscomputes = NEG SUB\nop fallback = TFLITE"
     with pytest.raises(ie.ModelError, match=r"alpha can take no operator of four.tflite"):
@@ -243,6 +258,23 @@ class TestCache:
         (tmp_path / "version").write_text("2")
         assert "MUL" in opened()
         assert opened() == ["ADD", "NEG SUB"]
+
+    def test_a_new_version_that_refuses_the_remembered_plan_is_probed_anew(
+        self, opened, load, four, tmp_path
+    ):
+        (tmp_path / "version").write_text("2 without SUB")
+        session = load(four, self.TEXT)
+        assert session.route.shares == {"alpha": 2, "tflite": 2}
+        assert session.run(X)[0].tolist() == FOUR
+
+    def test_a_refusal_does_not_outlast_the_fallback_that_caused_it(self, load, four, tmp_path):
+        text = "[TFLITE]\nop fallback = ALPHA\n[ALPHA]\nversion file = ./version"
+        (tmp_path / "version").write_text("1 without MUL")
+        options = {"backend": "tflite", "op_backends": "MUL:alpha"}
+        with pytest.raises(ie.ModelError, match="No backend can run operator 1"):
+            load(four, text, **options)
+        (tmp_path / "version").write_text("2")
+        assert load(four, text, **options).route.shares == {"tflite": 3, "alpha": 1}
 
     def test_a_damaged_entry_costs_only_time(self, opened, cache):
         (entry,) = (cache / "plans").iterdir()

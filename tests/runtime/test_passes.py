@@ -148,6 +148,24 @@ def test_unpacking_weights_comes_under_the_load_timeout_and_keeps_no_worker(load
     assert len(session.worker_pids) == 1
 
 
+@pytest.mark.parametrize("backend", ["alpha", "tflite"])
+def test_an_input_that_is_listed_twice_takes_the_later_value(load, tmp_path, backend):
+    builder = GraphBuilder()
+    builder.graph.inputs.append(given := x(builder))
+    model = builder.save(tmp_path / "m.tflite", [builder.op("NEG", [given])])
+    session = load(model, backend=backend, op_fallback="beta")
+    assert session.run(THREES, X)[0].tolist() == NEGATED.tolist()
+
+
+def test_unpacked_weights_as_an_output_are_not_held_to_the_zeros_of_litert(load, tmp_path):
+    builder = GraphBuilder()
+    weights = builder.op("DEQUANTIZE", [builder.constant(full(3, dtype=np.float16))], None, "f4")
+    model = builder.save(tmp_path / "m.tflite", [builder.op("ADD", [x(builder), weights]), weights])
+    session = load(model, "[ALPHA]\nrefuses = DEQUANTIZE", op_fallback="tflite")
+    assert [y.tolist() for y in session.run(X)] == [(X + 3).tolist(), THREES.tolist()]
+    assert "Verified" in " ".join(session.route.reasons)
+
+
 def test_an_output_that_nothing_computes_is_refused(load, tmp_path):
     builder = GraphBuilder()
     outputs = [builder.op("NEG", [x(builder)]), builder.tensor("orphan", [1, 4])]
