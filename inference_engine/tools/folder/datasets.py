@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TextIO
 
 from inference_engine.dispatcher import ConfigSource
 from inference_engine.errors import ConfigError, InputError
+from inference_engine.log import warn
 from inference_engine.models.source import ModelPath, Source, read_source
 from inference_engine.pictures import Preprocess
 from inference_engine.registry import discover
@@ -99,7 +100,11 @@ def run_folder(
             from inference_engine.tools.folder.cluster import rows_from_cluster
 
             rows = rows_from_cluster(recipe, wanted, scheduler)
+        warned = False
         for row in stack.enter_context(contextlib.closing(rows)):
+            if row.warning and not warned:
+                warned = True
+                warn(row.warning)
             write(row.line)
             tally = tally._replace(written=tally.written + 1, failed=tally.failed + row.failed)
             if progress:

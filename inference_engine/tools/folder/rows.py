@@ -19,7 +19,7 @@ from inference_engine.session import Session
 from inference_engine.tensors import Array
 from inference_engine.tools.inputs import read_inputs
 from inference_engine.tools.plain import plain
-from inference_engine.tools.scores import DEFAULT_TOP, is_scores, top_scores
+from inference_engine.tools.scores import DEFAULT_TOP, is_scores, label_mismatch, top_scores
 
 #: Options that cannot change a result, so that a run may be resumed with others.
 _PACE = {"threads", "timeout", "load_timeout", "give_up_after", "isolation"}
@@ -30,6 +30,8 @@ class Row(NamedTuple):
     failed: bool = False
     #: The file was sound and the run failed, so another machine may do better.
     run_failed: bool = False
+    #: For whoever started the run, who may be on another machine.
+    warning: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +86,8 @@ class Recipe:
             if not session.outputs[0].dynamic:
                 raise
             return self.error_row(name, str(session.route), error, path)
-        return Row(self._line(name, str(session.route), result))
+        warning = label_mismatch(results[0], self.labels) if "top" in result else None
+        return Row(self._line(name, str(session.route), result), warning=warning)
 
     def error_row(self, name: str, route: str | None, error: Exception, path: str = "") -> Row:
         message = str(error).replace(path or name, name)

@@ -49,6 +49,12 @@ def test_a_descriptor_gives_the_preprocessing_and_the_labels(tmp_path, output):
     assert (best["index"], best["label"], len(others)) == (7, label, 4)
 
 
+@pytest.mark.parametrize(("labels", "warnings"), [("abcd", 0), ("abc", 1)])
+def test_labels_that_do_not_fit_are_warned_of_once(add, folder, output, caplog, labels, warnings):
+    run_folder(add, folder, output, labels=list(labels))
+    assert caplog.text.count("labels for 4 scores") == warnings
+
+
 def test_samples_do_not_share_a_models_state(tmp_path, folder, output):
     run_folder(counter_model(tmp_path / "sum.tflite"), folder, output)
     assert [value for _, value in answers(read_rows(output))] == [0, 1, 2, 3, 4]
