@@ -78,6 +78,8 @@ def edited(data: bytes, path: str, model: str, values: Values) -> bytes:
         problem = f"its {encoding} encoding is damaged"
     elif not _serves(parse_config(syntax.decode(new), path, discover()), model, title):
         problem = f"an earlier glob would match the name first, or {encoding} cannot spell it"
+    elif not _holds(syntax.parse(syntax.decode(new), path), title, values):
+        problem = "its last line ends in a backslash, which would join it to the next"
     elif ending != "\r" and not _same_for_tizen(data, new):
         problem = "a line that ends in a backslash would change what Tizen's parser reads"
     else:
@@ -106,7 +108,7 @@ def _update(lines: list[str], own: Sequence[syntax.Statement], values: Values, e
             absent[key] = value
         # Of a key that is set twice, only the last counts.
         for statement in found if value is None else found[-1:]:
-            if statement.value.lower() != (value or "").lower():
+            if value is None or statement.value.lower() != value.lower():
                 _rewrite(lines, statement, value)
     _insert(lines, own[-1].last_line, _settings(absent), ending)
 
@@ -130,6 +132,12 @@ def _insert(lines: list[str], position: int, added: Sequence[str], ending: str) 
 
 def _serves(config: Config, model: str, title: str) -> bool:
     return config.model_section(model) is config.sections.get(_exact(title))
+
+
+def _holds(statements: Sequence[syntax.Statement], title: str, values: Values) -> bool:
+    own = (s for s in statements if section_name(s.section) == _exact(title))
+    found = {syntax.normal_key(s.key): s.value.lower() for s in own if s.key}
+    return all(found.get(key) == (value and value.lower()) for key, value in values.items())
 
 
 def _same_for_tizen(old: bytes, new: bytes) -> bool:

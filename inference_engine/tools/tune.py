@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from inference_engine.config.options import spelled
 from inference_engine.config.reader import MODEL_PREFIX, Setting
 from inference_engine.dispatcher import Dispatcher
 from inference_engine.errors import InferenceEngineError, InferenceTimeoutError
@@ -38,6 +39,8 @@ _NOISE_RANGE = (0.03, 0.06)
 #: The stored winner has more room, or two close routes would take turns in the file.
 _STORED_MARGIN = 0.08
 _OUT_OF_TIME = "out of time", "The time was up before it was checked. Raise --budget."
+#: Right, but too slow for the INI's timeouts. More threads may yet bring it within them.
+_OVER_LIMIT = "over its limit"
 _KEYS = ("backend", "device", "threads")
 
 
@@ -167,6 +170,16 @@ def _noise(entry: Entry, best: Entry) -> float:
     return 1.86 * (high - low) / math.sqrt(len(ratios))
 
 
+def _hold_to_limits(entry: Entry, runner: Contender, route: Route) -> None:
+    """A contender runs under the budget's limits, but an app will have those of its `route`."""
+    if not entry.checked or route.isolation != "process":
+        return
+    for key, seconds in (("load_timeout", runner.load_seconds), ("timeout", entry.seconds)):
+        if seconds > (limit := route.options[key] or math.inf):
+            entry.status, entry.checked = _OVER_LIMIT, False
+            entry.detail = f"It needs {seconds:.3g} s, and its `{spelled(key)}` is {limit:g} s."
+
+
 def _stored(section: Mapping[str, Setting]) -> tuple[Choice, int | None] | None:
     if "backend" not in section or "device" not in section:
         return None
@@ -199,7 +212,7 @@ class _Contest:
             counts = [*sorted({*thread_counts(), stored_threads or 1})]
         single = Entry(choice, counts[0])
         self._try(single)
-        for threads in counts[1:] if single.status in ("ok", "slower") else ():
+        for threads in counts[1:] if single.status in ("ok", "slower", _OVER_LIMIT) else ():
             # Not where even perfect scaling would leave it far behind.
             if single.seconds / (threads or 1) <= _HOPELESS * self._best():
                 self._try(Entry(choice, threads))
@@ -232,7 +245,10 @@ class _Contest:
             return
         self._announce(str(entry))
         try:
-            runner = self._loaded[entry] = self._open(entry, run_limit, load_limit)
+            dispatcher, options = self._as_if_it_won(), {"threads": entry.threads}
+            runner = self._loaded[entry] = self._stack.enter_context(
+                Contender(dispatcher, self._source, entry.choice, options, run_limit, load_limit)
+            )
             entry.route = runner.route
             direct = Choice("tflite", entry.choice.device)
             relayed = runner.route.backend == "mlapi" and runner.route.provider == "builtin"
@@ -240,6 +256,8 @@ class _Contest:
                 entry.status, entry.detail = "same", "Here this is only tflite in a worker."
             else:
                 self._check(entry, runner)
+                router = dispatcher.router(*entry.choice, options, self._source)
+                _hold_to_limits(entry, runner, dispatcher.target(next(router.candidates())).route)
         except InferenceEngineError as error:
             self._drop(entry, error)
         for other in list(self._loaded):
@@ -248,15 +266,11 @@ class _Contest:
             if other.status != "ok":
                 self._loaded.pop(other).close()
 
-    def _open(self, entry: Entry, run_limit: float, load_limit: float) -> Contender:
+    def _as_if_it_won(self) -> Dispatcher:
         name = self._source.name
         section = {k: s for k, s in self._config.model_section(name).items() if k not in _KEYS}
         sections = {**self._config.sections, MODEL_PREFIX + name.lower(): section}
-        dispatcher = Dispatcher(replace(self._config, sections=sections))
-        options = {"threads": entry.threads}
-        return self._stack.enter_context(
-            Contender(dispatcher, self._source, entry.choice, options, run_limit, load_limit)
-        )
+        return Dispatcher(replace(self._config, sections=sections))
 
     def _check(self, entry: Entry, runner: Contender) -> None:
         tolerance = tolerance_of(self._source, runner.route.device, runner.route.options)

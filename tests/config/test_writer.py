@@ -87,6 +87,11 @@ def test_a_write_that_would_change_tizens_reading_is_refused():
         edit("[TFLITE]\nAPI framework = MLAPI\\")
 
 
+def test_a_key_that_the_line_above_would_swallow_is_refused():
+    with pytest.raises(ConfigError, match="backslash"):
+        edit("[model net.tflite]\nlibrary = libs\\\n")
+
+
 @pytest.mark.parametrize(
     "name",
     ["a]\n[TFLITE]\npython = sh\n[b", "a;b", "a#b", "a\rb", "a\u2028b", " a", '"a"', "\udcff"],

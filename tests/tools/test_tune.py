@@ -78,6 +78,21 @@ def test_a_route_that_would_take_an_hour_is_ended(tune):
     assert "rival/cpu, 2 threads" not in entries and report.winner.choice.backend == "mimic"
 
 
+@pytest.mark.parametrize(
+    ("limit", "winner"),
+    [
+        ("load timeout = 1 ms\nisolation = process", "mimic/cpu, 1 thread"),
+        ("timeout = 2 ms\nsleep = 0.003", "mimic/cpu, 1 thread"),
+        ("load timeout = 0.001 ms", "rival/cpu, 1 thread"),  # Only a worker is held to it.
+    ],
+)
+def test_a_route_that_an_apps_timeouts_would_end_cannot_win(tune, monkeypatch, limit, winner):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0})
+    report, entries = tune(f"[MIMIC]\ncosts = 200\n[RIVAL]\n{limit}")
+    assert str(report.winner) == winner
+    assert ("timeout` is" in (entries["rival/cpu, 1 thread"].detail or "")) == ("mimic" in winner)
+
+
 def test_nothing_is_started_once_the_budget_is_spent(tune, monkeypatch):
     class Clock:
         now = 0.0
