@@ -35,9 +35,10 @@ def command(
     ] = False,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Find the fastest backend, device and thread count that gives the right answers.
+    """Find the fastest route that gives the right answers.
 
-    After --write, an app that asks for "auto" gets it. It exits 1 if nothing qualifies.
+    It tries each backend, device and thread count. After --write, an app that asks for "auto"
+    gets the winner. It exits 1 if nothing qualifies.
     """
     new_file = write and config is not None and not os.path.exists(config)
     dispatcher = Dispatcher(Config() if new_file else config)
