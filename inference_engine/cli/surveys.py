@@ -26,7 +26,10 @@ def seconds(text: str | float) -> float:
 
 
 TimeoutOption = Annotated[
-    float, typer.Option(parser=seconds, metavar="TIME", help="The limit for each load and run.")
+    float,
+    typer.Option(
+        parser=seconds, metavar="TIME", help="The limit for each load and run: 30, 500ms or 2min."
+    ),
 ]
 
 

@@ -28,7 +28,10 @@ def command(
     mean: common.MeanOption = None,
     std: common.StdOption = None,
     budget: Annotated[
-        float, typer.Option(parser=surveys.seconds, metavar="TIME", help="The most time to spend.")
+        float,
+        typer.Option(
+            parser=surveys.seconds, metavar="TIME", help="The most time to spend: 30 or 2min."
+        ),
     ] = BUDGET,
     write: Annotated[
         bool, typer.Option("--write", help="Store the winner as the model's section of the INI.")
