@@ -16,7 +16,7 @@ from inference_engine.errors import (
     ModelError,
 )
 from inference_engine.models.source import Package
-from inference_engine.runner import Model, Runner
+from inference_engine.runner import Model, Runner, cache_directory
 from inference_engine.runtime import passes
 from inference_engine.runtime.assembly import Assembly, input_specs, refine
 from inference_engine.runtime.executor import PlanRunner
@@ -50,7 +50,9 @@ class _Member:
         return Graph(self.model)
 
     def cite(self, verdict: str) -> str:
-        return verdict + " (This verdict is from the cache.)" * (self.remembered is not None)
+        if self.remembered is None:
+            return verdict
+        return f"{verdict} (This verdict is from the cache in {cache_directory('plans')}.)"
 
 
 class Compiler:
@@ -171,8 +173,9 @@ class Compiler:
             patience(self._options),
             self._reference.identity,
         )
-        if use_cache and (entry := cache.read("plans", name)):
-            member.lowering, member.remembered = Lowering.from_json(entry[0]), entry[1]
+        entry = cache.read("plans", name) if use_cache else None
+        if entry and not (lowering := Lowering.from_json(entry[0])).expired:
+            member.lowering, member.remembered = lowering, entry[1]
         else:
             member.remembered = None
             member.lowering = start = pinned(member.graph, resolve_pins(member.graph, pins))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from inference_engine.runtime.probing import Fault, Prober
 
 #: After this many repairs of one operator each, a repair moves all operators of the blamed type.
 _SINGLE_REPAIRS = 4
+#: For how many seconds a doubtful lowering may be reused.
+_A_WHILE = 600.0
 
 
 class Lowering(NamedTuple):
@@ -26,6 +29,13 @@ class Lowering(NamedTuple):
     verdict: str = ""
     refusal: str = ""
     idle: str = ""
+    #: When it was found, if a failed run, which may be the machine's doing, refused the model or
+    #: left it uncompared.
+    doubted_at: float | None = None
+
+    @property
+    def expired(self) -> bool:
+        return self.doubted_at is not None and abs(time.time() - self.doubted_at) >= _A_WHILE
 
     def backends(self, graph: Graph, chosen: str) -> dict[int, str]:
         moved = {move.index: move.backend for move in self.moves}
@@ -52,13 +62,15 @@ def lower(prober: Prober, start: Lowering, chosen: str, fallbacks: Sequence[str]
         placement = _Placement(prober, start, chosen, fallbacks)
         placement.settle()
     except ModelError as error:
-        return Lowering(refusal=str(error))
+        return Lowering(refusal=str(error), doubted_at=time.time() if prober.run_failed else None)
     verdict = (
         f"It passed a trial run, but was not compared as a whole: {prober.uncompared}."
         if prober.uncompared
         else f"Verified: it agrees with tflite on {prober.trial_count} trial inputs."
     )
-    return Lowering(placement.moves(), verdict, idle=placement.idle())
+    idle = placement.idle()
+    doubted = prober.reference_failed or (idle and prober.run_failed)
+    return Lowering(placement.moves(), verdict, "", idle, time.time() if doubted else None)
 
 
 class _Placement:

@@ -14,6 +14,7 @@ from inference_engine.errors import (
     BackendCrashError,
     BackendUnavailableError,
     InferenceEngineError,
+    InferenceError,
     InferenceTimeoutError,
 )
 from inference_engine.runner import Runner
@@ -41,6 +42,8 @@ _HUNG_RATIO = 10
 _DETAIL = 240
 #: Advice that a plugin gives an app, and that is out of place once the operator has moved.
 _ADVICE = re.compile("op fallback|another backend")
+#: SIGKILL comes from outside, as it does when memory is short.
+_SHORTAGE = re.compile("SIGKILL|MemoryError|more memory than is free")
 
 
 class Fault(NamedTuple):
@@ -88,6 +91,8 @@ class Prober:
         self.uncompared: str | None = None
         #: False once an outcome may have been the machine's doing, so that it must not be cached.
         self.lasting = True
+        #: Whether a run failed, crashed or hung: any run, and the reference's of the whole model.
+        self.run_failed = self.reference_failed = False
         self._live = {index for unit in self.units for index in unit}
         self._foldable = passes.foldable(graph)
         label, chosen = next(iter(targets.items()))
@@ -208,6 +213,7 @@ class Prober:
                 return answer(runner, [list(inputs)], self._tolerance)
         except InferenceEngineError as error:
             self.uncompared = self._fault(error).detail
+            self.reference_failed = isinstance(error, InferenceError)
         if inputs is not None:
             return [Trial(list(inputs))]
         return [Trial(seeded_inputs(input_specs(graph.model), n)) for n in range(_UNIT_TRIALS)]
@@ -303,8 +309,8 @@ class Prober:
         sentences = " ".join(text.split()).split(". ")
         detail = ". ".join(each for each in sentences if not _ADVICE.search(each)) or text
         late = isinstance(error, InferenceTimeoutError)
-        # SIGKILL comes from outside, as it does when memory is short.
-        passing = "SIGKILL" in detail or isinstance(error, BackendUnavailableError)
+        self.run_failed |= isinstance(error, InferenceError)
+        passing = _SHORTAGE.search(detail) or isinstance(error, BackendUnavailableError)
         if passing or _out_of_load_time(error, limit):
             self.lasting = False
         elif late:

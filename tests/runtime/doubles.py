@@ -19,6 +19,7 @@ _OPTIONS = [
     Option(name="refuses", default=""),
     Option(name="refuses_alone", default=""),
     Option(name="crashes", default=""),
+    Option(name="starves", default="", help="it runs out of memory while `trigger` exists"),
     Option(name="hangs", default=""),
     Option(name="miscomputes", default=""),
     Option(name="miscomputes_together", default="", help="only where all are in one model"),
@@ -68,6 +69,8 @@ class Double(Runner):
             raise ModelError("this graph is irregular")
         if self._has("refuses") or (self._has("refuses_alone") and len(self._types) == 1):
             raise ModelError(options["complaint"])
+        if self._has("starves") and os.path.exists(options["trigger"]):
+            raise MemoryError
         spec = RunnerSpec(runner="inference_engine_tflite.runner:TFLiteRunner", model=model)
         self._real = open_runner(spec)
         self.outputs = self._real.outputs

@@ -1,10 +1,13 @@
 import logging
+import time
 
 import numpy as np
 import pytest
 
 import inference_engine as ie
+from inference_engine.runtime.compiler import Compiler
 from inference_engine.testing import GraphBuilder
+from inference_engine.verification.verify import Reference
 from tests.runtime.graphs import FOUR, X, accumulator, chain, half_weights, loop
 
 
@@ -275,6 +278,55 @@ class TestCache:
             load(four, text, **options)
         (tmp_path / "version").write_text("2")
         assert load(four, text, **options).route.shares == {"tflite": 3, "alpha": 1}
+
+    @pytest.fixture
+    def wait(self, monkeypatch):
+        """Lets ten minutes pass. The doubles count as telling their versions, like real plugins."""
+        monkeypatch.setattr(Compiler, "_versioned", True)
+        clock = time.time
+        return lambda: monkeypatch.setattr(time, "time", lambda: clock() + 600)
+
+    @pytest.mark.parametrize("setting", ["op fallback = TFLITE", "op backends = 0:ALPHA"])
+    def test_a_refusal_for_a_crash_is_kept_for_a_while(self, load, add, tmp_path, wait, setting):
+        text = f"[ALPHA]\ncrashes = ADD\ntrigger = ./busy\nverify = yes\n{setting}"
+        (tmp_path / "busy").touch()
+        with pytest.raises(ie.ModelError, match="crashes on"):
+            load(add, text)
+        (tmp_path / "busy").unlink()
+        with pytest.raises(ie.ModelError, match=r"from the cache in /.*plans"):
+            load(add, text)
+        wait()
+        assert load(add, text).route.shares == {"alpha": 1}
+
+    def test_a_plain_refusal_and_a_working_plan_are_kept_for_good(self, load, add, four, wait):
+        refuses, crashes = "[ALPHA]\nrefuses = ADD", "[ALPHA]\ncrashes = ADD"
+        load(add, refuses, op_fallback="tflite", fallback="beta")
+        load(four, crashes, op_fallback="tflite")
+        wait()
+        assert "from the cache" in reasons(
+            load(add, refuses, op_fallback="tflite", fallback="beta")
+        )
+        assert "from the cache" in reasons(load(four, crashes, op_fallback="tflite"))
+
+    def test_a_crash_of_the_reference_does_not_leave_a_model_uncompared(
+        self, load, four, monkeypatch, wait
+    ):
+        def crash(*arguments):
+            raise ie.BackendCrashError("The tflite worker died of SIGBUS.")
+
+        text = "[ALPHA]\nmiscomputes together = ADD NEG\nop fallback = TFLITE"
+        with monkeypatch.context() as patch:
+            patch.setattr(Reference, "trials", crash)
+            assert "not compared" in reasons(load(four, text))
+        wait()
+        assert load(four, text).run(X)[0].tolist() == FOUR
+
+    def test_a_shortage_of_memory_is_not_remembered(self, load, four, tmp_path):
+        text = "[ALPHA]\nstarves = MUL\ntrigger = ./busy\nop fallback = TFLITE"
+        (tmp_path / "busy").touch()
+        assert load(four, text).route.shares == {"alpha": 3, "tflite": 1}
+        (tmp_path / "busy").unlink()
+        assert load(four, text).route.shares == {"alpha": 4}
 
     def test_a_damaged_entry_costs_only_time(self, opened, cache):
         (entry,) = (cache / "plans").iterdir()
