@@ -288,7 +288,8 @@ def _close(session: Session) -> None:
 
 def _check_alike(first: Session, other: Session) -> None:
     for ours, theirs in ((first.inputs, other.inputs), (first.outputs, other.outputs)):
-        if ours != theirs:
+        # As text, a scale has six digits: a descriptor's need not be typed to the last bit.
+        if _described(ours) != _described(theirs):
             raise ModelError(
                 "A pool's members must have the same tensors, but these differ:\n"
                 f"- {first.route}: {_described(ours)}\n- {other.route}: {_described(theirs)}\n"

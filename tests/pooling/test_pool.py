@@ -12,6 +12,7 @@ import pytest
 
 import inference_engine as ie
 from inference_engine.pooling import crew
+from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
 from tests import batches
 from tests.batches import x
@@ -173,6 +174,41 @@ def test_members_on_two_runtimes_give_one_answer(add):
 def test_members_whose_tensors_differ_are_refused(tmp_path):
     with pytest.raises(ie.ModelError, match=r'(?s)same tensors.*"x" int8\[1,4\].*"x" float32'):
         ie.Pool(quantized_model(tmp_path / "q.tflite"), members=[{}, {"float_io": True}])
+
+
+NPU = """
+from inference_engine.plugin import Backend, hookimpl
+from inference_engine.runner import Runner
+
+class Echo(Runner):
+    def __init__(self, model, device, options):
+        self.inputs, self.outputs = model.signature.inputs, model.signature.outputs
+
+    def run(self, inputs, out=None):
+        return [inputs[0].copy()]
+
+@hookimpl
+def inference_engine_backends():
+    return [Backend(name="echo", runner=f"{__name__}:Echo", formats={"tvn"})]
+"""
+
+
+def test_a_descriptors_scale_need_not_be_typed_to_the_last_bit(tmp_path, install_plugin):
+    install_plugin("echo", source=NPU)
+    graph = GraphBuilder()
+    graph.save(tmp_path / "m.tflite", [graph.input("x", [1], "uint8", Quantization(1 / 255))])
+    (tmp_path / "m.tvn").write_bytes(bytes(4096))
+
+    def pool(scale):
+        tensor = f"{{name: x, shape: 1, dtype: uint8, scale: {scale}}}"
+        text = f"model: [m.tvn, m.tflite]\ninputs: {tensor}\noutputs: {tensor}"
+        (tmp_path / "m.yaml").write_text(text)
+        return ie.Pool(tmp_path / "m.yaml", members=[{"backend": "echo"}, {"backend": "tflite"}])
+
+    with pool("1/255") as both:
+        assert list(map(first, both.map([n] for n in range(50)))) == list(range(50))
+    with pytest.raises(ie.ModelError, match=r"(?s)scale 0\.00390625.*scale 0\.00392157"):
+        pool("1/256")
 
 
 def test_a_member_that_cannot_load_ends_those_that_have(gated, tmp_path):
