@@ -53,6 +53,8 @@ class _Machine:
     address: str
     station: Any
     size: int
+    #: It joined after several others had ended while they loaded the model.
+    doubted: bool
     batches: dict[Any, list[_Sample]] = field(default_factory=dict)
     loaded: bool = False
     strikes: int = 0
@@ -109,7 +111,7 @@ class _Dealer:
         self._refusals: dict[str, str] = {}
         self._ahead: deque[_Sample] = deque()
         self._again: list[_Sample] = []
-        self._held = 0
+        self._held = self._lost_loading = 0
         self._exhausted = self._served = self._warned = False
         self._called = self._staffed = time.monotonic()
         self._time_to_fetch = 2.0
@@ -144,10 +146,18 @@ class _Dealer:
         for address in self._machines.keys() - present:
             _log.warning("The worker %s is gone. The others take over its samples.", address)
             self._remove(self._machines[address], lost=True)
+        # Dask restarts a worker that ends, so a load that crashes would be tried for ever.
+        doubted = self._lost_loading >= _TRIES
+        if doubted and all(each.doubted and not each.loaded for each in self._machines.values()):
+            raise BackendCrashError(
+                f"{self._lost_loading} Dask workers ended while they loaded "
+                f"{self._recipe.source.name}. Their logs say why. Set isolation = process to keep "
+                "such a crash from them."
+            )
         self._refusals = {a: why for a, why in self._refusals.items() if a in present}
         for address in sorted(present.keys() - self._machines.keys() - self._refusals.keys()):
             station = self._submit(address, pickle.loads, self._model)
-            self._machines[address] = _Machine(address, station, self._recipe.jobs)
+            self._machines[address] = _Machine(address, station, self._recipe.jobs, doubted)
             self._send(self._machines[address], [], [])
         if self._machines:
             self._staffed, self._warned = self._called, False
@@ -246,7 +256,8 @@ class _Dealer:
     def _take(
         self, machine: _Machine, batch: list[_Sample], rows: list[Row], seconds: float
     ) -> None:
-        machine.loaded = True
+        if not machine.loaded:
+            machine.loaded, self._lost_loading = True, 0
         if batch:
             self._served = True
             fitting = int(_BATCH_SECONDS * len(batch) / seconds)
@@ -285,6 +296,7 @@ class _Dealer:
 
     def _remove(self, machine: _Machine, *, lost: bool) -> None:
         del self._machines[machine.address]
+        self._lost_loading += lost and not machine.loaded
         for task, batch in machine.batches.items():
             task.release()
             for sample in batch:

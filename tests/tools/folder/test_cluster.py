@@ -203,6 +203,25 @@ def test_a_sample_that_kills_every_worker_it_meets_fails_alone(cluster, start, f
     assert [worker.poll() for worker in workers].count(3) == 3
 
 
+def test_a_load_that_kills_one_worker_after_another_stops_the_run(cluster, start, output):
+    run = start(at_load="exit")
+    for _ in range(3):  # As Dask's nanny replaces a worker that ends.
+        (worker,) = cluster.add("")
+        assert worker.wait(60) == 3
+    with pytest.raises(ie.BackendCrashError, match=r"3 Dask workers ended while .* add\.tflite"):
+        run.result(20)
+    assert read_rows(output) == []
+
+
+def test_workers_that_die_loading_do_not_stop_one_that_serves(cluster, start, output, caplog):
+    good, *_ = cluster.add("", *["at_load = exit"] * 3)
+    good.gate.shut(0)
+    run = start()
+    eventually(lambda: caplog.text.count("is gone") == 3, 60)
+    good.gate.open()
+    assert run.result() == Tally(300, 0, 300, 0)
+
+
 def test_the_command_gives_the_rows_of_a_local_run_and_resumes_one(add, cluster, tmp_path, gate):
     cluster.add("isolation = process")
     folder, output = write_samples(tmp_path / "only-here", range(3)), tmp_path / "rows.jsonl"
