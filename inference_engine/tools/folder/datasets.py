@@ -5,12 +5,17 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TextIO
+
+import numpy as np
 
 from inference_engine.dispatcher import ConfigSource
 from inference_engine.errors import ConfigError, InputError
 from inference_engine.log import warn
-from inference_engine.models.source import ModelPath, Source, read_source
+from inference_engine.models.labels import read_labels
+from inference_engine.models.nnpackage import MANIFEST
+from inference_engine.models.source import ModelPath, Package, Source, read_source
 from inference_engine.pictures import Preprocess
 from inference_engine.registry import discover
 from inference_engine.tools.folder.ledger import Ledger
@@ -45,7 +50,7 @@ def run_folder(
     scheduler: str | None = None,
     preprocess: Preprocess | None = None,
     top: int | None = None,
-    labels: Sequence[str] = (),
+    labels: Sequence[str] | str | os.PathLike[str] = (),
     progress: Callable[[Tally], object] | None = None,
     **options: Any,
 ) -> Tally:
@@ -53,7 +58,8 @@ def run_folder(
 
     `jobs` samples run at once: here, or on each worker of the Dask cluster whose `scheduler` is at
     that address. `progress` is called at the start and after each row. The other arguments are
-    those of `load` and of the `run` command. A bad sample is a row, never an exception.
+    those of `load`, except `profiler`, and of the `run` command; `labels` is a list or a file. A
+    bad sample is a row, never an exception.
     """
     for name, count in (("jobs", jobs), ("top", 1 if top is None else top)):
         if not isinstance(count, int) or count < 1:
@@ -62,6 +68,10 @@ def run_folder(
         raise ConfigError("On a cluster each machine routes by its own INI. Leave out config.")
     source = model if isinstance(model, Source) else read_source(model, discover().formats)
     described = source.descriptor
+    if preprocess is None:
+        preprocess = described.preprocess if described else Preprocess()
+    if isinstance(labels, str | os.PathLike):
+        labels = read_labels(os.fspath(labels))
     recipe = Recipe(
         source=source,
         directory=os.path.realpath(directory),
@@ -69,15 +79,19 @@ def run_folder(
         device=device,
         options=options,
         jobs=jobs,
-        preprocess=preprocess or (described.preprocess if described else Preprocess()),
+        preprocess=_checked(preprocess),
         top=top,
         labels=tuple(labels) or (described.labels if described else ()),
     )
-    own = {os.path.realpath(path) for path in _own_files(source, output)}
-    own = {os.path.relpath(path, recipe.directory) for path in own}
+    own = tuple(
+        os.path.relpath(spelling, recipe.directory) + "/"
+        for path in _own_files(source, output)
+        # A link is listed under its own name, and so is the file that it leads to.
+        for spelling in (os.path.realpath(path), Path(os.path.realpath(path.parent), path.name))
+    )
 
     def names() -> Iterator[str]:
-        return (name for name in samples(directory) if name not in own)
+        return (name for name in samples(directory) if not f"{name}/".startswith(own))
 
     if not (total := sum(1 for _ in names())):
         raise InputError(f"{directory} holds no samples: pictures, .npy, .npz or raw files.")
@@ -112,12 +126,38 @@ def run_folder(
     return tally
 
 
-def _own_files(source: Source, output: object) -> Iterator[str | os.PathLike[str]]:
+def _checked(steps: Preprocess) -> Preprocess:
+    """In the form that a descriptor gives. A slip here would spoil every row."""
+    try:
+        color = steps.color.lower().replace("gray", "grey")
+        mean, std = (
+            None if given is None else tuple(map(float, np.ravel(given)))
+            for given in (steps.mean, steps.std)
+        )
+        size = None
+        if steps.size is not None:
+            width, height = map(int, np.broadcast_to(steps.size, 2))
+            size = width, height
+        if color in ("rgb", "bgr", "grey"):
+            return Preprocess(size=size, color=color, mean=mean, std=std)
+    except (AttributeError, TypeError, ValueError):
+        pass
+    raise ConfigError(
+        "preprocess must be an ie.Preprocess with a size of (width, height), a color of rgb, bgr "
+        f"or grey, and numbers for mean and std, not {steps!r}."
+    )
+
+
+def _own_files(source: Source, output: object) -> Iterator[Path]:
     """The model and the output, which are no samples even where they lie among them."""
     for form in source.forms:
-        yield from getattr(form, "paths", ())
+        for model in form.models if isinstance(form, Package) else (form,):
+            for path in map(Path, model.paths):
+                yield path
+                # The nnpackage that holds it: a zip, or a directory.
+                yield from (p for p in path.parents if any(map(os.path.isfile, (p, p / MANIFEST))))
     if isinstance(output, str | os.PathLike):
-        yield output
+        yield Path(output)
 
 
 def _flushing(stream: TextIO) -> Callable[[str], None]:

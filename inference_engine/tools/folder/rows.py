@@ -9,14 +9,17 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from inference_engine.config.options import as_text
 from inference_engine.dispatcher import ConfigSource, Dispatcher
 from inference_engine.errors import InferenceError, InputError
+from inference_engine.models.descriptor import Descriptor
 from inference_engine.models.source import Package, Source
 from inference_engine.pictures import Preprocess
 from inference_engine.pooling.crew import Crew, is_members_fault
 from inference_engine.session import Session
-from inference_engine.tensors import Array
+from inference_engine.tensors import Array, TensorSpec
 from inference_engine.tools.inputs import read_inputs
 from inference_engine.tools.plain import plain
 from inference_engine.tools.scores import DEFAULT_TOP, is_scores, label_mismatch, top_scores
@@ -32,6 +35,16 @@ class Row(NamedTuple):
     run_failed: bool = False
     #: For whoever started the run, who may be on another machine.
     warning: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _BySession(Preprocess):
+    """With float_io only the session knows the quantisation that a picture's pixels stand for."""
+
+    session: Session
+
+    def apply(self, picture: Any, spec: TensorSpec) -> tuple[Array, str]:
+        return self.session.preprocess(picture), ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +68,8 @@ class Recipe:
         for form in self.source.forms:
             for model in form.models if isinstance(form, Package) else (form,):
                 contents += [hashlib.sha256(b).digest() for b in (model.data, *model.companions)]
+                if model.signature:  # A descriptor's can change while the file does not.
+                    contents += [model.signature.inputs, model.signature.outputs]
             if isinstance(form, Package):
                 contents += [form.inputs, form.outputs, form.edges]
         options = sorted((k, as_text(v)) for k, v in self.options.items() if k not in _PACE)
@@ -67,17 +82,17 @@ class Recipe:
 
     def crew(self, config: ConfigSource) -> Crew:
         load = Dispatcher(config).load
-        return Crew(
-            [partial(load, self.source, self.backend, self.device, self.options)] * self.jobs
-        )
+        source = self.source._replace(descriptor=Descriptor("", self.labels, self.preprocess))
+        return Crew([partial(load, source, self.backend, self.device, self.options)] * self.jobs)
 
     def row(self, session: Session, sample: tuple[str, str]) -> Row:
         """The row for a (name, path). It raises only what would be true of every sample."""
         name, path = sample
         try:
-            results = session.run(*read_inputs([path], session.inputs, self.preprocess).arrays)
+            inputs = read_inputs([path], session.inputs, _BySession(session=session))
+            results = session.run(*inputs.arrays)
         except Exception as error:  # No file, however odd, may keep a run from getting past it.
-            if is_members_fault(error):
+            if is_members_fault(error) or _fails_any_picture(session, error):
                 raise
             return self.error_row(name, str(session.route), error, path)
         try:
@@ -104,3 +119,15 @@ class Recipe:
     def _line(self, name: str, route: str | None, fields: dict[str, Any]) -> str:
         # All ASCII, so that a name that is not valid UTF-8 comes back as it was.
         return json.dumps({"job": self.stamp, "file": name, "route": route, **fields}) + "\n"
+
+
+def _fails_any_picture(session: Session, error: Exception) -> bool:
+    """Whether the model takes pictures, and the preprocessing fails a blank one in the same way."""
+    if not (isinstance(error, InputError) and session.inputs):
+        return False
+    try:
+        if Preprocess().fits(session.inputs[0]):
+            session.preprocess(np.zeros((1, 1, 3), np.uint8))
+    except InputError as blanks:
+        return str(blanks) == str(error)
+    return False

@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 import inference_engine as ie
 from inference_engine.pictures import Preprocess
+from inference_engine.tensors import Quantization
+from inference_engine.testing import GraphBuilder
 from inference_engine.tools.folder.datasets import Tally, run_folder
 from tests import batches
 from tests.batches import answers, read_rows, sums, write_samples, x
@@ -47,6 +50,52 @@ def test_a_descriptor_gives_the_preprocessing_and_the_labels(tmp_path, output):
     ((best, *others),) = [row["top"] for row in read_rows(output)]
     label = (DIGITS / "labels.txt").read_text().splitlines()[7]
     assert (best["index"], best["label"], len(others)) == (7, label, 4)
+
+
+@pytest.fixture
+def red(tmp_path):
+    """A model that gives back one quantised pixel, and a folder with a picture in dark red."""
+    graph = GraphBuilder()
+    pixel = graph.input("pixel", [1, 1, 1, 3], "uint8", Quantization(1 / 128, 128))
+    (tmp_path / "red").mkdir()
+    Image.new("RGB", (4, 4), (192, 0, 0)).save(tmp_path / "red" / "red.png")
+    return graph.save(tmp_path / "pixel.tflite", [pixel]), tmp_path / "red"
+
+
+@pytest.mark.parametrize(
+    ("options", "pixel"),
+    [
+        ({}, [192, 0, 0]),
+        ({"float_io": True}, [0.5, -1, -1]),
+        ({"preprocess": Preprocess(color="BGR", size=1)}, [0, 0, 192]),
+        ({"preprocess": Preprocess(mean=64, std=256), "float_io": True}, [0.5, -0.25, -0.25]),
+    ],
+)
+def test_a_picture_reaches_the_model_as_it_was_meant(red, output, options, pixel):
+    run_folder(*red, output, **options)
+    assert read_rows(output)[0]["outputs"][0]["values"] == [[[pixel]]]
+
+
+@pytest.mark.parametrize(
+    ("steps", "complaint"),
+    [
+        (Preprocess(mean=(1, 2)), "mean has 2 values"),
+        (Preprocess(size=(2, 2)), "asks for the size"),
+        (Preprocess(color="yuv"), "preprocess must be"),
+        ({"mean": 1}, "preprocess must be"),
+    ],
+)
+def test_preprocessing_that_fits_no_picture_is_an_error_and_no_row(red, output, steps, complaint):
+    output.touch()
+    with pytest.raises(ie.InferenceEngineError, match=complaint):
+        run_folder(*red, output, preprocess=steps)
+    assert read_rows(output) == []
+
+
+def test_labels_may_be_a_file(red, output, tmp_path):
+    (tmp_path / "names.txt").write_text("red\ngreen\nblue\n")
+    run_folder(*red, output, labels=str(tmp_path / "names.txt"))
+    assert [best["label"] for best in read_rows(output)[0]["top"]] == ["red", "green", "blue"]
 
 
 @pytest.mark.parametrize(("labels", "warnings"), [("abcd", 0), ("abc", 1)])
@@ -165,6 +214,16 @@ def test_rows_of_another_run_are_not_resumed(add, folder, output, tmp_path, chan
     assert output.read_bytes() == before
 
 
+def test_rows_made_under_another_signature_are_not_resumed(add, folder, output, tmp_path):
+    (tmp_path / "add.tvn").write_bytes(bytes(4096))
+    text = "model: [add.tvn, add.tflite]\ninputs: []\noutputs: {shape: 4, dtype: int8, scale: %s}"
+    (model := tmp_path / "add.yaml").write_text(text % 0.5)
+    run_folder(model, folder, output)
+    model.write_text(text % 0.25)
+    with pytest.raises(ie.InferenceEngineError, match="made with another model"):
+        run_folder(model, folder, output)
+
+
 def test_a_run_may_resume_at_another_pace_and_with_the_model_moved(add, folder, output, tmp_path):
     run_folder(add, folder, output)
     moved = shutil.move(add, tmp_path / "moved.tflite")
@@ -196,6 +255,17 @@ def test_the_model_and_the_output_are_no_samples(folder):
     model = add_model(folder / "add.tflite")
     for resumed in (0, 5):
         assert run_folder(model, folder, folder / "rows") == Tally(5, resumed, 5 - resumed, 0)
+
+
+@pytest.mark.parametrize("name", ["link.tflite", "package", "package.zip"])
+def test_a_linked_or_packaged_model_is_no_sample(add, folder, output, tmp_path, name):
+    (tmp_path / "link.tflite").symlink_to(add)
+    (tmp_path / "package" / "metadata").mkdir(parents=True)
+    (tmp_path / "package" / "metadata" / "MANIFEST").write_text('{"models": ["add.tflite"]}')
+    shutil.copy(add, tmp_path / "package")
+    shutil.make_archive(tmp_path / "package", "zip", tmp_path / "package")
+    run_folder((tmp_path / name).rename(folder / name), folder, output)
+    assert answers(read_rows(output)) == sums(range(5))
 
 
 def test_what_would_fail_every_sample_is_an_error(add, folder, output, tmp_path):
