@@ -94,6 +94,8 @@ class InferenceEngineCommon:
         self._session: Session | None = None
         self._profiler: Profiler | None = None
         self._profiling = False
+        #: The session that the profile is about, once it has one.
+        self._profiled: Session | None = None
 
     def load_config_file(self, ini_file_path: str | os.PathLike[str] | None = "") -> None:
         """An empty path selects the default file, as does never calling this."""
@@ -117,10 +119,12 @@ class InferenceEngineCommon:
         if not isinstance(config, EngineConfig):
             fields = listing(vars(EngineConfig()))
             raise ConfigError(f"bind_backend() takes a BackendType, or a config with {fields}.")
-        profiler = self._profiler if self._profiling else None
+        profiler = self._profiler_for(None)
         with profiler.phase("bind_backend") if profiler else contextlib.nullcontext():
             dispatcher = self._configured or Dispatcher()
             self._bind(dispatcher, _backend_name(config), config.target_devices)
+        if profiler:
+            self._profiler, self._profiled = profiler, None
 
     def unbind_backend(self) -> None:
         """Frees the model too. The profile stays. With nothing bound, it does nothing."""
@@ -155,10 +159,12 @@ class InferenceEngineCommon:
             raise ModelError(
                 f"{source.name} is in the {listing(formats)} format, not {model_format}."
             )
-        profiler = self._profiler if self._profiling else None
+        profiler = self._profiler_for(None)
         session = dispatcher.load(source, backend, self._devices, {}, profiler)
         self._unload()
         self._session = session
+        if profiler:
+            self._profiler, self._profiled = profiler, session
         self._input_buffers = _allocate(self.get_input_layer_property())
         self._output_buffers = _allocate(self.get_output_layer_property())
 
@@ -198,7 +204,9 @@ class InferenceEngineCommon:
         if enable and self._profiler is None:
             self._profiler = Profiler()
         if self._session is not None:
-            self._session.profiler = self._profiler if enable else None
+            profiler = self._session.profiler = self._profiler_for(self._session)
+            if profiler:
+                self._profiler, self._profiled = profiler, self._session
 
     def dump_profile_to_console(self) -> None:
         print(self._profile("dump_profile_to_console").markdown())
@@ -212,6 +220,12 @@ class InferenceEngineCommon:
 
     def __exit__(self, *exception: object) -> None:
         self.unbind_backend()
+
+    def _profiler_for(self, session: Session | None) -> Profiler | None:
+        """A profile is about one loaded model, so the next gets a new one. None: yet to load."""
+        if not self._profiling:
+            return None
+        return self._profiler if self._profiled in (None, session) else Profiler()
 
     def _bind(self, dispatcher: Dispatcher, backend: str, mask: int) -> None:
         devices = _device_names(mask)

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -147,6 +149,31 @@ def test_buffers_are_checked(engine, add):
             engine.run(inputs, outputs)
     engine.run([x], [y])
     assert y.tolist() == [[3] * 4]
+
+
+@pytest.mark.parametrize("between", ["nothing", "a new binding", "a pause"])
+def test_a_profile_is_about_one_model(engine, add, tmp_path, between):
+    def profile_after(runs):
+        for _ in range(runs):
+            engine.run(engine.get_input_tensor_buffers(), engine.get_output_tensor_buffers())
+        engine.dump_profile_to_file(tmp_path / "profile.json")
+        report = json.loads((tmp_path / "profile.json").read_text())
+        run = report["steps"]["run"]
+        return report["model"], run["count"], run["workers_kib"] > 0
+
+    engine.enable_profiler()
+    engine.bind_backend(BackendType.MLAPI if between == "a new binding" else BackendType.TFLITE)
+    engine.load(add)
+    with pytest.raises(ie.ModelError):
+        engine.load(tmp_path / "absent.tflite")
+    assert profile_after(5) == ("add.tflite", 5, between == "a new binding")
+    if between == "a new binding":
+        engine.unbind_backend()
+        engine.bind_backend(BackendType.TFLITE)
+    engine.enable_profiler(between != "a pause")
+    engine.load(DIGITS / "digits.tflite")
+    engine.enable_profiler()
+    assert profile_after(2) == ("digits.tflite", 2, False)
 
 
 def test_an_output_that_is_listed_twice_has_two_buffers(engine, tmp_path):
