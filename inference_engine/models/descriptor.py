@@ -91,7 +91,11 @@ def _labels(value: Value, directory: str) -> tuple[str, ...]:
     if value.is_list:
         return tuple(item.text() for item in value.items())
     if value.is_mapping:
-        by_index = {key.integers(0)[0]: label.text() for key, label in value.pairs()}
+        by_index: dict[int, str] = {}
+        for key, label in value.pairs():
+            if (index := key.integers(0)[0]) in by_index:
+                raise key.error("is given twice. Remove one.")
+            by_index[index] = label.text()
         if max(by_index, default=0) > 100 * len(by_index) + 1000:
             raise value.error("has indices far beyond its number of labels.")
         return tuple(by_index.get(index, "") for index in range(max(by_index, default=-1) + 1))
@@ -165,8 +169,13 @@ def _tensor(value: Value, default_name: str) -> TensorSpec:
         scale = fields["scale"].numbers()
         if len(scale) > 1 or scale[0] <= 0 or np.dtype(dtype).kind not in "iu":
             raise fields["scale"].error("must be one number above 0, on an integer tensor.")
-        zero_point = fields["zero_point"].integers(-(2**31))[0] if "zero_point" in fields else 0
-        quantization = Quantization(scale[0], zero_point)
+        zero = fields["zero_point"].integers(-(2**31)) if "zero_point" in fields else (0,)
+        limits = np.iinfo(dtype)
+        if len(zero) > 1 or not limits.min <= zero[0] <= limits.max:
+            raise fields["zero_point"].error(
+                f"must be one number that {dtype} can hold: {limits.min} to {limits.max}."
+            )
+        quantization = Quantization(scale[0], zero[0])
     elif "zero_point" in fields:
         raise fields["zero_point"].error("needs a scale beside it.")
     name = fields["name"].text() if "name" in fields else default_name

@@ -110,6 +110,11 @@ def test_labels_stay_the_words_that_were_typed(read):
         (PLAIN.replace("[a, b]", "[a, b"), "d.yaml:3: bad YAML"),
         (PLAIN + "inputs: {shape: 1, dtype: float}", "must give both inputs and outputs"),
         (PLAIN + "outputs: []\ninputs: {shape: 1, dtype: unit8}", "9: inputs.dtype .*mean u?int8"),
+        (PLAIN.replace("[a, b]", "{0: a, 1: b, 1: c}"), "d.yaml:2: labels.1 is given twice"),
+        (
+            PLAIN + "outputs: []\ninputs: {shape: 1, dtype: int8, scale: 1, zero_point: 128}",
+            "d.yaml:9: inputs.zero_point must be one number that int8 can hold: -128 to 127",
+        ),
         (PLAIN + "delegate: evil.so", "d.yaml:8: delegate is not a known key"),
         ("model: [[m.nb, libm.so]]", "not trusted to name a library"),
         ("model: [m.so.1]", "not trusted to name a library"),
