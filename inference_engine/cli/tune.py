@@ -74,7 +74,11 @@ def command(
     if as_json:
         common.print_json(report.to_dict() | {"config": path, "changed": changed})
     if winner is None:
-        common.say(f"error: Nothing that was tried ran {source.name} correctly in the time.")
+        common.say(
+            f"error: Nothing that was tried ran {source.name} correctly in the time."
+            if report.entries
+            else "error: No route has that --backend and --device. For the NPU, give only --device."
+        )
         raise typer.Exit(1)
     if path:
         common.say(f"Stored in {path}." if changed else f"{path} already says so.")
@@ -92,7 +96,7 @@ def _print(report: Tuning) -> None:
     surveys.print_details(
         (str(entry), surveys.first_line(entry.detail))
         for entry in report.entries
-        if entry.detail and entry.status != "unavailable"
+        if entry.detail and (entry.status != "unavailable" or not report.winner)
     )
     if report.winner:
         print(f"\nWinner: {report.winner}")

@@ -7,6 +7,7 @@ from inference_engine.dispatcher import Dispatcher
 from inference_engine.tools import tune as tool
 from inference_engine.tools.survey import Choice, Contender
 from inference_engine.tools.tune import Entry, pick
+from tests.support import cli
 
 CPU = Choice("tflite", "cpu")
 
@@ -147,3 +148,12 @@ def test_what_was_not_fully_checked_cannot_win():
 def test_thread_counts_follow_the_cores_that_may_be_used(monkeypatch, cores, last):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(cores)))
     assert tool.thread_counts()[-3:] == last
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [((), "no [NPU backend] type"), (("-b", "tflite"), "No route has that --backend and --device")],
+)
+def test_without_a_winner_the_command_says_why(add, flags, cause):
+    result = cli("tune", add, "-d", "npu", *flags)
+    assert result.returncode == 1 and cause in result.stdout + result.stderr
