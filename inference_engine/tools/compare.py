@@ -140,7 +140,8 @@ def compare(
         faulty = row.status not in ("agrees", "baseline", "unavailable")
         if locate and faulty and tally.choice.reads(source, dispatcher.registry):
             progress(f"the operator at fault on {tally.choice}")
-            _locate(dispatcher, source, row, tally.suspect)
+            limited = {**settings, "isolation": "process", "timeout": timeout}
+            _locate(dispatcher, source, row, tally.suspect, limited)
         report.rows.append(row)
     return report
 
@@ -265,11 +266,17 @@ def _stream(
         tally.finish()
 
 
-def _locate(dispatcher: Dispatcher, source: Source, row: Row, inputs: list[Array] | None) -> None:
+def _locate(
+    dispatcher: Dispatcher,
+    source: Source,
+    row: Row,
+    inputs: list[Array] | None,
+    options: Mapping[str, Any],
+) -> None:
     from inference_engine.tools.locate import locate
 
     try:
-        found = locate(dispatcher, source, row.backend, row.device, inputs)
+        found = locate(dispatcher, source, row.backend, row.device, inputs, options)
     except InferenceEngineError as error:
         row.located = f"No operator could be located: {error}"
     else:

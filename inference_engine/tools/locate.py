@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from inference_engine import contract
@@ -48,6 +48,7 @@ def locate(
     backend: str,
     device: Any,
     inputs: Sequence[Any] | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Departure | None:
     """None where the backend agrees everywhere, on `inputs` or else on seeded trial inputs.
 
@@ -59,7 +60,7 @@ def locate(
             f"{source.name} is not one .tflite or .circle model, so its operators cannot be tried "
             "one by one."
         )
-    router = dispatcher.router(backend, device, {}, source._replace(forms=(model,)))
+    router = dispatcher.router(backend, device, options or {}, source._replace(forms=(model,)))
     target = dispatcher.target(next(router.candidates()))
     label, graph = target.label, Graph(model)
     arrays = None if inputs is None else contract.check_inputs(inputs, input_specs(model))

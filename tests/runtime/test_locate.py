@@ -5,6 +5,7 @@ import pytest
 
 import inference_engine as ie
 from inference_engine.dispatcher import Dispatcher
+from inference_engine.tools.compare import compare
 from inference_engine.tools.locate import locate
 from tests.runtime.graphs import X, chain
 from tests.support import shared
@@ -44,6 +45,17 @@ def test_given_inputs_are_the_ones_compared(find, four):
     assert "13.0 for 6.0" in find(four, "miscomputes = ADD", [np.full([1, 4], 4.0)]).detail
     with pytest.raises(ie.InputError):
         find(four, inputs=[X.T])
+
+
+@pytest.mark.parametrize(
+    ("key", "said"),
+    [("miscomputes", "miscomputes operator 2"), ("hangs", "(NEG): no result within 5 s")],
+)
+def test_compare_locates_under_its_own_settings_and_timeout(load, ini, four, key, said):
+    dispatcher = Dispatcher(ini("[ALPHA]\nisolation = none"))
+    asked = {"backend": "alpha", "device": "cpu", "options": {key: "NEG"}, "timeout": 4}
+    (row,) = compare(dispatcher, dispatcher.read(four), locate=True, **asked).rows
+    assert said in row.located
 
 
 def test_without_a_reference_it_cannot_tell(find, tmp_path):
