@@ -178,19 +178,22 @@ class Compiler:
             member.lowering, member.remembered = lowering, entry[1]
         else:
             member.remembered = None
-            member.lowering = start = pinned(member.graph, resolve_pins(member.graph, pins))
+            start = pinned(member.graph, resolve_pins(member.graph, pins))
             placed = start.backends(member.graph, self._chosen)
             used = set(placed.values())
             busy = {placed[unit[0]] for unit in passes.working_units(member.graph)}
+            idle = ""
             if busy and self._chosen not in busy and self._target.route.device != "cpu":
-                raise ModelError(
+                idle = (
                     f"op backends leaves {self._chosen} no operator of {model.name}, so that "
                     "device would compute nothing. Pin fewer, or ask for the CPU."
                 )
+            member.lowering = start._replace(idle=idle)
             verify = any(self._targets[label].route.options["verify"] == "yes" for label in used)
             if passes.live_units(member.graph) and (fallbacks or verify):
                 with Prober(member.graph, self._targets, self._reference) as prober:
-                    member.lowering = lower(prober, start, self._chosen, fallbacks)
+                    lowering = lower(prober, start, self._chosen, fallbacks)
+                member.lowering = lowering._replace(idle=idle or lowering.idle)
                 # A refusal opens nothing, so nothing would show that its runtime had changed.
                 refused = member.lowering.refusal or member.lowering.idle
                 if prober.lasting and (self._versioned or not refused):

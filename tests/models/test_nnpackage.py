@@ -137,6 +137,16 @@ def test_a_package_counts_as_one_model_for_the_refusal(package, install_plugin, 
         ie.load(root, "alpha", config=ini("[ALPHA]\nrefuses = SUB ADD"), op_fallback="tflite")
 
 
+def test_pins_may_take_a_whole_member_from_a_gpu_but_not_all(package, install_plugin):
+    install_plugin("doubles", module="tests.runtime.doubles")
+    root = package(DIAMOND)
+    with ie.load(root, "alpha", "gpu", op_backends="SUB:tflite") as session:
+        assert session.route.shares == {"alpha/gpu": 2, "tflite": 1}
+        assert session.run(X)[0].tolist() == [[-2] * 4]
+    with pytest.raises(ie.ModelError, match="leaves alpha/gpu no operator"):
+        ie.load(root, "alpha", "gpu", op_backends="SUB:tflite, ADD:tflite")
+
+
 def test_models_whose_tensors_only_the_runtime_knows_are_joined(package, install_plugin):
     install_plugin("opaque", module="tests.runtime.opaque")
     manifest = PAIR | {"models": ["a.times", "b.times"]}
