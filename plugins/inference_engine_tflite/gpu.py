@@ -9,6 +9,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from inference_engine.errors import BackendUnavailableError, InferenceError, InputError, ModelError
 from inference_engine.runner import Model, Runner, deliver
 from inference_engine.tensors import Array
@@ -52,6 +54,7 @@ class CompiledRunner(Runner):
         self._check_signature()
         try:
             notes = self._describe(self._compile())
+            self._warm_up()
         except BaseException:
             self.close()
             raise
@@ -82,6 +85,14 @@ class CompiledRunner(Runner):
         with capture():
             self._input_buffers, self._output_buffers = [], []
             self._compiled = self._input_shapes = None
+
+    def _warm_up(self) -> None:
+        """The driver compiles shaders at the first run, which `timeout` is not meant to cover."""
+        pairs = zip(self._input_shapes or (), self.inputs, strict=True)
+        try:
+            self.run([np.zeros(shape, spec.dtype) for shape, spec in pairs])
+        except InferenceError as error:
+            raise ModelError(str(error)) from None
 
     def _check_signature(self) -> None:
         if self.stateful:

@@ -171,10 +171,21 @@ def test_tensors_that_the_gpu_cannot_take_are_refused_at_load(gpu, tmp_path, sha
 def test_work_that_webgpu_drops_in_silence_is_an_error(gpu, lavapipe, tmp_path):
     # Lavapipe binds at most 128 MiB. LiteRT prints the fault and reports success.
     too_large = np.zeros([1, 2900, 2900, 4], np.float32)
-    with gpu(add_model(tmp_path / "m.tflite", too_large.shape)) as session:
+    with pytest.raises(ie.ModelError, match=r"did not compute.*Binding size"):
+        gpu(add_model(tmp_path / "m.tflite", too_large.shape))
+    with gpu(add_model(tmp_path / "m.tflite", [1, -1, -1, 4])) as session:
         for _ in range(2):
             with pytest.raises(ie.InferenceError, match=r"did not compute.*Binding size"):
                 session.run(too_large)
+
+
+def test_compiling_shaders_is_not_held_to_the_timeout_of_a_run(gpu, monkeypatch):
+    # Lavapipe takes seconds for this model's first run, and milliseconds for each later one.
+    monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", "true")
+    features = np.fromfile(shared("inputs/kws_input_int8.raw"), np.int8).reshape(1, 49, 10, 1)
+    model = shared("models/kws_ref_model.tflite")
+    with gpu(model, isolation="process", timeout=0.5) as session, ie.load(model) as cpu:
+        assert session.run(features)[0].argmax() == cpu.run(features)[0].argmax()
 
 
 @pytest.mark.parametrize("names", ["ab", "aa", ["", ""]])
