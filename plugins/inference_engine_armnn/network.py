@@ -84,7 +84,7 @@ class NetworkRunner(Runner):
         except RuntimeError as error:
             if self.backend != "GpuAcc":
                 raise
-            raise BackendUnavailableError(
+            raise ModelError(
                 f"GpuAcc cannot run all of {model.name}: {_plain(error)}. Let the CPU take the "
                 "rest with [ARMNN] op fallback = TFLITE, or ask for the CPU."
             ) from None

@@ -65,13 +65,9 @@ def _open_delegate(
         except BackendUnavailableError as error:
             failures.append(str(error))
             continue
-        except ModelError as error:
-            if device == "gpu" and "took none" in str(error):
-                raise BackendUnavailableError(str(error)) from None
-            raise
         if device == "gpu" and (left := runner.info["shares"].get("tflite")):
             runner.close()
-            raise BackendUnavailableError(
+            raise ModelError(
                 f"GpuAcc leaves {left} of the operators of {model.name} to the CPU. Allow that "
                 "with [ARMNN] op fallback = TFLITE, or ask for the CPU."
             )

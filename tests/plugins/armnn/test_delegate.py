@@ -72,18 +72,28 @@ def test_one_backend_serves_and_the_route_names_it(double, add, present, options
 
 
 @pytest.mark.parametrize(
-    ("present", "operators", "message"),
+    ("present", "operators", "kind", "message"),
     [
-        ("CpuAcc CpuRef", ["ADD"], "cannot start GpuAcc"),
-        ("GpuAcc", ["SUB"], "took none of the 1 operators"),
-        ("GpuAcc", ["ADD", "SUB"], "GpuAcc leaves 1 of the operators of m.tflite to the CPU"),
+        ("CpuAcc CpuRef", ["ADD"], ie.BackendUnavailableError, "cannot start GpuAcc"),
+        ("GpuAcc", ["SUB"], ie.ModelError, "took none of the 1 operators"),
+        ("GpuAcc", ["ADD", "SUB"], ie.ModelError, "GpuAcc leaves 1 of the operators of m.tflite"),
     ],
 )
-def test_gpu_work_never_lands_on_the_cpu(double, tmp_path, present, operators, message):
+def test_gpu_work_never_lands_on_the_cpu(double, tmp_path, present, operators, kind, message):
     delegate = double(present)
-    with pytest.raises(ie.BackendUnavailableError, match=message):
+    with pytest.raises(kind, match=message):
         load(chain_model(tmp_path / "m.tflite", *operators), delegate, device="gpu")
     assert not delegate.calls("invoke")
+
+
+def test_op_fallback_takes_what_gpuacc_lacks_but_never_all(double, tmp_path):
+    options = {"delegate": double("GpuAcc").path, "op_fallback": "TFLITE"}
+    mixed = chain_model(tmp_path / "mixed.tflite", "ADD", "SUB", "MUL")
+    with ie.load(mixed, "armnn", "gpu", **options) as session:
+        assert session.run(X)[0].tolist() == [[3, 6, 9, 12]]
+        assert session.route.shares == {"armnn/gpu": 2, "tflite": 1}
+    with pytest.raises(ie.ModelError):
+        ie.load(chain_model(tmp_path / "none.tflite", "SUB"), "armnn", "gpu", **options)
 
 
 def test_a_model_that_arm_nn_takes_none_of_is_refused(double, tmp_path):
