@@ -20,6 +20,7 @@ _AT_MOST_4D = {"MAXIMUM", "MINIMUM", "SLICE"}
 _CONVOLUTIONS = {"CONV_2D", "DEPTHWISE_CONV_2D"}
 _FLOAT32, _INT8 = 0, 9
 _RELU_N1_TO_1 = 2
+_SAME, _VALID = 0, 1
 
 
 def screen(model: Model) -> Model:
@@ -30,6 +31,9 @@ def screen(model: Model) -> Model:
         operators = []
         for position, operator in enumerate(graph.operators or ()):
             kind, custom = _kind(tree, operator, model.format)
+            if kind == "CONV_2D" and (pad := _pad_apart(tree, graph, operator, model.format)):
+                operators.append(pad)
+                mended = True
             if fault := _fault(kind, custom, graph, operator):
                 place = f"operator {position} ({kind})" + f" of subgraph {number}" * bool(number)
                 raise ModelError(f"onert cannot run {place} of {model.name}: {fault}. {_ADVICE}")
@@ -79,10 +83,8 @@ def _fault(kind: str, custom: bool, graph: Any, operator: Any) -> str | None:
         return "onert gives wrong values for int8 with half-pixel centres"
     if kind in _CONVOLUTIONS and _is_hybrid(inputs) and _shape(inputs[0])[0] > 1:
         return "onert crashes on a batch of float data with quantised weights"
-    if kind == "CONV_2D" and _mistaken_for_dense(
-        inputs, graph.tensors[operator.outputs[0]], options
-    ):
-        return "onert gives wrong values where a padded kernel has exactly the image's size"
+    if kind == "CONV_2D" and _mistaken_for_dense(inputs, options):
+        return "onert gives wrong values where a padded kernel can have exactly the image's size"
     if kind == "FULLY_CONNECTED" and _is_hybrid(inputs):
         if np.size(getattr(inputs[1].quantization, "scale", ())) > 1:
             return "onert gives wrong values for float data with per-channel quantised weights"
@@ -101,13 +103,37 @@ def _is_hybrid(inputs: list[Any]) -> bool:
     return bool(inputs[0].type == _FLOAT32 and inputs[1].type != _FLOAT32)
 
 
-def _mistaken_for_dense(inputs: list[Any], output: Any, options: Any) -> bool:
-    """onert computes one position only, if the kernel covers the image and no padding leads."""
-    sizes = _shape(output)[1:3]
-    if inputs[0].type != _FLOAT32 or _shape(inputs[0])[1:3] != _shape(inputs[1])[1:3]:
+def _mistaken_for_dense(inputs: list[Any], options: Any) -> bool:
+    """onert computes one position only, if the kernel covers the image and no padding leads.
+
+    A dynamic image may come in that size.
+    """
+    if inputs[0].type != _FLOAT32 or options.padding != _SAME:
         return False
-    padding = (sizes[0] - 1) * options.strideH, (sizes[1] - 1) * options.strideW
-    return bool(max(padding) == 1)
+    if (options.dilationHFactor, options.dilationWFactor) != (1, 1):
+        return False
+    image, kernel = _shape(inputs[0])[1:3], _shape(inputs[1])[1:3]
+    if any(size not in (-1, extent) for size, extent in zip(image, kernel, strict=True)):
+        return False
+    strides = options.strideH, options.strideW
+    return bool(max((k - 1) // s * s for k, s in zip(kernel, strides, strict=True)) == 1)
+
+
+def _pad_apart(tree: Any, graph: Any, convolution: Any, format: str) -> Any:
+    """A PAD to go before a convolution that onert would mistake, where one suits every size."""
+    inputs, options = _inputs(graph, convolution), convolution.builtinOptions
+    if not _mistaken_for_dense(inputs, options) or (options.strideH, options.strideW) != (1, 1):
+        return None
+    margins = [0, *(extent - 1 for extent in _shape(inputs[1])[1:3]), 0]
+    padded = copy.copy(inputs[0])
+    padded.name, padded.buffer = (padded.name or b"") + b"/padded", 0
+    padded.shape = np.add(padded.shape, margins).tolist()
+    sizes = zip(_shape(inputs[0]), padded.shape, strict=True)
+    padded.shapeSignature = [-1 if old == -1 else new for old, new in sizes]
+    source, target = convolution.inputs[0], len(graph.tensors)
+    graph.tensors.append(padded)
+    convolution.inputs, options.padding = [target, *convolution.inputs[1:]], _VALID
+    return _operator(tree, graph, format, "PAD", source, [[0, m] for m in margins], target)
 
 
 def _with_batch_of_one(model: Model) -> Model:
@@ -123,7 +149,6 @@ def _with_batch_of_one(model: Model) -> Model:
 
 def _restore_shape(tree: Any, graph: Any, dense: Any, format: str) -> Any:
     """onert ignores keep_num_dims, so give its matrix a tensor of its own and reshape that."""
-    types = schema(format)
     result = graph.tensors[dense.outputs[0]]
     shape = _shape(result)
     if not shape or shape.count(-1) > 1:
@@ -132,19 +157,28 @@ def _restore_shape(tree: Any, graph: Any, dense: Any, format: str) -> Any:
     matrix.name = (result.name or b"") + b"/matrix"
     matrix.shape = [int(np.prod(result.shape[:-1])), shape[-1]]
     matrix.shapeSignature = [-1, shape[-1]] if -1 in shape else None
-    sizes, buffer = types.TensorT(), types.BufferT()
-    sizes.name, sizes.shape = matrix.name + b"/shape", [len(shape)]
-    sizes.type, sizes.buffer = types.TensorType.INT32, len(tree.buffers)
-    buffer.data = np.array(shape, np.int32).view(np.uint8)
-    code, reshape = types.OperatorCodeT(), types.OperatorT()
-    code.builtinCode = code.deprecatedBuiltinCode = types.BuiltinOperator.RESHAPE
-    reshape.opcodeIndex = len(tree.operatorCodes)
-    reshape.inputs, reshape.outputs = [len(graph.tensors), len(graph.tensors) + 1], dense.outputs
-    dense.outputs = reshape.inputs[:1]
-    graph.tensors += [matrix, sizes]
+    target, dense.outputs = dense.outputs[0], [len(graph.tensors)]
+    graph.tensors.append(matrix)
+    return _operator(tree, graph, format, "RESHAPE", dense.outputs[0], shape, target)
+
+
+def _operator(
+    tree: Any, graph: Any, format: str, kind: str, source: int, sizes: Any, target: int
+) -> Any:
+    """A new operator from `source` to `target`, with `sizes` as its constant second input."""
+    types = schema(format)
+    constant, buffer = types.TensorT(), types.BufferT()
+    constant.name, constant.shape = b"sizes/%d" % len(graph.tensors), list(np.shape(sizes))
+    constant.type, constant.buffer = types.TensorType.INT32, len(tree.buffers)
+    buffer.data = np.array(sizes, np.int32).ravel().view(np.uint8)
+    code, operator = types.OperatorCodeT(), types.OperatorT()
+    code.builtinCode = code.deprecatedBuiltinCode = getattr(types.BuiltinOperator, kind)
+    operator.opcodeIndex = len(tree.operatorCodes)
+    operator.inputs, operator.outputs = [source, len(graph.tensors)], [target]
+    graph.tensors.append(constant)
     tree.buffers.append(buffer)
     tree.operatorCodes.append(code)
-    return reshape
+    return operator
 
 
 def _shape(tensor: Any) -> list[int]:

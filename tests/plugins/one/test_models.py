@@ -48,9 +48,10 @@ def hybrid_dense(g, scales, **options):
     return g.op("FULLY_CONNECTED", [g.input("x", [1, 2]), kernel, -1], **options)
 
 
-def whole_image_kernel(g):
-    kernel, bias = (g.constant(np.ones(shape, np.float32)) for shape in ([1, 2, 2, 1], [1]))
-    return g.op("CONV_2D", [g.input("x", [1, 2, 2, 1]), kernel, bias], strideH=1, strideW=1)
+def whole_image_kernel(g, image, kernel=(2, 2), result=None, **options):
+    weights, bias = (g.constant(np.ones(shape, np.float32)) for shape in ([1, *kernel, 1], [1]))
+    inputs = [g.input("x", [1, *image, 1]), weights, bias]
+    return g.op("CONV_2D", inputs, result, **{"strideH": 1, "strideW": 1} | options)
 
 
 def int8_resize(g):
@@ -65,7 +66,8 @@ REFUSED = [
         "above four",
         lambda g: g.op("SLICE", [g.input("x", [2] * 5), ints(g, [0] * 5), ints(g, [2] * 5)]),
     ),
-    ("exactly the image's size", whole_image_kernel),
+    ("the image's size", lambda g: whole_image_kernel(g, [2, 2], result=[1, 2, 1, 1], strideW=2)),
+    ("the image's size", lambda g: whole_image_kernel(g, [-1, -1], strideW=2)),
     ("half-pixel centres", int8_resize),
     ("crashes on a batch", lambda g: hybrid_conv(g, 2)),
     ("per-channel", lambda g: hybrid_dense(g, (0.5, 2.0))),
@@ -109,6 +111,24 @@ def test_fully_connected_keeps_its_dimensions(tmp_path, format):
     with alone(save(tmp_path, build, format), "one") as session:
         (y,) = session.run(np.arange(8.0).reshape(2, 2, 2))
     assert y.tolist() == [[[10, 10], [32, 32]], [[54, 54], [76, 76]]]
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "options"),
+    [
+        ([2, 2], [2, 2], {}),
+        ([-1, -1], [2, 2], {}),
+        ([1, -1], [1, 2], {}),
+        ([-1, -1], [2, 2], {"dilationHFactor": 2, "dilationWFactor": 2}),
+    ],
+)
+def test_a_kernel_may_have_the_images_size(tmp_path, image, kernel, options):
+    path = save(tmp_path, lambda g: whole_image_kernel(g, image, kernel, **options))
+    with alone(path, "one") as session, ie.load(path, "tflite") as reference:
+        for extent in (2, 1, 5):
+            shape = [1, *(extent if size == -1 else size for size in image), 1]
+            x = np.arange(1, np.prod(shape) + 1, dtype=np.float32).reshape(shape)
+            np.testing.assert_array_equal(session.run(x), reference.run(x), strict=True)
 
 
 def test_quantised_weights_hold_a_dynamic_batch_at_one(tmp_path):
