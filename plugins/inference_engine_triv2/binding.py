@@ -23,6 +23,7 @@ COMMAND = "python -m inference_engine_triv2.build"
 
 _MODULE = "_inference_engine_triv2"
 _HERE = Path(__file__).parent
+_SEAL = hashlib.sha256().digest_size
 # Older compilers only warn where a call does not fit the headers' prototype.
 _STRICT = ("implicit-function-declaration", "incompatible-pointer-types", "int-conversion")
 _ONLY_THE_COMPILER_KNOWS = """
@@ -39,13 +40,15 @@ def load(headers: str | None, prebuilt: str | None) -> Any:
     headers = locate.headers(headers)
     key = _digest(_shim() + _read_headers(headers))
     cached = Path(cache_directory("triv2", key + EXTENSION_SUFFIXES[0]))
-    with contextlib.suppress(ImportError):
-        return _import(cached)
+    with contextlib.suppress(ImportError, OSError):
+        # Checked first, since loading a truncated library kills the process.
+        if (entry := cached.read_bytes()) == _sealed(entry[:-_SEAL]):
+            return _import(cached)
     with scratch_directory() as scratch:
         built = Path(scratch, "binding.so")
         built.write_bytes(build(headers))
         with contextlib.suppress(OSError):
-            publish(built.read_bytes(), cached)
+            publish(_sealed(built.read_bytes()), cached)
         try:
             return _import(built)
         except ImportError as error:
@@ -157,6 +160,11 @@ def _read_headers(directory: str) -> bytes:
                 if included.is_file() and included not in paths:
                     paths.append(included)
     return b"\0".join(texts)
+
+
+def _sealed(binary: bytes) -> bytes:
+    """With its checksum at the end, where the dynamic loader does not look."""
+    return binary + hashlib.sha256(binary).digest()
 
 
 def _digest(text: bytes) -> str:

@@ -62,11 +62,12 @@ def test_a_cache_that_cannot_be_written_costs_only_time(load, cache):
     assert works(load())
 
 
-def test_a_damaged_cache_is_built_again(load, cache):
+@pytest.mark.parametrize("kept", [0, 5000])
+def test_a_damaged_cache_is_built_again(load, cache, kept):
     assert works(load(isolation="process"))
     (entry,) = (cache / "triv2").iterdir()
-    entry.write_bytes(b"")
-    assert works(load(isolation="process")) and entry.stat().st_size
+    entry.write_bytes(entry.read_bytes()[:kept])
+    assert works(load(isolation="process")) and entry.stat().st_size > kept
 
 
 @pytest.mark.parametrize(
