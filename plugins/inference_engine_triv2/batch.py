@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import threading
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from queue import SimpleQueue
 from typing import Any
 
 from inference_engine.errors import InferenceError
@@ -17,10 +21,9 @@ class BatchPool:
 
     def __init__(self, context: DeviceContext, cleanup: contextlib.ExitStack) -> None:
         self._context = context
-        self._threads = [
-            cleanup.enter_context(ThreadPoolExecutor(1, f"triv2-{number}"))
-            for number in range(len(context))
-        ]
+        self._threads = [_DeviceThread(device) for device in range(len(context))]
+        for thread in self._threads:
+            cleanup.callback(thread.close)
 
     def run(self, inputs: list[Any], outputs: list[Any], samples: int) -> None:
         """Returns, or raises the earliest sample's error, only when every slice has ended."""
@@ -44,8 +47,8 @@ class BatchPool:
 
         jobs = []
         try:
-            for device, thread in enumerate(self._threads):
-                jobs.append(thread.submit(drive, device))
+            for thread in self._threads:
+                jobs.append(thread.submit(drive))
             for job in jobs:
                 job.result()
         except BaseException:  # After Ctrl-C too, no device may still be writing.
@@ -54,3 +57,35 @@ class BatchPool:
             raise
         if errors:
             raise errors[min(errors)]
+
+
+class _DeviceThread:
+    """Not a ThreadPoolExecutor, which refuses all work once the app's main thread has returned."""
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self._jobs: SimpleQueue[tuple[Callable[[int], None], Future[None]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name=f"triv2-{device}", daemon=True)
+
+    def submit(self, drive: Callable[[int], None]) -> Future[None]:
+        if self._thread.ident is None:
+            self._thread.start()
+        job: Future[None] = Future()
+        self._jobs.put((drive, job))
+        return job
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        if self._thread.is_alive() and not sys.is_finalizing():
+            self._thread.join()
+
+    def _serve(self) -> None:
+        while item := self._jobs.get():
+            drive, job = item
+            try:
+                drive(self._device)
+            except BaseException as error:
+                job.set_exception(error)
+            else:
+                job.set_result(None)
+            del item, drive, job  # They would keep the batch's arrays alive.

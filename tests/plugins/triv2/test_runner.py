@@ -130,8 +130,22 @@ def test_each_device_keeps_one_thread_across_batches(load, driver):
         threads = {thread.native_id: thread.name for thread in pool_threads()}
     assert len(threads) == 3 and pool_threads() == []
     calls = driver.calls("runNPU_model")
-    assert all(threads[call.thread] == f"triv2-{call.arguments[0]}_0" for call in calls)
+    assert all(threads[call.thread] == f"triv2-{call.arguments[0]}" for call in calls)
     assert len({call.arguments[0] for call in calls}) > 1
+
+
+def test_an_app_may_load_and_run_a_batch_after_its_main_thread_returns(engine, driver, tvn, ini):
+    app = """
+import sys, threading, numpy as np, inference_engine as ie
+def serve():
+    global session
+    threading.main_thread().join()
+    session = ie.load(sys.argv[1], device="npu", config=sys.argv[2], isolation="none")
+    print(session.run(np.ones((4, 2, 3, 1), np.uint8))[0].sum())
+threading.Thread(target=serve).start()
+"""
+    result = python(app, tvn, ini(engine.ini), timeout=60)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "72\n", "")
 
 
 def test_a_batch_reports_its_first_error_after_all_slices_end(load, driver):
