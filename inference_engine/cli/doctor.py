@@ -45,12 +45,12 @@ def command(
     if as_json:
         common.print_json(report.to_dict())
     else:
-        _print(report)
+        _print(report, whole=backend is None and device is None)
     if report.failures:
         raise typer.Exit(1)
 
 
-def _print(report: Diagnosis) -> None:
+def _print(report: Diagnosis, whole: bool) -> None:
     print(", ".join(f"{name} {version}" for name, version in report.versions.items()))
     print(common.describe_config(Config(report.config)))
     if report.config_error:
@@ -67,7 +67,8 @@ def _print(report: Diagnosis) -> None:
     print("", *(f"FAILED: {failure}" for failure in report.failures), sep="\n")
     if not report.failures:
         working = sum(check.works for check in report.checks)
-        print(f"Passed: {working} of {len(report.checks)} routes work, and the INI needs no other.")
+        rest = "the INI needs no other" if whole else "only those asked for were tried"
+        print(f"Passed: {working} of {len(report.checks)} routes work, and {rest}.")
 
 
 def _cells(check: Check) -> list[str]:

@@ -224,6 +224,11 @@ class _Examination:
             f"Its runtime answered, but no model was run, as none can be built in the {format} "
             "format. For a full check, run: inference-engine doctor MODEL"
         )
+        if self._check.route and self._check.route.options.get("provider") == "platform":
+            self._check.detail = (
+                "The platform's ML API has its filter, but neither the driver nor the device was "
+                "reached, as that takes a model. To check them, run: inference-engine doctor MODEL"
+            )
 
     def _run(self, exercise: _Exercise) -> None:
         check, spent = self._check, 0.0

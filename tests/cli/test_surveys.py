@@ -63,6 +63,12 @@ def test_doctor_says_where_to_install_an_ini(no_ini):
     assert f"--template > {SYSTEM_PATH}" in result.stdout and "mimic 1.0" in result.stdout
 
 
+def test_a_narrowed_doctor_does_not_vouch_for_the_whole_ini(ini):
+    result = cli("doctor", "-b", "mimic", "-c", ini("[NPU backend]\ntype = TRIV2"))
+    assert result.returncode == 0
+    assert result.stdout.endswith("routes work, and only those asked for were tried.\n")
+
+
 def test_doctor_shows_warnings_tizens_reading_and_the_fix(ini):
     config = ini("[MIMIC] ; ours\nfault = crash\nthreds = 2")
     result = cli("doctor", "-b", "mimic", "-c", config)

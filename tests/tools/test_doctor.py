@@ -9,6 +9,7 @@ from inference_engine.tools.explain import template
 from inference_engine.tools.named import named_routes
 from inference_engine.tools.tiny import tiny_models
 from tests.doubles.delegate import build_delegate
+from tests.doubles.ml_api import build_ml_api
 from tests.doubles.npu_engine import build_npu_engine
 from tests.doubles.stand_in import Controls, write_model
 from tests.support import require
@@ -168,3 +169,12 @@ def test_triv2_is_checked_as_far_as_its_model_allows(examine, tmp_path, monkeypa
     controls.fail("getNPUdeviceByType", -13)
     report, checks = examine(text, device="npu")
     assert "Permission" in checks["triv2/npu"].detail and report.failures
+
+
+def test_the_platforms_filter_is_not_taken_for_a_working_device(examine, tmp_path, monkeypatch):
+    library, controls = build_ml_api(tmp_path / "lib"), Controls(tmp_path, monkeypatch)
+    text = f"[NPU backend]\ntype = TRIV2\nprovider = platform\nmlapi library = {library}"
+    _, checks = examine(text, device="npu")
+    assert not any(call.function.startswith("ml_single_open") for call in controls.calls())
+    assert checks["triv2/npu"].status == "answered"
+    assert "neither the driver nor the device was reached" in checks["triv2/npu"].detail
