@@ -165,7 +165,8 @@ class PlanRunner(Runner):
                 raise InputError(
                     f'{step.backend} takes "{spec.name}" of {step.model} only as {spec}, but these '
                     f"inputs make it {describe(array.dtype, array.shape)}. Run one sample at a "
-                    "time, or use a backend that can resize."
+                    "time, or mark that size as dynamic in the model and use a backend that can "
+                    "resize."
                 )
 
     def _note_failure(self, runner: Runner | None, error: BaseException, advanced: bool) -> None:

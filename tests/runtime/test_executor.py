@@ -141,6 +141,18 @@ def test_a_length_that_only_the_input_declares_passes_through_a_cut(load, tmp_pa
     assert session.run(full(3, (1, 5, 4)))[0].tolist() == [[[-3] * 4] * 5]
 
 
+def test_a_size_that_the_file_fixes_at_a_cut_is_not_blamed_on_the_backend_alone(load, tmp_path):
+    builder = GraphBuilder()
+    flat = builder.op(
+        "RESHAPE", [builder.input("x", [-1, 4]), builder.constant(np.int32([-1]))], [4]
+    )
+    model = builder.save(tmp_path / "m.tflite", [builder.op("NEG", [flat], [-1])])
+    session = load(model, op_backends="NEG:beta")
+    with pytest.raises(ie.InputError, match=r"make it float32\[12\].* as dynamic in the model"):
+        session.run(full(3, (3, 4)))
+    assert session.run(X)[0].tolist() == [1, 0, -1, -2]
+
+
 def test_a_backend_that_cannot_resize_refuses_a_batch_clearly(load, tmp_path):
     model = chain(tmp_path / "m.tflite", "ADD", "MUL", "NEG", "SUB", shape=(-1, 4))
     session = load(model, "[BETA]\nfixed = yes", **ALTERNATE)
