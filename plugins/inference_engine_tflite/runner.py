@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib
 import os
@@ -18,6 +19,8 @@ from inference_engine.tensors import Array, TensorSpec
 from inference_engine_tflite.delegate import count_delegated, load_delegate
 
 _PACKAGES = {"ai_edge_litert": "LiteRT", "tflite_runtime": "tflite_runtime"}
+#: A file states a dynamic height or length as 1, which is too small for an unpadded convolution.
+_LARGER_EXTENTS = (64, 256)
 
 
 def open_tflite(model: Model, device: str, options: Mapping[str, Any]) -> Runner:
@@ -60,12 +63,18 @@ class TFLiteRunner(Runner):
         if self._one_to_one:
             set_tensor(self._input_indices[0], inputs[0])
             invoke()
-            results = [get_tensor(self._output_indices[0])]
+            try:
+                results = [get_tensor(self._output_indices[0])]
+            except ValueError:
+                results = self._outputs_with_empty_ones()
         else:
             for index, array in zip(self._input_indices, inputs, strict=True):
                 set_tensor(index, array)
             invoke()
-            results = list(map(get_tensor, self._output_indices))
+            try:
+                results = list(map(get_tensor, self._output_indices))
+            except ValueError:
+                results = self._outputs_with_empty_ones()
         return results if out is None else deliver(results, out)
 
     def reset(self) -> None:
@@ -79,28 +88,55 @@ class TFLiteRunner(Runner):
         self._unbind()
         self._interpreter: Any = None
 
+    def _outputs_with_empty_ones(self) -> list[Array]:
+        """LiteRT will not read a tensor that has no memory, as when WHERE finds nothing."""
+        return [
+            np.empty(tensor["shape"], tensor["dtype"])
+            if 0 in tensor["shape"]
+            else self._calls[2](tensor["index"])
+            for tensor in self._interpreter.get_output_details()
+        ]
+
     def _build(self) -> None:
         self.close()
-        library = self._options.get("delegate")
-        settings = self._options.get("delegate_options")
-        delegates = [load_delegate(self._api, library, settings)] if library else None
         try:
-            interpreter = self._api.Interpreter(
-                model_content=self._model.data,
-                num_threads=self._options.get("threads"),
-                experimental_delegates=delegates,
-            )
-            if library:
-                self._account_for(os.path.basename(library), *count_delegated(interpreter))
-            interpreter.allocate_tensors()
+            interpreter = self._allocated()
         except (RuntimeError, ValueError) as error:
-            raise _refusal(self._model, str(error)) from None
+            interpreter = self._allocated_larger()
+            if interpreter is None:
+                raise _refusal(self._model, str(error)) from None
         details = interpreter.get_input_details()
         self._input_indices = tuple(int(tensor["index"]) for tensor in details)
         self._output_indices = tuple(int(t["index"]) for t in interpreter.get_output_details())
         self._shapes = [tuple(tensor["shape"].tolist()) for tensor in details]
         self._interpreter = interpreter
         self._bind()
+
+    def _allocated(self, extent: int | None = None) -> Any:
+        """A new interpreter, with each dynamic size but the batch at `extent` if that is given."""
+        library = self._options.get("delegate")
+        settings = self._options.get("delegate_options")
+        delegates = [load_delegate(self._api, library, settings)] if library else None
+        interpreter = self._api.Interpreter(
+            model_content=self._model.data,
+            num_threads=self._options.get("threads"),
+            experimental_delegates=delegates,
+        )
+        if library:
+            self._account_for(os.path.basename(library), *count_delegated(interpreter))
+        if extent:
+            for spec, tensor in zip(self.inputs, interpreter.get_input_details(), strict=True):
+                shape = np.where(np.equal(spec.shape, -1), extent, tensor["shape"])
+                interpreter.resize_tensor_input(tensor["index"], [*tensor["shape"][:1], *shape[1:]])
+        interpreter.allocate_tensors()
+        return interpreter
+
+    def _allocated_larger(self) -> Any:
+        if any(-1 in spec.shape[1:] for spec in self.inputs):
+            for extent in _LARGER_EXTENTS:
+                with contextlib.suppress(RuntimeError, ValueError):
+                    return self._allocated(extent)
+        return None
 
     def _account_for(self, delegate: str, taken: int, total: int) -> None:
         if not taken:

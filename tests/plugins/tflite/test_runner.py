@@ -85,3 +85,28 @@ def test_reset_also_clears_resource_variables(tmp_path):
         assert [session.run([2])[0].item() for _ in range(2)] == [2, 4]
         session.reset()
         assert session.run([2])[0].item() == 2
+
+
+@pytest.mark.parametrize("kernel", [3, 65])
+def test_a_dynamic_image_loads_though_its_stated_size_is_below_the_kernels(tmp_path, kernel):
+    g = GraphBuilder()
+    weights, bias = np.ones((1, kernel, kernel, 1), np.float32), np.zeros(1, np.float32)
+    inputs = [g.input("x", [-1, -1, -1, 1]), g.constant(weights), g.constant(bias)]
+    y = g.op("CONV_2D", inputs, strideH=1, strideW=1, padding=1)
+    with ie.load(g.save(tmp_path / "m.tflite", [y]), "tflite") as session:
+        with pytest.raises(ie.InputError, match="cannot take inputs of the shapes"):
+            session.run(np.ones((1, 1, 1, 1)))
+        (result,) = session.run(np.ones((1, kernel, kernel + 1, 1)))
+    assert result.tolist() == [[[[kernel**2]] * 2]]
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_an_output_may_be_empty(tmp_path, others):
+    g = GraphBuilder()
+    x = g.input("x", [3], "bool")
+    outputs = [g.op("WHERE", [x], [-1, 1], "int64"), *[g.op("LOGICAL_NOT", [x])] * others]
+    with ie.load(g.save(tmp_path / "m.tflite", outputs), "tflite") as session:
+        found, *rest = session.run([False] * 3)
+        assert (found.shape, found.dtype) == ((0, 1), np.int64)
+        assert [y.tolist() for y in rest] == [[True] * 3] * others
+        assert session.run([False, True, False])[0].tolist() == [[1]]
