@@ -202,7 +202,7 @@ class _Succession:
             from inference_engine.runtime.compiler import Compiler
 
             return Compiler(target, self._entry, self._reference()).open(form)
-        notes = [f"A {form.format} model cannot be split, so no operator moves."] * splitting
+        notes = [f"The {form.format} format cannot be split, so no operator moves."] * splitting
         if options["verify"] == "yes":
             from inference_engine.verification.verify import open_verified
 

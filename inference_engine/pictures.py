@@ -42,6 +42,15 @@ class Preprocess:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
 
+    def __post_init__(self) -> None:
+        color = str(self.color).lower().replace("gray", "grey").replace("greyscale", "grey")
+        if color not in ("rgb", "bgr", "grey"):
+            raise InputError(f"color={self.color!r} is not a colour order. Use rgb, bgr or grey.")
+        object.__setattr__(self, "color", color)
+        for name in ("size", "mean", "std"):
+            if (given := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _numbers(name, given))
+
     def apply(self, picture: Any, spec: TensorSpec) -> tuple[Array, str]:
         """The tensor, and the steps taken. `picture` is a path, a PIL image or RGB uint8 pixels."""
         from PIL.Image import Resampling
@@ -126,6 +135,17 @@ def is_picture(path: str) -> bool:
         return False
     except Exception:  # It was recognised, and reading it will say what is wrong.
         return True
+
+
+def _numbers(name: str, given: Any) -> tuple[float, ...]:
+    """A field of Preprocess as a tuple. One number may stand for all."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if name != "size":
+            return tuple(map(float, np.ravel(given)))
+        if min(size := tuple(map(int, np.broadcast_to(given, 2)))) > 0:
+            return size
+    wanted = "(width, height), both above 0" if name == "size" else "one number, or one a channel"
+    raise InputError(f"{name}={given!r} is not valid. Give {wanted}.")
 
 
 def _geometry(spec: TensorSpec) -> _Geometry:

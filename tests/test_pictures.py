@@ -97,3 +97,17 @@ def test_the_tensor_follows_the_model_and_the_steps_are_stated(
 def test_what_cannot_work_is_an_input_error(steps, picture, spec, words):
     with pytest.raises(ie.InputError, match=words):
         steps.apply(picture, spec)
+
+
+def test_settings_may_be_written_loosely():
+    loose = Preprocess(size=8, color="BGR", mean=127.5, std=np.array([1, 2, 3]))
+    assert loose == Preprocess(size=(8, 8), color="bgr", mean=(127.5,), std=(1.0, 2.0, 3.0))
+    assert Preprocess(color="Grayscale").color == "grey"
+
+
+@pytest.mark.parametrize(
+    "setting", [{"color": "yuv"}, {"size": (1, 2, 3)}, {"size": 0}, {"mean": "dark"}, {"std": {}}]
+)
+def test_a_setting_that_means_nothing_is_refused(setting):
+    with pytest.raises(ie.InputError, match=f"^{next(iter(setting))}="):
+        Preprocess(**setting)

@@ -79,7 +79,7 @@ def edited(data: bytes, path: str, model: str, values: Values) -> bytes:
     elif not _serves(parse_config(syntax.decode(new), path, discover()), model, title):
         problem = f"an earlier glob would match the name first, or {encoding} cannot spell it"
     elif not _holds(syntax.parse(syntax.decode(new), path), title, values):
-        problem = "its last line ends in a backslash, which would join it to the next"
+        problem = "its last line would run into the next. Remove the backslash or Ctrl-Z there"
     elif ending != "\r" and not _same_for_tizen(data, new):
         problem = "a line that ends in a backslash would change what Tizen's parser reads"
     else:

@@ -72,7 +72,7 @@ def test_a_format_that_cannot_be_cut_says_so(load, install_plugin, tmp_path):
     install_plugin("opaque", module="tests.runtime.opaque")
     (tmp_path / "m.times").write_text("3")
     session = load(tmp_path / "m.times", backend="opaque", op_fallback="tflite")
-    assert "A times model cannot be split" in reasons(session)
+    assert "The times format cannot be split" in reasons(session)
     assert session.run(X)[0].tolist() == [[-3, 0, 3, 6]]
 
 

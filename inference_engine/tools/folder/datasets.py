@@ -8,8 +8,6 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-import numpy as np
-
 from inference_engine.dispatcher import ConfigSource
 from inference_engine.errors import ConfigError, InputError
 from inference_engine.log import warn
@@ -70,6 +68,8 @@ def run_folder(
     described = source.descriptor
     if preprocess is None:
         preprocess = described.preprocess if described else Preprocess()
+    if not isinstance(preprocess, Preprocess):
+        raise ConfigError(f"preprocess must be an ie.Preprocess, not {preprocess!r}.")
     if isinstance(labels, str | os.PathLike):
         labels = read_labels(os.fspath(labels))
     recipe = Recipe(
@@ -79,7 +79,7 @@ def run_folder(
         device=device,
         options=options,
         jobs=jobs,
-        preprocess=_checked(preprocess),
+        preprocess=preprocess,
         top=top,
         labels=tuple(labels) or (described.labels if described else ()),
     )
@@ -124,28 +124,6 @@ def run_folder(
             if progress:
                 progress(tally)
     return tally
-
-
-def _checked(steps: Preprocess) -> Preprocess:
-    """In the form that a descriptor gives. A slip here would spoil every row."""
-    try:
-        color = steps.color.lower().replace("gray", "grey")
-        mean, std = (
-            None if given is None else tuple(map(float, np.ravel(given)))
-            for given in (steps.mean, steps.std)
-        )
-        size = None
-        if steps.size is not None:
-            width, height = map(int, np.broadcast_to(steps.size, 2))
-            size = width, height
-        if color in ("rgb", "bgr", "grey"):
-            return Preprocess(size=size, color=color, mean=mean, std=std)
-    except (AttributeError, TypeError, ValueError):
-        pass
-    raise ConfigError(
-        "preprocess must be an ie.Preprocess with a size of (width, height), a color of rgb, bgr "
-        f"or grey, and numbers for mean and std, not {steps!r}."
-    )
 
 
 def _own_files(source: Source, output: object) -> Iterator[Path]:

@@ -81,7 +81,6 @@ def test_a_picture_reaches_the_model_as_it_was_meant(red, output, options, pixel
     [
         (Preprocess(mean=(1, 2)), "mean has 2 values"),
         (Preprocess(size=(2, 2)), "asks for the size"),
-        (Preprocess(color="yuv"), "preprocess must be"),
         ({"mean": 1}, "preprocess must be"),
     ],
 )
