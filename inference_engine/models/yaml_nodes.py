@@ -41,6 +41,8 @@ class Value:
         return isinstance(self._node, yaml.MappingNode)
 
     def text(self) -> str:
+        if self.is_mapping and [(k.value, v.value) for k, v in self._node.value] == [("", "")]:
+            return "?"  # To YAML, a bare question mark starts a mapping.
         if not isinstance(self._node, yaml.ScalarNode):
             raise self.error("must be a single value, not a list or a mapping.")
         if not self._node.value.strip():

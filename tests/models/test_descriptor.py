@@ -8,6 +8,7 @@ from inference_engine.models.labels import read_labels
 from inference_engine.pictures import Preprocess
 from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
+from tests.doubles.stand_in import write_model
 from tests.support import DIGITS, add_model
 
 PLAIN = """\
@@ -171,3 +172,10 @@ def test_each_route_takes_the_file_that_it_reads(read, tmp_path, ini):
 def test_label_files(tmp_path, data, labels):
     (tmp_path / "labels.txt").write_bytes(data)
     assert read_labels(str(tmp_path / "labels.txt")) == labels
+
+
+def test_a_bare_question_mark_is_a_dynamic_size(read, tmp_path):
+    write_model(tmp_path / "m.tvn")
+    tensor = "{shape: [?, 3], dtype: uint8}"
+    (form,) = read(f"model: m.tvn\ninputs: {tensor}\noutputs: {tensor}").forms
+    assert form.signature.inputs[0].shape == (-1, 3)
