@@ -74,11 +74,7 @@ def command(
     if as_json:
         common.print_json(report.to_dict() | {"config": path, "changed": changed})
     if winner is None:
-        common.say(
-            f"error: Nothing that was tried ran {source.name} correctly in the time."
-            if report.entries
-            else "error: No route has that --backend and --device. For the NPU, give only --device."
-        )
+        common.say(f"error: Nothing that was tried ran {source.name} correctly in the time.")
         raise typer.Exit(1)
     if path:
         common.say(f"Stored in {path}." if changed else f"{path} already says so.")

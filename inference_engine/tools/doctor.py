@@ -27,6 +27,7 @@ from inference_engine.plugin import Backend
 from inference_engine.registry import discover
 from inference_engine.routing import Route
 from inference_engine.runner import Model
+from inference_engine.runtime.scan import GRAPH_FORMATS
 from inference_engine.tools.baseline import open_baseline, tolerance_of
 from inference_engine.tools.named import Subject, named_routes
 from inference_engine.tools.survey import UNAIDED, Choice, Contender, choices, status_of
@@ -199,7 +200,8 @@ class _Examination:
         # Where a device is absent, or the model is the user's, the runtime is not at fault.
         absent = check.status == "unavailable" and choice.device != "cpu"
         if check.own_model and not check.works and check.status != "unavailable":
-            check.fix = f"run: inference-engine compare MODEL --locate --backend {choice.backend}"
+            if backend and not backend.format_names.isdisjoint(GRAPH_FORMATS):
+                check.fix = f"run: inference-engine compare MODEL --locate -b {choice.backend}"
         elif backend and not (check.works or absent or check.status == "timed out"):
             known = backend.install in check.detail
             check.fix = None if known else f"install the runtime again: {backend.install}"

@@ -65,7 +65,12 @@ def choices(
         # Any NPU request is served by the [NPU backend] type, whichever backend it names.
         devices = {"npu"} if name in NPUS else set(declared) - {"npu"}
         found += [Choice(name, each) for each in devices]
-    return sorted((c for c in found if c.matches(backend, device)), key=lambda c: c.device)
+    found = [choice for choice in found if choice.matches(backend, device)]
+    if not found and (backend or device):
+        raise errors.ConfigError(
+            "No route has that --backend and --device. For the NPU, give only --device."
+        )
+    return sorted(found, key=lambda choice: choice.device)
 
 
 def status_of(error: errors.InferenceEngineError) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from inference_engine.dispatcher import Dispatcher
-from inference_engine.errors import InferenceTimeoutError, InputError, ModelError
+from inference_engine.errors import ConfigError, InferenceTimeoutError, InputError, ModelError
 from inference_engine.tools import compare as tool
 from inference_engine.tools.survey import choices
 from tests.support import counter_model, require, shared
@@ -180,3 +180,8 @@ def test_resnet_agrees_on_all_four_runtimes(compare):
     for name in ("tflite", "one", "opencv", "armnn"):
         assert (rows[name].status, rows[name].same_top1) == ("agrees", 1)
         assert rows[name].largest_difference < 1e-5
+
+
+def test_a_backend_and_device_that_no_route_has_is_an_error(compare, add):
+    with pytest.raises(ConfigError, match="No route has that"):
+        compare(add, backend="tflite", device="npu")
