@@ -11,6 +11,8 @@ from typing import Any
 import inference_engine
 from inference_engine.runner import cache_directory
 
+#: For how many seconds a finding is reused where a failed run may have been the machine's doing.
+A_WHILE = 600.0
 _LARGEST_ENTRY = 16 << 20
 
 

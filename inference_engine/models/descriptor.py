@@ -119,7 +119,7 @@ def _preprocess(value: Value) -> Preprocess:
         raise fields["std"].error("cannot be 0: pixels are divided by it.")
     return Preprocess(
         size=_size(fields["size"]) if "size" in fields else None,
-        color=color if color in ("rgb", "bgr") else "grey",
+        color=color,
         mean=numbers.get("mean"),
         std=numbers.get("std"),
     )

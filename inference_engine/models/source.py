@@ -48,9 +48,12 @@ class Source(NamedTuple):
     descriptor: Descriptor | None = None
 
 
+def models_of(form: Model | Package) -> tuple[Model, ...]:
+    return form.models if isinstance(form, Package) else (form,)
+
+
 def formats_of(form: Model | Package) -> frozenset[str]:
-    models = form.models if isinstance(form, Package) else (form,)
-    return frozenset(model.format for model in models)
+    return frozenset(model.format for model in models_of(form))
 
 
 def read_source(model: ModelPath, formats: Sequence[Format] = ()) -> Source:

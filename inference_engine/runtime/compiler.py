@@ -15,7 +15,7 @@ from inference_engine.errors import (
     ConfigError,
     ModelError,
 )
-from inference_engine.models.source import Package
+from inference_engine.models.source import Package, models_of
 from inference_engine.runner import Model, Runner, cache_directory
 from inference_engine.runtime import passes
 from inference_engine.runtime.assembly import Assembly, input_specs, refine
@@ -68,7 +68,7 @@ class Compiler:
 
     def open(self, form: Model | Package) -> tuple[Runner, list[str]]:
         """The runner, which is a plan only if it has to be, and sentences for the route."""
-        models = form.models if isinstance(form, Package) else (form,)
+        models = models_of(form)
         by_index = any(key.isdecimal() for key, _ in self._options["op_backends"])
         if by_index and len(models) > 1:
             raise ConfigError(

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from inference_engine.cache import A_WHILE
 from inference_engine.errors import ModelError
 from inference_engine.runtime.graph import Graph
 from inference_engine.runtime.passes import working_units
@@ -14,8 +15,6 @@ from inference_engine.runtime.probing import Fault, Prober
 
 #: After this many repairs of one operator each, a repair moves all operators of the blamed type.
 _SINGLE_REPAIRS = 4
-#: For how many seconds a doubtful lowering may be reused.
-_A_WHILE = 600.0
 
 
 class Lowering(NamedTuple):
@@ -35,7 +34,7 @@ class Lowering(NamedTuple):
 
     @property
     def expired(self) -> bool:
-        return self.doubted_at is not None and abs(time.time() - self.doubted_at) >= _A_WHILE
+        return self.doubted_at is not None and abs(time.time() - self.doubted_at) >= A_WHILE
 
     def backends(self, graph: Graph, chosen: str) -> dict[int, str]:
         moved = {move.index: move.backend for move in self.moves}

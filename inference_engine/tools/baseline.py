@@ -16,7 +16,7 @@ from inference_engine.errors import (
     InputError,
     ModelError,
 )
-from inference_engine.models.source import Package, Source
+from inference_engine.models.source import Source, models_of
 from inference_engine.pictures import Preprocess
 from inference_engine.tensors import Array
 from inference_engine.tools.inputs import read_inputs
@@ -32,12 +32,8 @@ _RUNS_TO_CHOOSE, _RUNS_FOR_NOISE = 48, 6
 
 def tolerance_of(source: Source, device: str, options: Mapping[str, Any]) -> Tolerance:
     """The widest that any model in the source calls for."""
-    groups = (form.models if isinstance(form, Package) else [form] for form in source.forms)
-    return max(
-        route_tolerance(model, options=options, device=device)
-        for group in groups
-        for model in group
-    )
+    models = (model for form in source.forms for model in models_of(form))
+    return max(route_tolerance(model, options, device) for model in models)
 
 
 class Baseline:

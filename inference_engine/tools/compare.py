@@ -106,6 +106,7 @@ def compare(
     """
     folder = inputs[0] if len(inputs) == 1 and os.path.isdir(inputs[0]) else None
     settings = {**UNAIDED, **(options or {})}
+    routes = choices(dispatcher.registry, backend, device)
     progress("the baseline")
     opening = open_baseline(
         dispatcher,
@@ -119,7 +120,7 @@ def compare(
     with opening as baseline, contextlib.ExitStack() as stack:
         report = Comparison(source.name, baseline.title, len(baseline.trials), baseline.notes)
         tallies = []
-        for choice in choices(dispatcher.registry, backend, device):
+        for choice in routes:
             progress(str(choice))
             tally = _Tally(choice, source, thorough)
             stack.callback(tally.close)

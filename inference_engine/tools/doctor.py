@@ -22,7 +22,7 @@ from inference_engine.config.reader import (
 )
 from inference_engine.dispatcher import Dispatcher
 from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
-from inference_engine.models.source import ModelPath, Source, formats_of
+from inference_engine.models.source import ModelPath, Source
 from inference_engine.plugin import Backend
 from inference_engine.registry import discover
 from inference_engine.routing import Route
@@ -190,7 +190,8 @@ class _Examination:
             router = self._dispatcher.router(*choice, {}, Source("a model", ()))
             target = self._dispatcher.target(next(router.candidates()))
             check.route, backend = target.route, target.backend
-            if own and any(formats_of(f) <= backend.format_names for f in own.source.forms):
+            serving = choice._replace(backend=backend.name)
+            if own and serving.reads(own.source, self._dispatcher.registry):
                 check.own_model = True
                 self._run(own)
             else:

@@ -7,14 +7,14 @@ from typing import Any
 
 from inference_engine.models import onnx
 from inference_engine.models.schema import operator_name
-from inference_engine.models.source import Package, Source
+from inference_engine.models.source import Source, models_of
 from inference_engine.models.tflite import read_outline
 from inference_engine.runner import Model
 
 
 def inspect(source: Source) -> list[dict[str, Any]]:
     """A report for each model file behind a path. What a format does not tell is None."""
-    groups = (form.models if isinstance(form, Package) else (form,) for form in source.forms)
+    groups = map(models_of, source.forms)
     return [_report(model) for group in groups for model in group]
 
 

@@ -86,6 +86,8 @@ class Contender(Runner):
     """
 
     route: Route
+    #: Before this contender's own limits, so with the timeouts that an app would have.
+    configured: Route
     load_seconds: float
 
     def __init__(
@@ -100,6 +102,7 @@ class Contender(Runner):
         options = {**options, **_BARE}
         limits = {"timeout": timeout, "load_timeout": load_timeout}
         target = dispatcher.target(next(dispatcher.router(*choice, options, source).candidates()))
+        self.configured = target.route
         self._held: Session | Runner
         if target.route.isolation == "process":
             start = time.perf_counter()

@@ -109,6 +109,7 @@ def tune(
 ) -> Tuning:
     """Try everything within `budget` seconds, each under the INI as it would be if it won."""
     start = time.monotonic()
+    routes = choices(dispatcher.registry, backend, device)
     progress("the baseline", 0.0)
     opening = open_baseline(
         dispatcher,
@@ -128,7 +129,6 @@ def tune(
     stored = _stored(dispatcher.config.model_section(source.name))
     # What is likeliest to win comes first, in case the time runs out.
     first = [stored and stored[0], Choice("tflite", "cpu")]
-    routes = choices(dispatcher.registry, backend, device)
     routes.sort(key=lambda choice: (choice != first[0], choice != first[1], choice.device != "npu"))
     with contextlib.ExitStack() as stack:
         contest = _Contest(dispatcher, source, sequences, start, budget, progress, stack)
@@ -170,8 +170,9 @@ def _noise(entry: Entry, best: Entry) -> float:
     return 1.86 * (high - low) / math.sqrt(len(ratios))
 
 
-def _hold_to_limits(entry: Entry, runner: Contender, route: Route) -> None:
-    """A contender runs under the budget's limits, but an app will have those of its `route`."""
+def _hold_to_limits(entry: Entry, runner: Contender) -> None:
+    """A contender runs under the budget's limits, but an app will have those of the INI."""
+    route = runner.configured
     if not entry.checked or route.isolation != "process":
         return
     for key, seconds in (("load_timeout", runner.load_seconds), ("timeout", entry.seconds)):
@@ -187,6 +188,14 @@ def _stored(section: Mapping[str, Setting]) -> tuple[Choice, int | None] | None:
     return Choice(section["backend"].value, section["device"].value[0]), threads
 
 
+def _untuned(dispatcher: Dispatcher, name: str) -> Dispatcher:
+    """Without the keys of the model's section that a winner would replace."""
+    config = dispatcher.config
+    section = {k: s for k, s in config.model_section(name).items() if k not in _KEYS}
+    sections = {**config.sections, MODEL_PREFIX + name.lower(): section}
+    return Dispatcher(replace(config, sections=sections))
+
+
 class _Contest:
     """Screens entries one at a time, keeps the promising ones loaded, and then races those."""
 
@@ -200,7 +209,8 @@ class _Contest:
         progress: Callable[[str, float], None],
         stack: contextlib.ExitStack,
     ) -> None:
-        self._config, self._source, self._sequences = dispatcher.config, source, sequences
+        self._dispatcher = _untuned(dispatcher, source.name)
+        self._source, self._sequences = source, sequences
         self._start, self._budget, self._progress, self._stack = start, budget, progress, stack
         self._inputs = sequences[0][0].inputs
         self._loaded: dict[Entry, Contender] = {}
@@ -245,7 +255,7 @@ class _Contest:
             return
         self._announce(str(entry))
         try:
-            dispatcher, options = self._as_if_it_won(), {"threads": entry.threads}
+            dispatcher, options = self._dispatcher, {"threads": entry.threads}
             runner = self._loaded[entry] = self._stack.enter_context(
                 Contender(dispatcher, self._source, entry.choice, options, run_limit, load_limit)
             )
@@ -256,8 +266,7 @@ class _Contest:
                 entry.status, entry.detail = "same", "Here this is only tflite in a worker."
             else:
                 self._check(entry, runner)
-                router = dispatcher.router(*entry.choice, options, self._source)
-                _hold_to_limits(entry, runner, dispatcher.target(next(router.candidates())).route)
+                _hold_to_limits(entry, runner)
         except InferenceEngineError as error:
             self._drop(entry, error)
         for other in list(self._loaded):
@@ -265,12 +274,6 @@ class _Contest:
                 other.status = "slower"
             if other.status != "ok":
                 self._loaded.pop(other).close()
-
-    def _as_if_it_won(self) -> Dispatcher:
-        name = self._source.name
-        section = {k: s for k, s in self._config.model_section(name).items() if k not in _KEYS}
-        sections = {**self._config.sections, MODEL_PREFIX + name.lower(): section}
-        return Dispatcher(replace(self._config, sections=sections))
 
     def _check(self, entry: Entry, runner: Contender) -> None:
         tolerance = tolerance_of(self._source, runner.route.device, runner.route.options)

@@ -31,7 +31,6 @@ from inference_engine.worker.supervisor import WorkerRunner
 
 #: Options that cannot change what a runtime computes.
 _IRRELEVANT = {"timeout", "load_timeout", "give_up_after", "fallback", "isolation", "float_io"}
-_A_WHILE = 600.0
 
 
 class Verdict(NamedTuple):
@@ -201,4 +200,5 @@ def _run_unchecked(runner: Runner) -> None:
 
 def _keeps(error: InferenceEngineError) -> float:
     # SIGKILL comes from outside, as it does when memory is short.
-    return 0 if isinstance(error, InferenceTimeoutError) or "SIGKILL" in str(error) else _A_WHILE
+    passing = isinstance(error, InferenceTimeoutError) or "SIGKILL" in str(error)
+    return 0 if passing else cache.A_WHILE

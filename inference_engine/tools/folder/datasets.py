@@ -13,7 +13,7 @@ from inference_engine.errors import ConfigError, InputError
 from inference_engine.log import warn
 from inference_engine.models.labels import read_labels
 from inference_engine.models.nnpackage import MANIFEST
-from inference_engine.models.source import ModelPath, Package, Source, read_source
+from inference_engine.models.source import ModelPath, Source, models_of, read_source
 from inference_engine.pictures import Preprocess
 from inference_engine.registry import discover
 from inference_engine.tools.folder.ledger import Ledger
@@ -129,7 +129,7 @@ def run_folder(
 def _own_files(source: Source, output: object) -> Iterator[Path]:
     """The model and the output, which are no samples even where they lie among them."""
     for form in source.forms:
-        for model in form.models if isinstance(form, Package) else (form,):
+        for model in models_of(form):
             for path in map(Path, model.paths):
                 yield path
                 # The nnpackage that holds it: a zip, or a directory.

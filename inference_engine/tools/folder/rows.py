@@ -15,7 +15,7 @@ from inference_engine.config.options import as_text
 from inference_engine.dispatcher import ConfigSource, Dispatcher
 from inference_engine.errors import InferenceError, InputError
 from inference_engine.models.descriptor import Descriptor
-from inference_engine.models.source import Package, Source
+from inference_engine.models.source import Package, Source, models_of
 from inference_engine.pictures import Preprocess
 from inference_engine.pooling.crew import Crew, is_members_fault
 from inference_engine.session import Session
@@ -66,7 +66,7 @@ class Recipe:
         """Digests of the model, the folder and the settings, which each row carries."""
         contents: list[object] = []
         for form in self.source.forms:
-            for model in form.models if isinstance(form, Package) else (form,):
+            for model in models_of(form):
                 contents += [hashlib.sha256(b).digest() for b in (model.data, *model.companions)]
                 if model.signature:  # A descriptor's can change while the file does not.
                     contents += [model.signature.inputs, model.signature.outputs]
