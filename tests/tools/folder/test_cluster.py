@@ -108,11 +108,6 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def output(tmp_path):
-    return tmp_path / "rows.jsonl"
-
-
-@pytest.fixture
 def start(add, folder, output, cluster):
     """Starts the run on a thread, and returns its future."""
     model = shutil.move(add, folder / "add.tflite")

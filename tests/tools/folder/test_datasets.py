@@ -28,11 +28,6 @@ def folder(tmp_path):
     return write_samples(tmp_path / "set", range(5))
 
 
-@pytest.fixture
-def output(tmp_path):
-    return tmp_path / "rows.jsonl"
-
-
 def test_each_sample_gets_a_row_in_order_that_names_its_route(add, tmp_path, ini):
     stream, seen = io.StringIO(), []
     folder, config = write_samples(tmp_path / "set", range(200)), ini("[TFLITE]\ntimeout = 60")
