@@ -16,7 +16,7 @@ _DIGITS = Path(__file__).resolve().parents[1] / "examples" / "digits"
 _COMMAND = """
 import atexit, os
 from inference_engine.cli.main import main
-from inference_engine.profiler import memory_kib
+from inference_engine.session.profiler import memory_kib
 atexit.register(lambda: print(memory_kib([os.getpid()], "VmHWM")))
 main()
 """

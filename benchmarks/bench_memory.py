@@ -9,7 +9,7 @@ from pathlib import Path
 
 import inference_engine as ie
 from benchmarks.harness import Row
-from inference_engine.profiler import memory_kib
+from inference_engine.session.profiler import memory_kib
 from inference_engine.verification.trials import seeded_inputs
 
 _MODEL = Path(__file__).parent.parent / "examples/digits/digits.tflite"

@@ -14,10 +14,11 @@ import numpy as np
 
 import inference_engine as ie
 from benchmarks.harness import Row, interleave, model
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
+from inference_engine.plans.hosts import Hosts
+from inference_engine.plans.probing import Prober
 from inference_engine.runner import Runner
-from inference_engine.runtime.hosts import Hosts
-from inference_engine.runtime.probing import Prober
 from inference_engine.testing import GraphBuilder
 from inference_engine.tools.plan import plan
 
@@ -79,8 +80,8 @@ def _no_plan() -> Row:
 
 
 def _arena(what: str, path: str, backend: str, **options: str) -> Row:
-    dispatcher = Dispatcher()
-    report = plan(dispatcher, dispatcher.read(path), backend, None, options)
+    loader = Loader()
+    report = plan(loader, Request(backend, None, options, loader.read(path)))
     sizes = report.arena_bytes / 1024, report.peak_live_bytes / 1024
     return Row(f"{what}: the arena", "the peak of live bytes", *sizes, "KiB", at_most=1.25)
 

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from inference_engine.api import load, route
+    from inference_engine.batch.folders import run_folder
     from inference_engine.config.reader import Config, read_config
+    from inference_engine.dispatch.route import Route
     from inference_engine.errors import (
         BackendCrashError,
         BackendUnavailableError,
@@ -17,15 +19,13 @@ if TYPE_CHECKING:
         ModelError,
         RouteGivenUpError,
     )
-    from inference_engine.pictures import Preprocess
-    from inference_engine.pooling.pool import Pool
-    from inference_engine.profiler import Profiler
-    from inference_engine.routing import Route
-    from inference_engine.session import Session
+    from inference_engine.session.pool import Pool
+    from inference_engine.session.profiler import Profiler
+    from inference_engine.session.session import Session
     from inference_engine.tensors import Quantization, TensorSpec
-    from inference_engine.tools.folder.datasets import run_folder
+    from inference_engine.vision.preprocess import Preprocess
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendCrashError",
@@ -54,17 +54,17 @@ __all__ = [
 # Names load on first use: a worker imports this package in an interpreter that has only NumPy.
 _MODULES = {
     "Config": "config.reader",
-    "Pool": "pooling.pool",
-    "Preprocess": "pictures",
-    "Profiler": "profiler",
+    "Pool": "session.pool",
+    "Preprocess": "vision.preprocess",
+    "Profiler": "session.profiler",
     "Quantization": "tensors",
-    "Route": "routing",
-    "Session": "session",
+    "Route": "dispatch.route",
+    "Session": "session.session",
     "TensorSpec": "tensors",
     "load": "api",
     "read_config": "config.reader",
     "route": "api",
-    "run_folder": "tools.folder.datasets",
+    "run_folder": "batch.folders",
 } | {name: "errors" for name in __all__ if name.endswith("Error")}
 
 

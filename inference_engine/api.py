@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from inference_engine.dispatcher import ConfigSource, Dispatcher
+from inference_engine.dispatch.loader import ConfigSource, Loader
+from inference_engine.dispatch.request import Request
+from inference_engine.dispatch.route import Route
 from inference_engine.models.source import ModelPath
-from inference_engine.routing import Route
-from inference_engine.session import Session
+from inference_engine.session.session import Session
 
 if TYPE_CHECKING:
-    from inference_engine.profiler import Profiler
+    from inference_engine.session.profiler import Profiler
 
 
 def load(
@@ -29,7 +30,8 @@ def load(
     list such as "npu,cpu" to try in order. An option is an INI key with underscores, or
     `float_io`; it wins over the INI, which is read anew unless `config` is a Config.
     """
-    return Dispatcher(config).load(model, backend, device, options, profiler)
+    loader = Loader(config)
+    return loader.load(Request(backend, device, options, loader.read(model)), profiler)
 
 
 def route(
@@ -41,6 +43,6 @@ def route(
     **options: Any,
 ) -> Route:
     """Say what `load` would try first, and why, without loading any runtime."""
-    dispatcher = Dispatcher(config)
-    source = None if model is None else dispatcher.read(model)
-    return dispatcher.route(backend, device, options, source)
+    loader = Loader(config)
+    source = None if model is None else loader.read(model)
+    return loader.route(Request(backend, device, options, source))

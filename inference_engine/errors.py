@@ -1,8 +1,76 @@
 """Every error that the library raises. A message names the place, the cause and the way out."""
 
+from __future__ import annotations
+
+import errno
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from typing import Self  # A worker may run on Python 3.10, which lacks it.
+
+_SHORTAGES = {errno.EAGAIN, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC}
+
 
 class InferenceEngineError(Exception):
-    """The base of all our errors. No runtime's own exception reaches an app unwrapped."""
+    """The base of all our errors. No runtime's own exception reaches an app unwrapped.
+
+    The message is `reason`, `advice` and `printed`, in that order. Code decides by an error's class
+    and fields, never by its words. The fields cross from a worker too.
+    """
+
+    #: What went wrong.
+    reason = ""
+    #: The way out.
+    advice = ""
+    #: The last lines that the runtime printed in its worker.
+    printed = ""
+    #: A short, stable name for the cause, where a caller tells causes of one class apart.
+    code: str | None = None
+    #: The number of the signal that ended the worker.
+    signal: int | None = None
+    #: The INI key whose time ran out: `timeout` or `load timeout`.
+    limit: str | None = None
+    _transient = False
+
+    def __init__(
+        self,
+        *args: object,
+        advice: str = "",
+        printed: str = "",
+        code: str | None = None,
+        signal: int | None = None,
+        limit: str | None = None,
+        transient: bool = False,
+    ) -> None:
+        self.reason = str(args[0]) if args else ""
+        self.advice, self.printed, self._transient = advice, printed, transient
+        self.code, self.signal, self.limit = code, signal, limit
+        if advice or printed:
+            args = (f"{self.reason} {advice}".rstrip() + printed, *args[1:])
+        super().__init__(*args)
+
+    @property
+    def transient(self) -> bool:
+        """Whether the machine was short of something, so that the same call may work later."""
+        return self._transient or is_shortage(self.__cause__ or self.__context__)
+
+    def fields(self) -> dict[str, Any]:
+        """The constructor's keywords, as plain data."""
+        names = ("advice", "printed", "code", "signal", "limit", "transient")
+        return {name: getattr(self, name) for name in names}
+
+    def reworded(self, reason: str, **changes: Any) -> Self:
+        """An error of the same class and with the same fields, but for these."""
+        return type(self)(reason, **self.fields() | changes)
+
+
+def is_shortage(error: BaseException | None) -> bool:
+    """Whether an exception says that memory, disk space, processes or descriptors ran out."""
+    if isinstance(error, InferenceEngineError):
+        return error.transient
+    if isinstance(error, OSError):
+        return error.errno in _SHORTAGES
+    return isinstance(error, MemoryError)
 
 
 class ConfigError(InferenceEngineError):

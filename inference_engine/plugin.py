@@ -98,6 +98,12 @@ class Backend:
     #: Given the model, device and options, rewrites the model for this runtime, or raises
     #: ModelError. It runs in the app's process.
     prepare: Callable[[Model, str, Mapping[str, Any]], Model] | None = None
+    #: `auto` takes the installed backend of the lowest rank that reads the model. None: never.
+    auto_rank: int | None = 100
+    #: `internal` or `mlapi`, for a backend that is always served so. None leaves it to the INI.
+    framework: str | None = None
+    #: The formats for which other backends are held to this one's answers on the CPU.
+    reference_for: Collection[str] = ()
 
     @property
     def format_names(self) -> frozenset[str]:

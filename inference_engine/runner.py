@@ -8,27 +8,40 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from inference_engine._util.files import (
+    cache_directory,
+    find_library,
+    locked_directory,
+    replacing,
+    scratch_directory,
+)
+from inference_engine._util.stderr import captured_stderr
 from inference_engine.errors import (
     BackendUnavailableError,
     InferenceEngineError,
     InputError,
     ModelError,
 )
-from inference_engine.system import cache_directory, find_library, scratch_directory
 from inference_engine.tensors import Array, Signature, TensorSpec, describe
+
+if TYPE_CHECKING:
+    from typing import Self
 
 __all__ = [
     "Model",
     "Runner",
     "RunnerSpec",
     "cache_directory",
+    "captured_stderr",
     "deliver",
     "find_library",
+    "locked_directory",
     "open_runner",
+    "replacing",
     "scratch_directory",
 ]
 
@@ -47,11 +60,32 @@ class Model:
     paths: tuple[str, ...] = ()
     signature: Signature | None = None
     companions: tuple[bytes, ...] = field(default=(), repr=False)
+    #: For a plan's segment, the number that each of its operators has in the whole model.
+    operator_numbers: Sequence[int] = field(default=(), repr=False)
 
     @property
     def name(self) -> str:
         """What a message calls this model."""
         return os.path.basename(self.paths[0]) if self.paths else "the model"
+
+    @property
+    def buffer(self) -> memoryview:
+        """The bytes of `data`, read-only and with no copy."""
+        return memoryview(self.data)
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of its bytes, companions included, in hex."""
+        import hashlib
+
+        digest = hashlib.sha256(self.data)
+        for companion in self.companions:
+            digest.update(companion)
+        return digest.hexdigest()
+
+    def operator_number(self, position: int) -> int:
+        """What a message calls an operator of the main graph. Users know only the whole model."""
+        return self.operator_numbers[position] if self.operator_numbers else position
 
     @contextlib.contextmanager
     def as_files(self) -> Iterator[tuple[str, ...]]:
@@ -89,6 +123,14 @@ class Runner:
     outputs: tuple[TensorSpec, ...] = ()
     stateful: bool = False
     info: Mapping[str, Any] = {}
+    #: Whether it computes in another process.
+    isolated: bool = False
+    #: The ids of the other processes that compute for it now.
+    pids: tuple[int, ...] = ()
+    #: A runner of several parts calls it after each, with a label and two `time.perf_counter()`s.
+    observer: Callable[[str, float, float], object] | None = None
+    #: A runner that survives faults calls it with each event's name and cause, from any thread.
+    reporter: Callable[[str, str], object] | None = None
 
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         if model.signature is not None:
@@ -103,6 +145,26 @@ class Runner:
         """
         raise NotImplementedError
 
+    def run_entry(self, name: str, inputs: Sequence[Array]) -> list[Array]:
+        """Run another of the model's entry points, which shares its variables with the main one."""
+        raise ModelError(
+            f'This route cannot run the signature "{name}" beside the one that it loaded.',
+            advice=f"Load the model with signature={name!r}.",
+        )
+
+    def run_until(
+        self,
+        deadline: float,
+        inputs: Sequence[Array],
+        out: Sequence[Array] | None = None,
+        limit: str = "timeout",
+    ) -> list[Array]:
+        """`run`, which an `isolated` runner ends at a `time.monotonic()` that `limit` has set."""
+        return self.run(inputs, out)
+
+    def ready(self) -> None:
+        """An `isolated` runner loads again now if it has to, so that the next run need not."""
+
     def reset(self) -> None:
         """Put a stateful model back as it was when loaded."""
 
@@ -114,6 +176,12 @@ class Runner:
 
     def close(self) -> None:
         """Free everything. Twice is harmless."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,35 @@ class TensorSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EntryPoint:
+    """One of a model's named signatures. Its tensors are keyed by the signature's names for them.
+
+    They come in the order of the inputs and outputs of its `graph`.
+    """
+
+    name: str
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+    graph: int = 0
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, fit for JSON."""
+        return {
+            **vars(self),
+            "inputs": {name: spec.to_dict() for name, spec in self.inputs.items()},
+            "outputs": {name: spec.to_dict() for name, spec in self.outputs.items()},
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> EntryPoint:
+        inputs, outputs = (
+            {name: TensorSpec.from_dict(spec) for name, spec in data[side].items()}
+            for side in ("inputs", "outputs")
+        )
+        return cls(name=data["name"], inputs=inputs, outputs=outputs, graph=data["graph"])
+
+
+@dataclass(frozen=True, kw_only=True)
 class Signature:
     """What a model file says of itself. `operators` counts those of its main graph, if known."""
 
@@ -110,6 +139,9 @@ class Signature:
     outputs: tuple[TensorSpec, ...] = ()
     stateful: bool = False
     operators: int | None = None
+    entry_points: tuple[EntryPoint, ...] = field(default=(), hash=False)
+    #: The name of the entry point that is the main graph.
+    entry: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""
@@ -117,6 +149,7 @@ class Signature:
             **vars(self),
             "inputs": [spec.to_dict() for spec in self.inputs],
             "outputs": [spec.to_dict() for spec in self.outputs],
+            "entry_points": [entry.to_dict() for entry in self.entry_points],
         }
 
     @classmethod
@@ -126,6 +159,8 @@ class Signature:
             outputs=tuple(map(TensorSpec.from_dict, data["outputs"])),
             stateful=data.get("stateful", False),
             operators=data.get("operators"),
+            entry_points=tuple(map(EntryPoint.from_dict, data.get("entry_points", ()))),
+            entry=data.get("entry"),
         )
 
 

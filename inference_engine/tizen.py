@@ -11,14 +11,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from inference_engine.dispatcher import Dispatcher
+from inference_engine._util.text import did_you_mean, listing
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
+from inference_engine.dispatch.route import Route
 from inference_engine.errors import ConfigError, InferenceEngineError, InputError, ModelError
 from inference_engine.models.source import ModelPath, formats_of
-from inference_engine.profiler import Profiler
-from inference_engine.routing import Route
-from inference_engine.session import Session
+from inference_engine.session.profiler import Profiler
+from inference_engine.session.session import Session
 from inference_engine.tensors import Array, TensorSpec
-from inference_engine.wording import did_you_mean, listing
 
 __all__ = [
     "BackendType",
@@ -73,11 +74,14 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class Capacity:
-    """What the bound backend's plugin supports. `npu_type` is the platform's NPU, if it has one."""
+    """What the bound backend's plugin supports.
+
+    `npu_type` is the platform's NPU, if it has one: a plain name where Tizen has no such type.
+    """
 
     supported_accel_devices: TargetDevice
     supported_nn_models: tuple[str, ...]
-    npu_type: NpuType | None
+    npu_type: NpuType | str | None
 
 
 class CallOrderError(InferenceEngineError):
@@ -88,8 +92,8 @@ class InferenceEngineCommon:
     """Call order: load_config_file, bind_backend, set_target_devices, load, run, unbind_backend."""
 
     def __init__(self) -> None:
-        self._configured: Dispatcher | None = None
-        self._bound: tuple[Dispatcher, str, Route] | None = None
+        self._configured: Loader | None = None
+        self._bound: tuple[Loader, str, Route] | None = None
         self._devices: list[str] = []
         self._session: Session | None = None
         self._profiler: Profiler | None = None
@@ -101,7 +105,7 @@ class InferenceEngineCommon:
         """An empty path selects the default file, as does never calling this."""
         if self._bound is not None:
             raise CallOrderError("load_config_file() must precede binding. Call unbind_backend().")
-        self._configured = Dispatcher(ini_file_path or None)
+        self._configured = Loader(ini_file_path or None)
 
     def bind_backend(
         self, config: EngineConfig | Mapping[str, Any] | int, device_type: int | None = None
@@ -121,8 +125,8 @@ class InferenceEngineCommon:
             raise ConfigError(f"bind_backend() takes a BackendType, or a config with {fields}.")
         profiler = self._profiler_for(None)
         with profiler.phase("bind_backend") if profiler else contextlib.nullcontext():
-            dispatcher = self._configured or Dispatcher()
-            self._bind(dispatcher, _backend_name(config), config.target_devices)
+            loader = self._configured or Loader()
+            self._bind(loader, _backend_name(config), config.target_devices)
         if profiler:
             self._profiler, self._profiled = profiler, None
 
@@ -133,34 +137,34 @@ class InferenceEngineCommon:
 
     def set_target_devices(self, types: int) -> None:
         """A model that was loaded for other devices must be loaded again."""
-        dispatcher, backend, _ = self._binding("set_target_devices")
+        loader, backend, _ = self._binding("set_target_devices")
         before = self._devices
-        self._bind(dispatcher, backend, types)
+        self._bind(loader, backend, types)
         if self._devices != before:
             self._unload()
 
     def get_backend_capacity(self) -> Capacity:
-        dispatcher, _, route = self._binding("get_backend_capacity")
-        backend = dispatcher.registry.get(route.runtime)
-        npu = dispatcher.config.section("npu backend").get("type")
+        loader, _, route = self._binding("get_backend_capacity")
+        backend = loader.registry.get(route.runtime)
+        npu = loader.config.section("npu backend").get("type")
         names = {*backend.devices, *(["npu"] if npu else [])}
         return Capacity(
             TargetDevice(sum(flag for name, flag in _DEVICES.items() if name in names)),
             tuple(sorted(backend.format_names)),
-            NpuType(npu.value) if npu else None,
+            npu and {each.value: each for each in NpuType}.get(npu.value, npu.value),
         )
 
     def load(self, model_paths: ModelPath, model_format: str | None = None) -> None:
         """The format is told by content; one given, such as "tflite", is only checked."""
-        dispatcher, backend, _ = self._binding("load")
-        source = dispatcher.read(model_paths)
+        loader, backend, _ = self._binding("load")
+        source = loader.read(model_paths)
         formats = {name for form in source.forms for name in formats_of(form)}
         if model_format is not None and str(model_format).lower() not in formats:
             raise ModelError(
                 f"{source.name} is in the {listing(formats)} format, not {model_format}."
             )
         profiler = self._profiler_for(None)
-        session = dispatcher.load(source, backend, self._devices, {}, profiler)
+        session = loader.load(Request(backend, self._devices, source=source), profiler)
         self._unload()
         self._session = session
         if profiler:
@@ -227,9 +231,9 @@ class InferenceEngineCommon:
             return None
         return self._profiler if self._profiled in (None, session) else Profiler()
 
-    def _bind(self, dispatcher: Dispatcher, backend: str, mask: int) -> None:
+    def _bind(self, loader: Loader, backend: str, mask: int) -> None:
         devices = _device_names(mask)
-        self._bound = dispatcher, backend, dispatcher.bind(backend, devices)
+        self._bound = loader, backend, loader.route(Request(backend, devices), installed=True)
         self._devices = devices
 
     def _unload(self) -> None:
@@ -238,7 +242,7 @@ class InferenceEngineCommon:
         if session is not None:
             session.close()
 
-    def _binding(self, call: str) -> tuple[Dispatcher, str, Route]:
+    def _binding(self, call: str) -> tuple[Loader, str, Route]:
         if self._bound is None:
             raise CallOrderError(f"{call}() needs a backend. Call bind_backend() first.")
         return self._bound

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from inference_engine.dispatcher import Dispatcher
-from inference_engine.target import probe
+from inference_engine.dispatch.loader import Loader
 from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
 
@@ -43,10 +42,9 @@ def missing(what):
 
 def require(*backends):
     """Go on only where the real runtimes of these backends are installed."""
-    registry = Dispatcher().registry
+    registry = Loader().registry
     for name in backends:
-        defaults = {key: option.default for key, option in registry.options(name).items()}
-        if reason := probe(registry.get(name), defaults).unavailable:
+        if reason := registry.probe(name, {}).unavailable:
             missing(f"{name} is unavailable: {reason}")
 
 

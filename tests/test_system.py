@@ -19,7 +19,7 @@ def test_libraries_are_found_without_loading_them(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not os.path.exists("/etc/ld.so.cache"), reason="the loader has no cache")
 def test_the_loaders_cache_is_searched(monkeypatch):
-    monkeypatch.setattr("inference_engine.system._PREFIXES", ())
+    monkeypatch.setattr("inference_engine._util.files._PREFIXES", ())
     assert os.path.isfile(find_library("libc.so.6"))
 
 

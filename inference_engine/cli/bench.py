@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from inference_engine.cli import common
-from inference_engine.dispatcher import Dispatcher
-from inference_engine.profiler import Profiler
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
+from inference_engine.session.profiler import Profiler
 from inference_engine.tools.bench import bench
 
 _RULE = "=" * 35
@@ -36,11 +37,9 @@ def command(
     options = common.overrides(settings)
     profiler = Profiler() if trace else None
     report = bench(
-        Dispatcher(config),
+        Loader(config),
         common.model_paths(model),
-        backend,
-        device,
-        options,
+        Request(backend, device, options),
         inputs=inputs or (),
         runs=runs,
         warmup=warmup,

@@ -12,21 +12,23 @@ from typing import Annotated, Any
 
 import typer
 
+from inference_engine._util.json_data import plain
 from inference_engine.config import options as opts
 from inference_engine.config.reader import ENVIRONMENT_VARIABLE, SYSTEM_PATH, Config
 from inference_engine.config.syntax import normal_key
+from inference_engine.dispatch import table
+from inference_engine.dispatch.registry import discover
+from inference_engine.dispatch.request import Request
+from inference_engine.dispatch.routing import Router
 from inference_engine.errors import ConfigError
 from inference_engine.models.source import Source
-from inference_engine.pictures import Preprocess
-from inference_engine.registry import discover
-from inference_engine.routing import Request, Router
-from inference_engine.tools.plain import plain
+from inference_engine.vision.preprocess import Preprocess
 
 
 def _checked(request: Request) -> None:
     """A slip in the flags is a wrong call (exit 2), unlike the same slip in the INI."""
     try:
-        list(Router(request, Config(), discover(), lambda name: True).candidates())
+        Router(request, Config(), discover())
     except ConfigError as error:
         raise typer.BadParameter(str(error)) from None
 
@@ -58,7 +60,11 @@ InputsArgument = Annotated[
     ),
 ]
 _BACKEND = typer.Option(
-    "--backend", "-b", callback=_backend, metavar="NAME", help="tflite, one, opencv, armnn, ..."
+    "--backend",
+    "-b",
+    callback=_backend,
+    metavar="NAME",
+    help=", ".join([*table.STANDARD_NAMES[:4], "..."]),
 )
 BackendOption = Annotated[str, _BACKEND]
 OptionalBackendOption = Annotated[str | None, _BACKEND]
@@ -145,14 +151,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=None, pad_edge=False, header_style="bold")
+    grid = Table(box=None, pad_edge=False, header_style="bold")
     for title in header:
-        table.add_column(title, overflow="fold")
+        grid.add_column(title, overflow="fold")
     for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
+        grid.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
-        console.print(table)
+        console.print(grid)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 

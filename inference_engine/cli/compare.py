@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from inference_engine.cli import common, surveys
+from inference_engine.cli import common, reports
 from inference_engine.config.options import WORKER_TIMEOUT
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
 from inference_engine.tools.compare import Comparison, Row, compare
 
 
@@ -21,7 +21,7 @@ def command(
     settings: common.SetOption = None,
     mean: common.MeanOption = None,
     std: common.StdOption = None,
-    timeout: surveys.TimeoutOption = WORKER_TIMEOUT,
+    timeout: reports.TimeoutOption = WORKER_TIMEOUT,
     thorough: Annotated[
         bool, typer.Option("--thorough", help="Give even a slow route every input.")
     ] = False,
@@ -36,11 +36,11 @@ def command(
     none runs.
     """
     options = common.overrides(settings)
-    dispatcher = Dispatcher(config)
-    source = dispatcher.read(common.model_paths(model))
-    with surveys.progress("Trying") as progress:
+    loader = Loader(config)
+    source = loader.read(common.model_paths(model))
+    with reports.progress("Trying") as progress:
         report = compare(
-            dispatcher,
+            loader,
             source,
             inputs or (),
             backend=backend,
@@ -72,11 +72,11 @@ def _print(report: Comparison, top1: bool) -> None:
     common.print_table(header, (_cells(row, report.inputs, top1) for row in report.rows))
     details = [
         # What an absent runtime printed is for doctor to show.
-        (row.label, surveys.first_line(row.detail) if row.status == "unavailable" else text)
+        (row.label, reports.first_line(row.detail) if row.status == "unavailable" else text)
         for row in report.rows
         if (text := "\n".join(filter(None, [row.detail, row.located])))
     ]
-    surveys.print_details(details)
+    reports.print_details(details)
 
 
 def _cells(row: Row, inputs: int, top1: bool) -> list[str]:
@@ -92,6 +92,6 @@ def _cells(row: Row, inputs: int, top1: bool) -> list[str]:
         result,
         "" if row.largest_difference is None else f"{row.largest_difference:.2g}",
         *["" if same is None else f"{same / row.compared:.1%} ({same}/{row.compared})"] * top1,
-        surveys.milliseconds(row.load_ms),
-        surveys.milliseconds(row.latency_ms),
+        reports.milliseconds(row.load_ms),
+        reports.milliseconds(row.latency_ms),
     ]

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from inference_engine.cli import common, surveys
+from inference_engine.cli import common, reports
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.config.reader import Config
 from inference_engine.tools.doctor import Check, Diagnosis, doctor
@@ -21,7 +21,7 @@ def command(
     backend: common.OptionalBackendOption = None,
     device: common.DeviceOption = None,
     config: common.ConfigOption = None,
-    timeout: surveys.TimeoutOption = WORKER_TIMEOUT,
+    timeout: reports.TimeoutOption = WORKER_TIMEOUT,
     strict: Annotated[
         bool, typer.Option("--strict", help="Also fail on a warning or on any broken route.")
     ] = False,
@@ -32,7 +32,7 @@ def command(
     It exits 1 if the INI is not valid, if a route that it names does not work, or if none does.
     """
     logging.getLogger("inference_engine").setLevel(logging.ERROR)  # The report has the warnings.
-    with surveys.progress("Checking") as progress:
+    with reports.progress("Checking") as progress:
         report = doctor(
             config,
             common.model_paths(model) if model else None,
@@ -63,7 +63,7 @@ def _print(report: Diagnosis, whole: bool) -> None:
     if report.checks:
         print()
         common.print_table(["route", "in INI", "result", "version", ""], map(_cells, report.checks))
-    surveys.print_details((c.request, _explanation(c)) for c in report.checks if c.status != "ok")
+    reports.print_details((c.request, _explanation(c)) for c in report.checks if c.status != "ok")
     print("", *(f"FAILED: {failure}" for failure in report.failures), sep="\n")
     if not report.failures:
         working = sum(check.works for check in report.checks)
@@ -81,7 +81,7 @@ def _cells(check: Check) -> list[str]:
 
 def _explanation(check: Check) -> str:
     if check.status == "unavailable" and not check.named_by:
-        text = surveys.first_line(check.detail)
+        text = reports.first_line(check.detail)
     else:
         text = check.detail
     return text + (f"\nNext, {check.fix}" if check.fix else "")

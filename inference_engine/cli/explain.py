@@ -8,7 +8,8 @@ import typer
 
 from inference_engine.cli import common
 from inference_engine.config.reader import ENVIRONMENT_VARIABLE, SYSTEM_PATH
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
 from inference_engine.tools import explain as tool
 
 
@@ -36,18 +37,18 @@ def command(
         common.say(f"Save this as {SYSTEM_PATH}, or name it in ${ENVIRONMENT_VARIABLE}.")
         return
     options = common.overrides(settings)
-    dispatcher = Dispatcher(config)
-    source = dispatcher.read(common.model_paths(model)) if model else None
+    loader = Loader(config)
+    source = loader.read(common.model_paths(model)) if model else None
     one_request = bool(model or backend)
     if one_request:
-        rows = tool.explain(dispatcher, backend or "auto", device, options, source)
+        rows = tool.explain(loader, Request(backend or "auto", device, options, source))
     else:
-        rows = tool.explain_all(dispatcher, device, options, source)
+        rows = tool.explain_all(loader, Request("auto", device, options, source))
 
     if as_json:
-        common.print_json({"config": dispatcher.config.path, "routes": [r.to_dict() for r in rows]})
+        common.print_json({"config": loader.config.path, "routes": [r.to_dict() for r in rows]})
     else:
-        print(common.describe_config(dispatcher.config))
+        print(common.describe_config(loader.config))
         for request, route, problem in rows:
             print(f"\n{request} -> {str(route).partition(' -> ')[2] if route else 'no route'}")
             for line in (*(route.reasons if route else ()), *([problem] if problem else ())):

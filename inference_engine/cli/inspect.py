@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from inference_engine.cli import common
-from inference_engine.models.source import read_source
-from inference_engine.registry import discover
+from inference_engine.dispatch.registry import discover
+from inference_engine.models.reader import read_source
 from inference_engine.tensors import TensorSpec
 from inference_engine.tools.inspect import inspect
 

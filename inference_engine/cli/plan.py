@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from inference_engine.cli import common
-from inference_engine.dispatcher import Dispatcher
-from inference_engine.runtime.graph import ranges
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
+from inference_engine.models.tflite.graph import ranges
 from inference_engine.tools import plan as tool
 
 
@@ -29,9 +30,9 @@ def command(
     if dot and as_json:
         raise typer.BadParameter("Give --dot or --json, not both.")
     options = common.overrides(settings)
-    dispatcher = Dispatcher(config)
-    source = dispatcher.read(common.model_paths(model))
-    report = tool.plan(dispatcher, source, backend, device, options)
+    loader = Loader(config)
+    source = loader.read(common.model_paths(model))
+    report = tool.plan(loader, Request(backend, device, options, source))
     if as_json:
         common.print_json(report.to_dict())
     elif dot:

@@ -10,13 +10,14 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from inference_engine.batch.inputs import read_inputs
+from inference_engine.batch.scores import DEFAULT_TOP, is_scores, label_mismatch, top_scores
 from inference_engine.cli import common
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
 from inference_engine.errors import InferenceEngineError
 from inference_engine.models.labels import read_labels
 from inference_engine.tensors import Array, TensorSpec, describe
-from inference_engine.tools.inputs import read_inputs
-from inference_engine.tools.scores import DEFAULT_TOP, is_scores, label_mismatch, top_scores
 
 
 def command(
@@ -61,8 +62,8 @@ def command(
     """
     folder = _folder(inputs or [], jobs, scheduler, config)
     options = common.overrides(settings)
-    dispatcher = Dispatcher(config)
-    source = dispatcher.read(common.model_paths(model))
+    loader = Loader(config)
+    source = loader.read(common.model_paths(model))
     preprocess = common.preprocessing(source, mean, std)
     names = read_labels(labels) if labels else ()
     if folder is not None:
@@ -74,7 +75,7 @@ def command(
             output,
             backend=backend,
             device=device,
-            config=dispatcher.config if scheduler is None else None,
+            config=loader.config if scheduler is None else None,
             jobs=jobs or 1,
             scheduler=scheduler,
             preprocess=preprocess,
@@ -84,10 +85,10 @@ def command(
         )
         return
     if output and os.path.exists(output):
-        for path in (*common.model_paths(model), *(inputs or ()), labels, dispatcher.config.path):
+        for path in (*common.model_paths(model), *(inputs or ()), labels, loader.config.path):
             if path and os.path.exists(path) and os.path.samefile(path, output):
                 raise typer.BadParameter(f"it would overwrite {path}.", param_hint="--output")
-    with dispatcher.load(source, backend, device, options) as session:
+    with loader.load(Request(backend, device, options, source)) as session:
         arrays, notes = read_inputs(inputs or (), session.inputs, preprocess)
         for line in (f"route: {session.route}", *(f"input {note}" for note in notes)):
             common.say(line)

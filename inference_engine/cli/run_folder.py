@@ -13,10 +13,10 @@ from typing import Any
 
 import typer
 
+from inference_engine.batch.folders import Tally, run_folder
 from inference_engine.cli import common
 from inference_engine.errors import InferenceEngineError
 from inference_engine.models.source import Source
-from inference_engine.tools.folder.datasets import Tally, run_folder
 
 _LOG_INTERVAL = 10.0
 

@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
-from inference_engine.cli import common, surveys
+from inference_engine.cli import common, reports
 from inference_engine.config import writer
 from inference_engine.config.reader import SYSTEM_PATH, Config
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
 from inference_engine.errors import ConfigError
 from inference_engine.tools.tune import BUDGET, Entry, Tuning, tune
 
@@ -30,7 +30,7 @@ def command(
     budget: Annotated[
         float,
         typer.Option(
-            parser=surveys.seconds, metavar="TIME", help="The most time to spend: 30 or 2min."
+            parser=reports.seconds, metavar="TIME", help="The most time to spend: 30 or 2min."
         ),
     ] = BUDGET,
     write: Annotated[
@@ -44,9 +44,9 @@ def command(
     gets the winner. It exits 1 if nothing qualifies.
     """
     new_file = write and config is not None and not os.path.exists(config)
-    dispatcher = Dispatcher(Config() if new_file else config)
-    source = dispatcher.read(common.model_paths(model))
-    path = (config or dispatcher.config.path) if write else None
+    loader = Loader(Config() if new_file else config)
+    source = loader.read(common.model_paths(model))
+    path = (config or loader.config.path) if write else None
     if write and path is None:
         raise ConfigError(
             f"There is no INI file to write to. Name one with --config, and it is made: apps read "
@@ -54,9 +54,9 @@ def command(
         )
     if path:  # Fail now, and not when the time has been spent.
         writer.store(path, source.name, {"backend": "AUTO"}, dry_run=True)
-    with surveys.progress("Trying", budget) as progress:
+    with reports.progress("Trying", budget) as progress:
         report = tune(
-            dispatcher,
+            loader,
             source,
             inputs or (),
             backend=backend,
@@ -89,8 +89,8 @@ def _print(report: Tuning) -> None:
     longest = max((seconds for seconds in times if seconds <= 10 * min(times)), default=1.0)
     rows = (_cells(entry, longest, entry is report.winner) for entry in report.entries)
     common.print_table(["route", "latency", ""], rows)
-    surveys.print_details(
-        (str(entry), surveys.first_line(entry.detail))
+    reports.print_details(
+        (str(entry), reports.first_line(entry.detail))
         for entry in report.entries
         if entry.detail and (entry.status != "unavailable" or not report.winner)
     )
@@ -104,4 +104,4 @@ def _cells(entry: Entry, longest: float, won: bool) -> list[str]:
     block = "█" if sys.stdout.encoding.lower().startswith("utf") else "#"
     bar = block * max(1, round(_BAR_WIDTH * min(entry.seconds / longest, 1)))
     remark = " winner" if won else ">" if entry.seconds > longest else ""
-    return [str(entry), surveys.milliseconds(1e3 * entry.seconds), bar + remark]
+    return [str(entry), reports.milliseconds(1e3 * entry.seconds), bar + remark]

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from inference_engine._util.text import did_you_mean, listing
 from inference_engine.config.syntax import unquote
 from inference_engine.plugin import Option
-from inference_engine.wording import did_you_mean, listing
 
 DEVICES = ("cpu", "gpu", "npu")
-NPUS = ("vivante", "triv2")
 WORKER_TIMEOUT = 60.0
 
 _YES = ("yes", "true", "on", "1", "y")
@@ -85,7 +85,7 @@ def core_options(backends: Collection[str]) -> dict[str, Option]:
     def pins(text: str) -> tuple[tuple[str, str], ...]:
         pairs = [re.split(r"\s*[:=]\s*", item) for item in _items(text) if item.lower() != "none"]
         if not all(len(pair) == 2 and pair[0] for pair in pairs):
-            raise ValueError("is not a list such as CONV_2D:ONE, 12:ARMNN.")
+            raise ValueError(f"is not a list such as CONV_2D:{names[1]}, 12:{names[0]}.")
         return tuple((operator.upper(), entry(target)) for operator, target in pairs)
 
     options = [
@@ -125,9 +125,18 @@ def parse_value(option: Option, text: str, directory: str) -> Any:
     try:
         return convert(text)
     except ValueError as error:
-        if option.type in (int, float):
-            raise ValueError(f"is not a {'whole ' * (option.type is int)}number.") from None
-        raise ValueError(str(error) + "." * (not str(error).endswith((".", "?")))) from None
+        phrase = {int: "is not a whole number", float: "is not a number"}.get(convert, str(error))  # type: ignore[call-overload]
+        raise ValueError(phrase if phrase.endswith((".", "?")) else f"{phrase}.") from None
+    except Exception as error:  # A plugin's own function.
+        raise ValueError(f"is not valid here: {error!r}.") from None
+
+
+def parse_for_any(receivers: Sequence[Option], text: str, directory: str) -> Any:
+    """The value for the first of these options that takes the text, else the first's error."""
+    for option in receivers:
+        with contextlib.suppress(ValueError):
+            return parse_value(option, text, directory)
+    return parse_value(receivers[0], text, directory)
 
 
 def as_text(value: Any) -> str:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from inference_engine._util.frozen import FrozenDict
+from inference_engine._util.log import warn
+from inference_engine._util.text import did_you_mean
 from inference_engine.config import options, syntax
+from inference_engine.dispatch import table
+from inference_engine.dispatch.registry import Registry, discover
 from inference_engine.errors import ConfigError
-from inference_engine.frozen import FrozenDict
-from inference_engine.log import warn
 from inference_engine.plugin import Option
-from inference_engine.registry import Registry, discover
-from inference_engine.wording import did_you_mean
 
 SYSTEM_PATH = "/etc/inference/inference_engine_backend_path.ini"
 ENVIRONMENT_VARIABLE = "INFERENCE_ENGINE_CONFIG"
@@ -22,16 +23,23 @@ MAX_BYTES = 1 << 20
 NPU_SECTION = "npu backend"
 MODEL_PREFIX = "model "
 
-_ALWAYS_MLAPI = ("one", "mlapi", NPU_SECTION, *options.NPUS)
+#: For each key of a section, the options of the backends that may receive it.
+_Keys = Mapping[str, Sequence[Option]]
 
 
 class Setting(NamedTuple):
-    """A value, and the words that cite it: `board.ini:7: [TFLITE] threads = 2`."""
+    """A value, and the words that cite it: `board.ini:7: [TFLITE] threads = 2`.
+
+    Backends may mean different things by one key, so the one that receives it parses `text` again.
+    A relative path in that is taken from `directory`.
+    """
 
     value: Any
     citation: str
     file: str | None = None
     line: int | None = None
+    text: str | None = None
+    directory: str = ""
 
 
 @dataclass(frozen=True)
@@ -96,8 +104,8 @@ def read_config(path: str | os.PathLike[str] | None = None) -> Config:
 
 def parse_config(text: str, path: str, registry: Registry) -> Config:
     warnings: list[str] = []
-    known: dict[str, Mapping[str, Option] | None] = {}
-    latest: dict[tuple[str, str], tuple[syntax.Statement, Option]] = {}
+    known: dict[str, _Keys | None] = {}
+    latest: dict[tuple[str, str], syntax.Statement] = {}
     for statement in syntax.parse(text, path):
         name = section_name(statement.section)
         where = f"{path}:{statement.line}: "
@@ -118,15 +126,21 @@ def parse_config(text: str, path: str, registry: Registry) -> Config:
                 continue
             if earlier := latest.get((name, key)):
                 warnings.append(
-                    f"{where} is also set on line {earlier[0].line}. Only the last counts."
+                    f"{where} is also set on line {earlier.line}. Only the last counts."
                 )
-            latest[name, key] = statement, allowed[key]
+            latest[name, key] = statement
 
     sections: dict[str, dict[str, Setting]] = {name: {} for name, keys in known.items() if keys}
-    for (name, key), (statement, option) in latest.items():
-        setting = sections[name][key] = _setting(statement, option, path)
-        if (key, setting.value) == ("api_framework", "internal") and name in _ALWAYS_MLAPI:
-            warnings.append(f"{setting.citation} is ignored: it is always served through MLAPI.")
+    for (name, key), statement in latest.items():
+        receivers = (known[name] or {})[key]
+        if named := latest.get((name, "type" if name == NPU_SECTION else "backend")):
+            own = registry.options_named(key, named.value.lower())
+            receivers = [option for option in own if option in receivers] or receivers
+        setting = sections[name][key] = _setting(statement, receivers, path)
+        fixed = table.MLAPI if name == NPU_SECTION else registry.fixed_framework(name)
+        if key == "api_framework" and fixed not in (None, setting.value):
+            how = "through MLAPI" if fixed == table.MLAPI else "by Internal"
+            warnings.append(f"{setting.citation} is ignored: it is always served {how}.")
     frozen = FrozenDict({name: FrozenDict(settings) for name, settings in sections.items()})
     return Config(path, frozen, tuple(warnings))
 
@@ -138,30 +152,37 @@ def section_name(title: str) -> str:
     return NPU_SECTION if syntax.normal_key(title) == "npu_backend" else title.lower()
 
 
-def _setting(statement: syntax.Statement, option: Option, path: str) -> Setting:
+def _setting(statement: syntax.Statement, receivers: Sequence[Option], path: str) -> Setting:
     start = f"{path}:{statement.line}: [{statement.section}] {statement.key} ="
+    text, directory = statement.value, os.path.dirname(os.path.abspath(path))
     try:
-        value = options.parse_value(option, statement.value, os.path.dirname(os.path.abspath(path)))
+        value = options.parse_for_any(receivers, text, directory)
     except ValueError as error:
-        raise ConfigError(f'{start} "{statement.value[:200]}" {error}') from None
-    return Setting(value, f"{start} {statement.value}", path, statement.line)
+        raise ConfigError(f'{start} "{text[:200]}" {error}') from None
+    return Setting(value, f"{start} {text}", path, statement.line, text, directory)
 
 
-def _section_options(name: str, registry: Registry) -> Mapping[str, Option] | None:
+def _section_options(name: str, registry: Registry) -> _Keys | None:
     """The keys that a section takes, or None where there is no such section."""
-    core = options.core_options(registry.names)
+
+    def one_of(key: str, names: Sequence[str], noun: str) -> dict[str, Option]:
+        choices = [name.upper() for name in names]
+        return {key: Option(name=key, type=lambda text: options.choice(text, choices, noun))}
+
+    own = options.core_options(registry.names)
     if name == NPU_SECTION:
-        npus = [npu.upper() for npu in options.NPUS]
-        kind = Option(name="type", type=lambda text: options.choice(text, npus, "an NPU type"))
-        return {**registry.options("mlapi", *options.NPUS), **core, "type": kind}
-    if name.startswith(MODEL_PREFIX):
-        names = [backend.upper() for backend in (*registry.names, "auto")]
-        backend = Option(name="backend", type=lambda text: options.choice(text, names, "a backend"))
-        device = Option(name="device", type=options.devices)
-        return {**registry.options(*registry.names), **core, "backend": backend, "device": device}
-    if name in registry.names:
-        return {**registry.options("mlapi", name), **core}
-    return None
+        backends = (table.MLAPI, *registry.npu_types)
+        own |= one_of("type", registry.npu_types, "an NPU type")
+    elif name.startswith(MODEL_PREFIX):
+        backends = registry.names
+        own |= one_of("backend", (*registry.names, "auto"), "a backend")
+        own["device"] = Option(name="device", type=options.devices)
+    elif name in registry.names:
+        backends, own = (), registry.options(table.MLAPI, name) | own
+    else:
+        return None
+    shared = {key: registry.options_named(key, *backends) for key in registry.options(*backends)}
+    return shared | {key: [option] for key, option in own.items()}
 
 
 def _unknown_section(title: str, registry: Registry) -> str:
@@ -169,7 +190,7 @@ def _unknown_section(title: str, registry: Registry) -> str:
     return f"[{title}] is not a known section, so it is ignored.{did_you_mean(f'[{title}]', known)}"
 
 
-def _unknown_key(key: str, allowed: Mapping[str, Option]) -> str:
+def _unknown_key(key: str, allowed: _Keys) -> str:
     if key == options.FLOAT_IO.name:
         return " is ignored: it changes the app's tensors, so only the app can ask for it."
     hint = did_you_mean(options.spelled(key), map(options.spelled, allowed))
@@ -181,6 +202,6 @@ def _refuse_older_form(name: str, where: str) -> None:
         raise ConfigError(
             f"{where}[{name}] is from Tizen's older inference_engine_mlapi_backend.ini, whose "
             "numbers differ from build to build. Write it in the new form:\n"
-            "  [NPU backend]\n  type = VIVANTE    ; or TRIV2\n"
-            "  [TFLITE]\n  API framework = MLAPI"
+            f"  [NPU backend]\n  type = {'    ; or '.join(table.NPU_TYPES).upper()}\n"
+            f"  [{table.DEFAULT_RUNTIME.upper()}]\n  API framework = MLAPI"
         )

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import fcntl
 import glob
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from inference_engine.config import iniparser, syntax
+from inference_engine._util.files import locked_directory, replacing
+from inference_engine.config import syntax, tizen_lint
 from inference_engine.config.reader import MODEL_PREFIX, Config, parse_config, section_name
+from inference_engine.dispatch.registry import discover
 from inference_engine.errors import ConfigError
-from inference_engine.registry import discover
 
 #: The text for each key, or None to take the key out.
 Values = Mapping[str, str | None]
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _PARTS = re.compile(r"([^=:]*[=:][ \t]*)[^;#]*?([ \t]*(?:[;#].*)?)")
+
+
+class _DryRunError(Exception):
+    """Abandons the draft."""
 
 
 def store(path: str, model: str, values: Values, *, dry_run: bool = False) -> bool:
@@ -30,7 +34,8 @@ def store(path: str, model: str, values: Values, *, dry_run: bool = False) -> bo
     """
     real = os.path.realpath(path)
     try:
-        with _locked(os.path.dirname(real)) as directory:
+        # The lock is the directory's, because the file is replaced.
+        with locked_directory(os.path.dirname(real)) as directory:
             exists = os.path.exists(real)
             if exists and not os.path.isfile(real):
                 raise ConfigError(f"{path} is not a regular file, so it cannot be written.")
@@ -40,7 +45,12 @@ def store(path: str, model: str, values: Values, *, dry_run: bool = False) -> bo
                     old = file.read()
             new = edited(old, path, model, values)
             if new != old:
-                _replace(real, new, exists, dry_run)
+                if exists:  # A rename would go through even where the file is read-only.
+                    os.close(os.open(real, os.O_WRONLY))
+                with contextlib.suppress(_DryRunError), replacing(real) as draft:
+                    _write_like(real if exists else None, draft, new)
+                    if dry_run:
+                        raise _DryRunError
                 os.fsync(directory)
     except OSError as error:
         raise ConfigError(
@@ -141,42 +151,21 @@ def _holds(statements: Sequence[syntax.Statement], title: str, values: Values) -
 
 
 def _same_for_tizen(old: bytes, new: bytes) -> bool:
-    before, after = iniparser.read(old), iniparser.read(new)
+    before, after = tizen_lint.read(old), tizen_lint.read(new)
 
-    def rest(reading: iniparser.Reading) -> dict[bytes, bytes]:
+    def rest(reading: tizen_lint.Reading) -> dict[bytes, bytes]:
         entries = reading.entries.items()
         return {key: entry.value for key, entry in entries if not key.startswith(b"model")}
 
     return bool(before.rejections) or (not after.rejections and rest(before) == rest(after))
 
 
-@contextlib.contextmanager
-def _locked(directory: str) -> Iterator[int]:
-    """Two writers take turns. The lock is the directory's, because the file is replaced."""
-    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        with contextlib.suppress(OSError):  # Some file systems have no locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _replace(path: str, data: bytes, exists: bool, dry_run: bool) -> None:
-    draft = os.path.join(os.path.dirname(path), f".inference-engine-{os.urandom(6).hex()}")
-    if exists:  # A rename would go through even where the file is read-only.
-        os.close(os.open(path, os.O_WRONLY))
-    try:
-        with open(draft, "xb") as file:
-            if exists:
-                status = os.stat(path)
-                os.chown(draft, status.st_uid, status.st_gid)
-                shutil.copystat(path, draft)  # With the mode come ACLs and security labels.
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if not dry_run:
-            os.replace(draft, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(draft)
+def _write_like(original: str | None, draft: str, data: bytes) -> None:
+    with open(draft, "xb") as file:
+        if original is not None:
+            status = os.stat(original)
+            os.chown(draft, status.st_uid, status.st_gid)
+            shutil.copystat(original, draft)  # With the mode come ACLs and security labels.
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())

@@ -8,18 +8,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from inference_engine._util.text import did_you_mean, listing
 from inference_engine.errors import ModelError
 from inference_engine.models import yaml_nodes
+from inference_engine.models.files import read_file
 from inference_engine.models.formats import identify, make_model
+from inference_engine.models.forms import read_form
 from inference_engine.models.labels import read_labels
-from inference_engine.models.source import Package, Source, read_file, read_form
-from inference_engine.models.tflite import DTYPES
+from inference_engine.models.source import Package, Source
+from inference_engine.models.tflite.read import DTYPES
 from inference_engine.models.yaml_nodes import Value
-from inference_engine.pictures import Preprocess
 from inference_engine.plugin import Format
 from inference_engine.runner import Model
 from inference_engine.tensors import Quantization, Signature, TensorSpec
-from inference_engine.wording import did_you_mean, listing
+from inference_engine.vision.preprocess import Preprocess
 
 _KEYS = ("model", "labels", "preprocess", "inputs", "outputs", "name", "description")
 _ALIASES = {

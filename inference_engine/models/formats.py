@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from inference_engine._util.text import listing
 from inference_engine.errors import InferenceEngineError, ModelError
-from inference_engine.models import onnx, tflite
+from inference_engine.models import onnx
+from inference_engine.models.tflite import read as tflite
 from inference_engine.plugin import Format
 from inference_engine.runner import Model
-from inference_engine.wording import listing
 
 KNOWN_FORMATS = (
     Format(

@@ -6,7 +6,7 @@ import re
 
 from inference_engine.config.syntax import decode
 from inference_engine.errors import ModelError
-from inference_engine.models.source import read_file
+from inference_engine.models.files import read_file
 
 _LARGEST_INDEX = 1_000_000
 

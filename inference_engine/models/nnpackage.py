@@ -15,14 +15,14 @@ import stat
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from inference_engine._util.text import listing
 from inference_engine.errors import ModelError
+from inference_engine.models.files import check_fits, read_file
 from inference_engine.models.formats import make_model
-from inference_engine.models.memory import check_fits
-from inference_engine.models.source import Package, Port, read_file
+from inference_engine.models.source import Package, Port
 from inference_engine.plugin import Format
 from inference_engine.runner import Model
 from inference_engine.tensors import Signature, TensorSpec
-from inference_engine.wording import listing
 
 MANIFEST = "metadata/MANIFEST"
 MAX_MANIFEST_BYTES = 1 << 20

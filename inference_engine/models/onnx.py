@@ -6,7 +6,7 @@ import importlib.util
 from typing import Any
 
 from inference_engine.errors import ModelError
-from inference_engine.models.memory import check_fits
+from inference_engine.models.files import check_fits
 from inference_engine.tensors import Signature, TensorSpec
 
 # The protobuf keys of the ModelProto fields that can follow ir_version.

@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import yaml
 
+from inference_engine._util.text import did_you_mean, listing
 from inference_engine.config.syntax import decode, normal_key, unquote
 from inference_engine.errors import ModelError
-from inference_engine.wording import did_you_mean, listing
 
 MAX_BYTES = 1 << 20
 _MAX_NODES = 200_000

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from inference_engine.models.schema import pack, schema
-from inference_engine.models.tflite import DTYPES
+from inference_engine.models.tflite.edit import Editor
+from inference_engine.models.tflite.objects import pack
+from inference_engine.models.tflite.read import DTYPES
 from inference_engine.tensors import Quantization
-
-_TYPE_CODES = {name: code for code, name in DTYPES.items()}
 
 # Operators whose options table is not simply their own name.
 _OPTIONS = {
@@ -39,17 +38,17 @@ class GraphBuilder:
 
     def __init__(self, format: str = "tflite", name: str | None = "main") -> None:
         self.format = format
-        self.schema = schema(format)
+        self._base = Editor.new(format, name)
+        self.schema = self._base.schema
         #: The schema's own ModelT and SubGraphT, for whatever the methods do not cover.
-        self.model = self.schema.ModelT()
-        self.graph = self.schema.SubGraphT()
-        self.graph.name = name
-        self.graph.tensors, self.graph.operators, self.graph.inputs = [], [], []
-        self.model.version = 3 if format == "tflite" else 0
-        self.model.subgraphs = [self.graph]
-        self.model.buffers = [self.schema.BufferT()]
-        self.model.operatorCodes = []
-        self._codes: dict[str, int] = {}
+        self.model, self.graph = self._base.tree, self._base.graph
+
+    @property
+    def _editor(self) -> Editor:
+        """A caller may put another `model` or `graph` in place, to fill a subgraph."""
+        editor = self._base
+        editor.tree, editor.graph, editor.tensors = self.model, self.graph, self.graph.tensors
+        return editor
 
     def tensor(
         self,
@@ -59,19 +58,14 @@ class GraphBuilder:
         quantization: Quantization | None = None,
     ) -> int:
         """Add a tensor. A dimension of -1 is dynamic."""
-        index = len(self.graph.tensors)
-        tensor = self.schema.TensorT()
-        tensor.name = f"t{index}" if name is None else name
-        tensor.type = _TYPE_CODES[np.dtype(dtype).name]
-        tensor.shape = [1 if size == -1 else size for size in shape]
-        if -1 in shape:
-            tensor.shapeSignature = list(shape)
+        name = f"t{len(self.graph.tensors)}" if name is None else name
+        index = self._editor.add_tensor(shape, np.dtype(dtype).name.upper(), name=name)
+        tensor = self.graph.tensors[index]
         if quantization is not None:
             tensor.quantization = self.schema.QuantizationParametersT()
             tensor.quantization.scale = np.ravel(quantization.scale).tolist()
             tensor.quantization.zeroPoint = np.ravel(quantization.zero_point).tolist()
             tensor.quantization.quantizedDimension = quantization.axis or 0
-        self.graph.tensors.append(tensor)
         return index
 
     def input(
@@ -91,10 +85,7 @@ class GraphBuilder:
         """Add a tensor that holds `value`, with that array's shape and dtype."""
         array = np.asarray(value)
         index = self.tensor(name, array.shape, array.dtype, quantization)
-        buffer = self.schema.BufferT()
-        buffer.data = np.frombuffer(array.tobytes(), np.uint8)
-        self.graph.tensors[index].buffer = len(self.model.buffers)
-        self.model.buffers.append(buffer)
+        self.graph.tensors[index].buffer = self._editor.add_buffer(array)
         return index
 
     def op(
@@ -124,13 +115,10 @@ class GraphBuilder:
         `type` is the schema's name, such as CONV_2D; any other makes a custom operator. `options`
         are fields of its options table in the schema's object API, such as `strideW=1`.
         """
-        operator = self.schema.OperatorT()
-        operator.opcodeIndex = self._code(type)
-        operator.inputs, operator.outputs = list(inputs), list(outputs)
         table = _OPTIONS.get(type, type.title().replace("_", "")) + "Options"
-        if hasattr(self.schema.BuiltinOptions, table):
-            operator.builtinOptionsType = getattr(self.schema.BuiltinOptions, table)
-            operator.builtinOptions = getattr(self.schema, table + "T")()
+        known = hasattr(self.schema.BuiltinOptions, table)
+        defaults = getattr(self.schema, f"{table}T")() if known else None
+        operator = self._editor.new_operator(type, inputs, outputs, defaults)
         for key, value in options.items():
             if not hasattr(operator.builtinOptions, key):
                 raise ValueError(f"{type} has no option {key}")
@@ -146,15 +134,3 @@ class GraphBuilder:
         with open(path, "wb") as file:
             file.write(self.build(outputs))
         return os.fspath(path)
-
-    def _code(self, type: str) -> int:
-        if type not in self._codes:
-            code = self.schema.OperatorCodeT()
-            builtins = self.schema.BuiltinOperator
-            code.builtinCode = getattr(builtins, type, builtins.CUSTOM)
-            code.deprecatedBuiltinCode = min(code.builtinCode, 127)
-            if not hasattr(builtins, type):
-                code.customCode = type
-            self._codes[type] = len(self.model.operatorCodes)
-            self.model.operatorCodes.append(code)
-        return self._codes[type]

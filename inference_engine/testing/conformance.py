@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pytest
 
+from inference_engine.dispatch.registry import discover
 from inference_engine.errors import InferenceError, InputError, ModelError
-from inference_engine.registry import discover
-from inference_engine.session import Session
+from inference_engine.session.session import Session
 from inference_engine.tensors import Array
 from inference_engine.testing.cases import BUILDERS, Case, unknown_operator
 from inference_engine.testing.subject import Subject
@@ -23,10 +23,10 @@ from inference_engine.testing.subject import Subject
 _SUBJECT = pytest.StashKey[Subject]()
 
 _DECLARE = """
-from inference_engine import registry, target
+from inference_engine.dispatch import registry
 point, name, options = given()
 before = set(sys.modules)
-target.probe(registry.register([point]).get(name), options)
+registry.register([point]).probe(name, options)
 print(*{module.partition(".")[0] for module in set(sys.modules) - before})
 """
 _OPEN = """
@@ -112,17 +112,17 @@ class Conformance:
         assert not untested, "add a method case_FORMAT for each of these, or narrow `formats`"
 
     def test_declaring_and_probing_import_no_runtime(self, subject: Subject) -> None:
-        point, target = subject.entry_point(), subject.target()
-        done = subject.apart(_DECLARE, (point, target.route.runtime, dict(target.route.options)))
+        point, binding = subject.entry_point(), subject.binding()
+        done = subject.apart(_DECLARE, (point, binding.route.runtime, dict(binding.route.options)))
         assert done.returncode == 0, done.stderr
-        own = {"inference_engine", *(_package(s) for s in (point.value, target.backend.runner))}
+        own = {"inference_engine", *(_package(s) for s in (point.value, binding.backend.runner))}
         imported = set(done.stdout.split()) - own - sys.stdlib_module_names
         assert not {name for name in imported if not name.startswith("_sysconfigdata")}
 
     def test_the_runner_needs_nothing_of_the_apps_side(self, subject: Subject, first: str) -> None:
-        target = subject.target()
-        spec = target.spec(subject.model(first))
-        done = subject.apart(_OPEN, (spec, subject.case(first).sample(0), not target.python))
+        binding = subject.binding()
+        spec = binding.spec(subject.model(first))
+        done = subject.apart(_OPEN, (spec, subject.case(first).sample(0), not binding.python))
         assert done.returncode == 0, done.stderr
         core = {name for name in done.stdout.split() if name.startswith("inference_engine.")}
         assert not core, "a worker under another Python may lack what these need"
@@ -222,7 +222,7 @@ class Conformance:
         _check_runs(case, other)
 
     def test_closing_a_runner_twice_is_harmless(self, subject: Subject, first: str) -> None:
-        runner = subject.target(**subject.bare).open(subject.model(first))
+        runner = subject.binding(**subject.bare).open(subject.model(first))
         runner.close()
         runner.close()
 
@@ -233,7 +233,7 @@ class Conformance:
         # A plan's segment has no path at all.
         gone = tuple(str(tmp_path / Path(path).name) for path in model.paths)
         model = replace(model, paths=() if model.format in ("tflite", "circle") else gone)
-        runner = subject.target(**subject.bare).open(model)
+        runner = subject.binding(**subject.bare).open(model)
         try:
             case.check(case.sample(0), runner.run(case.sample(0)))
         finally:

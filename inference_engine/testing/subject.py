@@ -11,14 +11,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from inference_engine import entry_points
 from inference_engine.config.reader import Config
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch import entry_points
+from inference_engine.dispatch.binding import Binding
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.registry import register
+from inference_engine.dispatch.request import Request
 from inference_engine.models.source import as_paths
-from inference_engine.registry import register
 from inference_engine.runner import Model
-from inference_engine.session import Session
-from inference_engine.target import Target
+from inference_engine.session.session import Session
 from inference_engine.testing.cases import Case
 
 _PREAMBLE = "import pickle, sys\nsys.path[:] = sys.argv[2:]\n"
@@ -46,7 +47,7 @@ class Subject:
         #: A worker's copies would hide a runner's faults, and a trial run would make refusals of
         #: them. So most checks meet the runner bare, unless it needs another Python.
         self.bare = {"verify": "no"}
-        if not self.target(isolation="process").python:
+        if not self.binding(isolation="process").python:
             self.bare["isolation"] = "none"
 
     def case(self, name: str) -> Case:
@@ -60,8 +61,8 @@ class Subject:
         return [Path(shutil.copy(path, directory)) for path in as_paths(self.case(name).model)]
 
     def load(self, model: Any, **options: Any) -> Session:
-        dispatcher, backend, device, options = self._request(options)
-        return dispatcher.load(model, backend, device, options)
+        loader, request = self._request(options)
+        return loader.load(request.on(loader.read(model)))
 
     def session(self, name: str) -> Session:
         """A bare session that the tests share, as it was when loaded."""
@@ -70,9 +71,9 @@ class Subject:
         self._sessions[name].reset()
         return self._sessions[name]
 
-    def target(self, **options: Any) -> Target:
-        dispatcher, backend, device, options = self._request(options)
-        return Target(dispatcher.route(backend, device, options), dispatcher.registry)
+    def binding(self, **options: Any) -> Binding:
+        loader, request = self._request(options)
+        return Binding(loader.route(request), loader.registry)
 
     def model(self, name: str) -> Model:
         model = self._request({})[0].read(self.case(name).model).forms[0]
@@ -81,7 +82,7 @@ class Subject:
 
     def entry_point(self) -> entry_points.EntryPoint:
         points = entry_points.scan(sys.path)
-        name = self.target().backend.name.lower()
+        name = self.binding().backend.name.lower()
         return next(point for point in points if name in register([point]).backends)
 
     def apart(self, program: str, given: Any) -> subprocess.CompletedProcess[str]:
@@ -96,7 +97,7 @@ class Subject:
         while self._sessions:
             self._sessions.popitem()[1].close()
 
-    def _request(self, overrides: Mapping[str, Any]) -> tuple[Dispatcher, str, Any, dict[str, Any]]:
+    def _request(self, overrides: Mapping[str, Any]) -> tuple[Loader, Request]:
         options = {**self.arguments, **overrides}
         config, backend, device = (options.pop(key) for key in ("config", "backend", "device"))
-        return Dispatcher(config), backend, device, options
+        return Loader(config), Request(backend, device, options)

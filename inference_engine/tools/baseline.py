@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from inference_engine.config.reader import Config
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.batch.inputs import read_inputs
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
 from inference_engine.errors import (
     BackendCrashError,
     InferenceEngineError,
@@ -16,34 +17,23 @@ from inference_engine.errors import (
     InputError,
     ModelError,
 )
-from inference_engine.models.source import Source, models_of
-from inference_engine.pictures import Preprocess
+from inference_engine.models.source import Source, formats_of
 from inference_engine.tensors import Array
-from inference_engine.tools.inputs import read_inputs
-from inference_engine.tools.survey import UNAIDED, Choice, Contender, choices, status_of
-from inference_engine.verification.agreement import Tolerance
+from inference_engine.tools.routes import UNAIDED, Contender, choices, reads, status_of
+from inference_engine.verification.reference import Reference
 from inference_engine.verification.trials import Trial, answer, choose_trials, seeded_inputs
-from inference_engine.verification.verify import route_tolerance
+from inference_engine.vision.preprocess import Preprocess
 
-_TFLITE = Choice("tflite", "cpu")
 #: About how many runs it takes to choose trials, and to measure one input's rounding noise.
 _RUNS_TO_CHOOSE, _RUNS_FOR_NOISE = 48, 6
 
 
-def tolerance_of(source: Source, device: str, options: Mapping[str, Any]) -> Tolerance:
-    """The widest that any model in the source calls for."""
-    models = (model for form in source.forms for model in models_of(form))
-    return max(route_tolerance(model, options, device) for model in models)
-
-
 class Baseline:
-    """A loaded route that has run the model. `plain` means tflite, untouched by the INI."""
+    """A loaded route that has run the model. `plain` means the reference, untouched by the INI."""
 
-    def __init__(
-        self, choice: Choice, plain: bool, runner: Contender, source: Source, seconds: float
-    ) -> None:
+    def __init__(self, choice: Request, plain: bool, runner: Contender, seconds: float) -> None:
         self.choice, self.plain, self.runner = choice, plain, runner
-        self._tolerance, self._seconds = tolerance_of(source, "cpu", {}), seconds
+        self._tolerance, self._seconds = runner.tolerance, seconds
         #: Inputs with their answers, and how the inputs were made.
         self.trials: list[Trial] = []
         self.notes: list[str] = []
@@ -51,8 +41,8 @@ class Baseline:
     @property
     def title(self) -> str:
         if self.plain:
-            return f"{self.choice}, with LiteRT's own kernels"
-        return f"{self.choice}, the first route that runs this model, as plain tflite does not"
+            return f"{self.choice}, the reference, with its own kernels"
+        return f"{self.choice}, the first route that runs this model, as no reference does"
 
     def given(self, files: Sequence[str], preprocess: Preprocess | None) -> list[Trial]:
         arrays, notes = read_inputs(files, self.runner.inputs, preprocess)
@@ -74,8 +64,8 @@ class Baseline:
             return self._answered(first, each)
         return choose_trials(self.runner, self._tolerance)
 
-    def with_noise(self, inputs: list[Array]) -> Trial:
-        return answer(self.runner, [inputs], self._tolerance)[0]
+    def with_noise(self, inputs: list[Array]) -> list[Trial]:
+        return answer(self.runner, [inputs], self._tolerance)
 
     def _seconds_for(self, inputs: list[Array]) -> float:
         self.runner.reset()
@@ -86,12 +76,12 @@ class Baseline:
         if each * _RUNS_FOR_NOISE > self._seconds:
             self.notes.append("the baseline is too slow to measure its rounding noise")
             return [Trial(inputs, self._first)]
-        return [self.with_noise(inputs)]
+        return self.with_noise(inputs)
 
 
 @contextlib.contextmanager
 def open_baseline(
-    dispatcher: Dispatcher,
+    loader: Loader,
     source: Source,
     options: Mapping[str, Any],
     *,
@@ -100,25 +90,28 @@ def open_baseline(
     limit: Callable[[], float],
     seconds: float,
 ) -> Iterator[Baseline]:
-    """tflite on the CPU whatever the INI says of delegates, else the first route that runs.
+    """The reference on the CPU whatever the INI says of delegates, else the first route that runs.
 
     Its trials are made from `files`, or are seeded where that is empty, within about `seconds`.
     With None there are no trials. `limit` gives the seconds for a route's load and for each run.
     """
-    plain = Dispatcher(_plain(dispatcher.config))
-    others = [choice for choice in choices(dispatcher.registry) if choice != _TFLITE]
+    reference = Reference(loader.config, loader.registry)
+    plain = Loader(reference.config)
+    names = (reference.name(format) for form in source.forms for format in formats_of(form))
+    trusted = [Request(name, "cpu") for name in dict.fromkeys(names) if name]
+    others = [choice for choice in choices(loader) if choice not in trusted]
     # A custom operator may come with the INI's delegate.
-    others += [_TFLITE] if dispatcher.config.section("tflite") else []
-    attempts = [(plain, _TFLITE, UNAIDED)]
-    attempts += [(dispatcher, choice, {**options, **UNAIDED}) for choice in others]
-    attempts = [each for each in attempts if each[1].reads(source, dispatcher.registry)]
+    others += [choice for choice in trusted if loader.config.section(choice.backend)]
+    attempts = [(plain, choice, UNAIDED) for choice in trusted]
+    attempts += [(loader, choice, {**options, **UNAIDED}) for choice in others]
+    attempts = [each for each in attempts if reads(loader, each[1], source)]
     causes: list[str] = []
     for serving, choice, settings in attempts:
         with contextlib.ExitStack() as stack:
             try:
-                runner = Contender(serving, source, choice, settings, limit(), limit())
+                runner = Contender(serving, choice.on(source, **settings), limit(), limit())
                 stack.enter_context(runner)
-                baseline = Baseline(choice, serving is plain, runner, source, seconds)
+                baseline = Baseline(choice, serving is plain, runner, seconds)
                 if files is not None:
                     trials = baseline.given(files, preprocess) if files else baseline.seeded()
                     baseline.trials = trials
@@ -139,9 +132,3 @@ def open_baseline(
             return
     causes = causes or ["- No installed plugin reads its format."]
     raise ModelError("\n".join([f"No route can run {source.name}:", *causes]))
-
-
-def _plain(config: Config) -> Config:
-    """Nothing of the INI but where LiteRT is installed."""
-    python = {key: value for key, value in config.section("tflite").items() if key == "python"}
-    return Config(sections={"tflite": python})

@@ -5,23 +5,22 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.batch.inputs import read_inputs
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
 from inference_engine.models.source import ModelPath
-from inference_engine.profiler import Profiler, memory_kib
-from inference_engine.tools.inputs import read_inputs
+from inference_engine.session.profiler import Profiler, memory_kib
 
 
 def bench(
-    dispatcher: Dispatcher,
+    loader: Loader,
     model: ModelPath,
-    backend: str,
-    device: str | None,
-    options: Mapping[str, Any],
+    request: Request,
     *,
     inputs: Sequence[str] = (),
     runs: int,
@@ -31,9 +30,9 @@ def bench(
     """Times in ms, warm-up left out, and peak resident memory in KiB."""
     start = time.perf_counter()
     with profiler.phase("read") if profiler else contextlib.nullcontext():
-        source = dispatcher.read(model)
+        source = loader.read(model)
     read = time.perf_counter()
-    with dispatcher.load(source, backend, device, options, profiler) as session:
+    with loader.load(request.on(source), profiler) as session:
         prepared = time.perf_counter()
         preprocess = source.descriptor.preprocess if source.descriptor else None
         arrays, notes = read_inputs(inputs, session.inputs, preprocess)

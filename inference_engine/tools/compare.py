@@ -12,20 +12,22 @@ from typing import Any
 
 import numpy as np
 
+from inference_engine.batch.inputs import read_inputs
+from inference_engine.batch.samples import samples
+from inference_engine.batch.scores import is_scores
 from inference_engine.config.options import WORKER_TIMEOUT
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
+from inference_engine.dispatch.route import Route
 from inference_engine.errors import InferenceEngineError, InferenceError, InputError
 from inference_engine.models.source import Source
-from inference_engine.pictures import Preprocess
-from inference_engine.routing import Route
 from inference_engine.tensors import Array
-from inference_engine.tools.baseline import Baseline, open_baseline, tolerance_of
-from inference_engine.tools.inputs import read_inputs
-from inference_engine.tools.samples import samples
-from inference_engine.tools.scores import is_scores
-from inference_engine.tools.survey import UNAIDED, Choice, Contender, choices, runs_in, status_of
-from inference_engine.verification.agreement import largest_difference
+from inference_engine.tools.baseline import Baseline, open_baseline
+from inference_engine.tools.routes import UNAIDED, Contender, choices, reads, runs_in, status_of
+from inference_engine.verification.judge import judge
+from inference_engine.verification.tolerance import largest_difference
 from inference_engine.verification.trials import Trial
+from inference_engine.vision.preprocess import Preprocess
 
 #: A route gets no further input once its runs have taken this long, and so many times as long as
 #: the baseline's. Over a folder, a slow route therefore sees an evenly spread share.
@@ -58,7 +60,7 @@ class Row:
 
     @property
     def label(self) -> str:
-        return str(Choice(self.backend, self.device))
+        return f"{self.backend}/{self.device}"
 
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "route": self.route and self.route.to_dict()}
@@ -87,7 +89,7 @@ class Comparison:
 
 
 def compare(
-    dispatcher: Dispatcher,
+    loader: Loader,
     source: Source,
     inputs: Sequence[str] = (),
     *,
@@ -106,10 +108,10 @@ def compare(
     """
     folder = inputs[0] if len(inputs) == 1 and os.path.isdir(inputs[0]) else None
     settings = {**UNAIDED, **(options or {})}
-    routes = choices(dispatcher.registry, backend, device)
+    routes = choices(loader, backend, device)
     progress("the baseline")
     opening = open_baseline(
-        dispatcher,
+        loader,
         source,
         settings,
         files=None if folder else inputs,
@@ -122,11 +124,11 @@ def compare(
         tallies = []
         for choice in routes:
             progress(str(choice))
-            tally = _Tally(choice, source, thorough)
+            tally = _Tally(choice, thorough)
             stack.callback(tally.close)
             tallies.append(tally)
             with tally.guard():
-                tally.start(Contender(dispatcher, source, choice, settings, timeout, timeout))
+                tally.start(Contender(loader, choice.on(source, **settings), timeout, timeout))
             if folder is None:  # One at a time, which a small board's memory can bear.
                 for number, trial in enumerate(baseline.trials, 1):
                     if tally.wants(0.0):
@@ -139,10 +141,10 @@ def compare(
         if tally.choice == baseline.choice and row.status == "agrees" and not baseline.plain:
             row.status = "baseline"
         faulty = row.status not in ("agrees", "baseline", "unavailable")
-        if locate and faulty and tally.choice.reads(source, dispatcher.registry):
+        if locate and faulty and reads(loader, tally.choice, source):
             progress(f"the operator at fault on {tally.choice}")
             limited = {**settings, "isolation": "process", "timeout": timeout}
-            _locate(dispatcher, source, row, tally.suspect, limited)
+            _locate(loader, tally.choice.on(source, **limited), row, tally.suspect)
         report.rows.append(row)
     return report
 
@@ -150,11 +152,11 @@ def compare(
 class _Tally:
     """Fills in one row as its route meets one input after another."""
 
-    def __init__(self, choice: Choice, source: Source, thorough: bool) -> None:
-        self.choice, self.row = choice, Row(*choice)
+    def __init__(self, choice: Request, thorough: bool) -> None:
+        self.choice, self.row = choice, Row(choice.backend, str(choice.device))
         #: The first input that it failed on or got wrong.
         self.suspect: list[Array] | None = None
-        self._source, self._thorough = source, thorough
+        self._thorough = thorough
         self._runner: Contender | None = None
         self._spent = 0.0
         self._last: tuple[list[Array], float] | None = None
@@ -173,25 +175,29 @@ class _Tally:
 
     def start(self, runner: Contender) -> None:
         self._runner = runner
-        self._tolerance = tolerance_of(self._source, runner.route.device, runner.route.options)
         self.row.route, self.row.load_ms = runner.route, 1e3 * runner.load_seconds
 
     def wants(self, baseline_spent: float) -> bool:
         allowed = _PATIENCE + _SLOWER * baseline_spent
         return self._runner is not None and (self._thorough or self._spent < allowed)
 
-    def check(self, name: str, trial: Trial, refine: Callable[[], Trial] | None = None) -> None:
+    def check(
+        self, name: str, trial: Trial, refine: Callable[[], list[Trial]] | None = None
+    ) -> None:
         """`refine` gives the trial with its noise, which is only measured where it can matter."""
         runner, row, expected = self._runner, self.row, trial.expected
         assert runner is not None and expected is not None
         self.suspect = self.suspect if row.wrong else trial.inputs
-        outputs = None
+        verdict = None
         with self.guard():
             if refine is not None:
                 runner.reset()
-            outputs, seconds = runner.timed(trial.inputs)
-        if outputs is None:
+            verdict = judge(runner, [trial], runner.tolerance, with_noise=refine)
+            if verdict.error is not None:
+                raise verdict.error
+        if verdict is None or not verdict.outputs:
             return
+        outputs, fault, seconds = verdict.outputs[0], verdict.fault, runner.times.pop()
         self._spent += seconds
         self._last = trial.inputs, seconds
         row.compared += 1
@@ -200,9 +206,6 @@ class _Tally:
         )
         if expected and is_scores(expected[0]) and expected[0].size > 1:
             row.same_top1 = (row.same_top1 or 0) + _same_top1(expected[0], outputs)
-        fault = trial.fault(runner.outputs, outputs, self._tolerance)
-        if fault and refine is not None:
-            fault = refine().fault(runner.outputs, outputs, self._tolerance)
         if fault:
             row.status, row.detail = "disagrees", row.detail or f"On {name}, {fault}."
             row.wrong += 1
@@ -244,14 +247,16 @@ def _stream(
     report.inputs = 0
     for name in samples(folder):
         progress(name)
+        about = ""  # An error from reading a file names it.
         try:
             arrays, _ = read_inputs([os.path.join(folder, name)], reference.inputs, preprocess)
+            about = f"{name}: "
             reference.reset()
             expected, seconds = reference.timed(arrays)
         except (InputError, InferenceError) as error:
             report.skipped += 1
             if report.skipped <= _SKIPS_SHOWN:
-                report.skip_reasons.append(str(error) if name in str(error) else f"{name}: {error}")
+                report.skip_reasons.append(f"{about}{error}")
             continue
         report.inputs += 1
         spent += seconds
@@ -267,17 +272,11 @@ def _stream(
         tally.finish()
 
 
-def _locate(
-    dispatcher: Dispatcher,
-    source: Source,
-    row: Row,
-    inputs: list[Array] | None,
-    options: Mapping[str, Any],
-) -> None:
+def _locate(loader: Loader, request: Request, row: Row, inputs: list[Array] | None) -> None:
     from inference_engine.tools.locate import locate
 
     try:
-        found = locate(dispatcher, source, row.backend, row.device, inputs, options)
+        found = locate(loader, request, inputs)
     except InferenceEngineError as error:
         row.located = f"No operator could be located: {error}"
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import platform
 from collections.abc import Callable, Sequence
@@ -12,26 +13,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import inference_engine
-from inference_engine.config import iniparser, syntax
+from inference_engine.config import syntax, tizen_lint
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.config.reader import (
     ENVIRONMENT_VARIABLE,
     MAX_BYTES,
-    MODEL_PREFIX,
     SYSTEM_PATH,
 )
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.binding import NOT_INSTALLED
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.registry import discover
+from inference_engine.dispatch.request import Request
+from inference_engine.dispatch.route import Route
 from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
 from inference_engine.models.source import ModelPath, Source
+from inference_engine.models.tflite.irregular import GRAPH_FORMATS
 from inference_engine.plugin import Backend
-from inference_engine.registry import discover
-from inference_engine.routing import Route
 from inference_engine.runner import Model
-from inference_engine.runtime.scan import GRAPH_FORMATS
-from inference_engine.tools.baseline import open_baseline, tolerance_of
-from inference_engine.tools.named import Subject, named_routes
-from inference_engine.tools.survey import UNAIDED, Choice, Contender, choices, status_of
-from inference_engine.tools.tiny import tiny_models
+from inference_engine.tools.baseline import open_baseline
+from inference_engine.tools.ini_routes import named_routes
+from inference_engine.tools.known_answers import tiny_models
+from inference_engine.tools.routes import UNAIDED, Contender, choices, matches, status_of
+from inference_engine.verification.judge import judge
 from inference_engine.verification.trials import Trial, seeded_inputs
 
 #: The seconds after which a slow route gets no further input, and those for choosing the inputs.
@@ -65,7 +68,7 @@ class Diagnosis:
     config_error: str | None = None
     warnings: list[str] = field(default_factory=list)
     plugin_problems: list[str] = field(default_factory=list)
-    tizen: list[iniparser.Finding] = field(default_factory=list)
+    tizen: list[tizen_lint.Finding] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     #: Why the diagnosis fails. Empty where it passes.
     failures: list[str] = field(default_factory=list)
@@ -85,7 +88,7 @@ class _Exercise(NamedTuple):
     title: str
     source: Source
     trials: Sequence[Trial]
-    judge: Choice | None = None
+    judge: Request | None = None
 
 
 def doctor(
@@ -107,22 +110,22 @@ def doctor(
     report = Diagnosis(None, versions | {platform.system(): platform.machine()})
     report.plugin_problems = [problem.reason for problem in discover().problems]
     try:
-        dispatcher = Dispatcher(config)
+        loader = Loader(config)
     except ConfigError as error:
         report.config = config or os.environ.get(ENVIRONMENT_VARIABLE) or SYSTEM_PATH
         report.config_error, report.tizen = str(error), _lint(report.config)
         report.failures = ["The INI is not valid, so no route was tried."]
         return report
-    report.config, report.warnings = dispatcher.config.path, list(dispatcher.config.warnings)
+    report.config, report.warnings = loader.config.path, list(loader.config.warnings)
     report.tizen = _lint(report.config) if report.config else []
 
-    own = _own_exercise(dispatcher, dispatcher.read(model), timeout) if model else None
-    named = named_routes(dispatcher.config, dispatcher.registry)
-    for subject in dict.fromkeys([*map(Subject, choices(dispatcher.registry)), *named]):
-        if subject.choice.matches(backend, device):
+    own = _own_exercise(loader, loader.read(model), timeout) if model else None
+    named = named_routes(loader)
+    for subject in dict.fromkeys([*choices(loader), *named]):
+        if matches(subject, backend, device):
             progress(str(subject))
             check = Check(str(subject), named.get(subject))
-            _Examination(dispatcher, subject, timeout, check).carry_out(own)
+            _Examination(loader, subject, timeout, check).carry_out(own)
             report.checks.append(check)
     report.failures = _failures(report, own, strict)
     return report
@@ -142,7 +145,7 @@ def _failures(report: Diagnosis, own: _Exercise | None, strict: bool) -> list[st
     return failures
 
 
-def _lint(path: str) -> list[iniparser.Finding]:
+def _lint(path: str) -> list[tizen_lint.Finding]:
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return []
     with open(path, "rb") as file:
@@ -150,12 +153,12 @@ def _lint(path: str) -> list[iniparser.Finding]:
     statements = None
     with contextlib.suppress(ConfigError):
         statements = syntax.parse(syntax.decode(data), path)
-    return iniparser.lint(data, statements)
+    return tizen_lint.lint(data, statements)
 
 
-def _own_exercise(dispatcher: Dispatcher, source: Source, timeout: float) -> _Exercise:
+def _own_exercise(loader: Loader, source: Source, timeout: float) -> _Exercise:
     opening = open_baseline(
-        dispatcher,
+        loader,
         source,
         {},
         files=(),
@@ -165,51 +168,47 @@ def _own_exercise(dispatcher: Dispatcher, source: Source, timeout: float) -> _Ex
     )
     # Where no route runs it, each one's own row says why.
     with contextlib.suppress(ModelError), opening as baseline:
-        judge = None if baseline.plain else baseline.choice
-        return _Exercise(source.name, source, baseline.trials, judge)
+        by = None if baseline.plain else baseline.choice
+        return _Exercise(source.name, source, baseline.trials, by)
     return _Exercise(source.name, source, ())
 
 
 class _Examination:
     """Fills in the check of one route."""
 
-    def __init__(
-        self, dispatcher: Dispatcher, subject: Subject, timeout: float, check: Check
-    ) -> None:
-        self._subject, self._check, self._timeout = subject, check, timeout
+    def __init__(self, loader: Loader, subject: Request, timeout: float, check: Check) -> None:
+        self._loader, self._check, self._timeout = loader, check, timeout
         # Only the [model …] section under test applies, and to whichever model is run.
-        config = dispatcher.config
-        sections = {k: s for k, s in config.sections.items() if not k.startswith(MODEL_PREFIX)}
-        if subject.model:
-            sections[f"{MODEL_PREFIX}*"] = config.section(MODEL_PREFIX + subject.model)
-        self._dispatcher = Dispatcher(replace(config, sections=sections))
+        self._request = replace(subject, section=subject.section or "")
 
     def carry_out(self, own: _Exercise | None) -> None:
-        check, choice, backend = self._check, self._subject.choice, None
+        check, choice, backend, hinted = self._check, self._request, None, False
         try:
-            router = self._dispatcher.router(*choice, {}, Source("a model", ()))
-            target = self._dispatcher.target(next(router.candidates()))
-            check.route, backend = target.route, target.backend
-            serving = choice._replace(backend=backend.name)
-            if own and serving.reads(own.source, self._dispatcher.registry):
+            binding = self._loader.bind(choice)
+            check.route, backend = binding.route, binding.backend
+            if own and choice.on(own.source).is_read_by(backend):
                 check.own_model = True
                 self._run(own)
             else:
                 self._run_tiny(backend)
         except InferenceEngineError as error:
             check.status, check.detail = status_of(error), str(error)
+            hinted = error.code == NOT_INSTALLED
         # Where a device is absent, or the model is the user's, the runtime is not at fault.
         absent = check.status == "unavailable" and choice.device != "cpu"
         if check.own_model and not check.works and check.status != "unavailable":
             if backend and not backend.format_names.isdisjoint(GRAPH_FORMATS):
                 check.fix = f"run: inference-engine compare MODEL --locate -b {choice.backend}"
         elif backend and not (check.works or absent or check.status == "timed out"):
-            known = backend.install in check.detail
-            check.fix = None if known else f"install the runtime again: {backend.install}"
+            check.fix = (
+                None
+                if hinted or not backend.install
+                else f"install the runtime again: {backend.install}"
+            )
 
     def _run_tiny(self, backend: Backend) -> None:
         refusals = []
-        for title, model, trial in tiny_models(backend.format_names, self._subject.choice.device):
+        for title, model, trial in tiny_models(backend.format_names, str(self._request.device)):
             try:
                 self._run(_Exercise(title, Source(model.name, (model,)), [trial]))
                 return
@@ -234,18 +233,17 @@ class _Examination:
             )
 
     def _run(self, exercise: _Exercise) -> None:
-        check, spent = self._check, 0.0
+        check = self._check
         with self._open(exercise.source) as runner:
             check.route = runner.route
-            tolerance = tolerance_of(exercise.source, runner.route.device, runner.route.options)
-            for trial in exercise.trials or [Trial(seeded_inputs(runner.inputs))]:
-                outputs, seconds = runner.timed(trial.inputs)
-                if fault := trial.fault(runner.outputs, outputs, tolerance):
-                    check.status, check.detail = "wrong", f"On {exercise.title}, {fault}."
-                    return
-                if (spent := spent + seconds) > _PATIENCE:
-                    break
-        if not exercise.trials or exercise.judge == self._subject.choice:
+            trials = exercise.trials or [Trial(seeded_inputs(runner.inputs))]
+            in_time = itertools.takewhile(lambda _: sum(runner.times) <= _PATIENCE, trials)
+            _, fault, error = judge(runner, in_time, runner.tolerance)
+        if error is not None:
+            raise error
+        if fault:
+            check.status, check.detail = "wrong", f"On {exercise.title}, {fault}."
+        elif not exercise.trials or exercise.judge == replace(self._request, section=None):
             check.detail = f"ran {exercise.title}, with no reference for its answer"
         else:
             check.detail = f"{exercise.title}: " + (
@@ -257,4 +255,4 @@ class _Examination:
         assert self._check.route is not None
         options = self._check.route.options
         run, load = (min(options[k] or np.inf, self._timeout) for k in ("timeout", "load_timeout"))
-        return Contender(self._dispatcher, source, self._subject.choice, UNAIDED, run, load)
+        return Contender(self._loader, self._request.on(source, **UNAIDED), run, load)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from dataclasses import replace
 from importlib import resources
 from typing import Any, NamedTuple
 
-from inference_engine.config.options import NPUS
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch import table
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
+from inference_engine.dispatch.route import Route, with_reasons
+from inference_engine.dispatch.routing import Candidate
 from inference_engine.errors import ConfigError, InferenceEngineError
-from inference_engine.models.source import Source
-from inference_engine.routing import Candidate, Route, with_reasons
 
 
 class Explanation(NamedTuple):
@@ -24,32 +25,26 @@ class Explanation(NamedTuple):
         return {**self._asdict(), "route": self.route and self.route.to_dict()}
 
 
-def explain(
-    dispatcher: Dispatcher,
-    backend: str,
-    device: str | None,
-    options: Mapping[str, Any],
-    source: Source | None = None,
-) -> list[Explanation]:
+def explain(loader: Loader, request: Request) -> list[Explanation]:
     """What one request would try, in order: its route, then any fallbacks."""
-    candidates = dispatcher.router(backend, device, options, source).candidates()
-    return [_explained(dispatcher, candidate) for candidate in candidates]
+    return [_explained(loader, candidate) for candidate in loader.candidates(request)]
 
 
-def explain_all(
-    dispatcher: Dispatcher, device: str | None, options: Mapping[str, Any], source: Source | None
-) -> list[Explanation]:
-    """The first choice of every backend on each device that it has, and of any NPU request."""
-    requests = []
-    for name in dispatcher.registry.names:
-        backend = dispatcher.registry.backends.get("tflite" if name == "mlapi" else name)
-        devices = {"npu"} if name in NPUS else {"cpu", *(backend.devices if backend else ())}
-        requests += [(name, each) for each in sorted(devices)]
+def explain_all(loader: Loader, like: Request) -> list[Explanation]:
+    """The first choice of every backend on each device that it has, and of any NPU request.
+
+    `like` gives the model and the options, and any devices to keep to.
+    """
+    registry, wanted = loader.registry, []
+    for name in registry.names:
+        backend = registry.backends.get(table.DEFAULT_RUNTIME if name == table.MLAPI else name)
+        devices = {registry.default_device(name), *(backend.devices if backend else ())}
+        wanted += [(name, each) for each in sorted(devices)]
     rows = []
-    for name, each in [*requests, ("auto", "npu")]:
-        if device is None or each in device.split(","):
+    for name, each in [*wanted, ("auto", "npu")]:
+        if like.device is None or each in like.device:
             try:
-                row = explain(dispatcher, name, each, options, source)[0]
+                row = explain(loader, replace(like, backend=name, device=each))[0]
             except ConfigError as error:
                 row = Explanation("", None, str(error))
             rows.append(row._replace(request=f"{'any' if name == 'auto' else name}/{each}"))
@@ -61,12 +56,12 @@ def template() -> str:
     return resources.files("inference_engine.config").joinpath("template.ini").read_text("utf-8")
 
 
-def _explained(dispatcher: Dispatcher, candidate: Candidate) -> Explanation:
+def _explained(loader: Loader, candidate: Candidate) -> Explanation:
     route = candidate.outcome if isinstance(candidate.outcome, Route) else None
     if route is not None and candidate.allowed_by:
         route = with_reasons(route, [f"{candidate.allowed_by}, so this is tried next."])
     try:
-        dispatcher.target(candidate)
+        loader.bind(candidate)
     except InferenceEngineError as error:
         return Explanation(candidate.label, route, str(error))
     return Explanation(candidate.label, route, None)

@@ -6,9 +6,9 @@ import collections
 from typing import Any
 
 from inference_engine.models import onnx
-from inference_engine.models.schema import operator_name
 from inference_engine.models.source import Source, models_of
-from inference_engine.models.tflite import read_outline
+from inference_engine.models.tflite.objects import operator_name
+from inference_engine.models.tflite.read import read_outline
 from inference_engine.runner import Model
 
 

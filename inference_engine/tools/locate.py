@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from inference_engine import contract
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
 from inference_engine.errors import ModelError
-from inference_engine.models.source import Source
+from inference_engine.models.tflite.graph import Graph
+from inference_engine.models.tflite.irregular import GRAPH_FORMATS
+from inference_engine.plans.assembly import input_specs
+from inference_engine.plans.probing import Fault, Prober
 from inference_engine.runner import Model
-from inference_engine.runtime.assembly import input_specs
-from inference_engine.runtime.graph import Graph
-from inference_engine.runtime.probing import Fault, Prober
-from inference_engine.runtime.scan import GRAPH_FORMATS
-from inference_engine.verification.verify import Reference
+from inference_engine.session import checks
+from inference_engine.verification.reference import Reference
 
 
 class Departure(NamedTuple):
@@ -43,33 +43,29 @@ class Departure(NamedTuple):
 
 
 def locate(
-    dispatcher: Dispatcher,
-    source: Source,
-    backend: str,
-    device: Any,
-    inputs: Sequence[Any] | None = None,
-    options: Mapping[str, Any] | None = None,
+    loader: Loader, request: Request, inputs: Sequence[Any] | None = None
 ) -> Departure | None:
     """None where the backend agrees everywhere, on `inputs` or else on seeded trial inputs.
 
     The backend is tried by itself: no fallback, `op fallback` or pin applies.
     """
+    source = request.source
+    assert source is not None
     models = (f for f in source.forms if isinstance(f, Model) and f.format in GRAPH_FORMATS)
     if (model := next(models, None)) is None:
         raise ModelError(
             f"{source.name} is not one .tflite or .circle model, so its operators cannot be tried "
             "one by one."
         )
-    router = dispatcher.router(backend, device, options or {}, source._replace(forms=(model,)))
-    target = dispatcher.target(next(router.candidates()))
-    label, graph = target.label, Graph(model)
-    arrays = None if inputs is None else contract.check_inputs(inputs, input_specs(model))
+    binding = loader.bind(request.on(source._replace(forms=(model,))))
+    label, graph = binding.label, Graph(model)
+    arrays = None if inputs is None else checks.check_inputs(inputs, input_specs(model))
 
     def departure(unit: range, fault: Fault, alone: bool) -> Departure:
         return Departure(label, unit[0], graph.operations[unit[0]].type, *fault, alone)
 
-    reference = Reference(dispatcher.config, dispatcher.registry)
-    with Prober(graph, {label: target}, reference, arrays) as prober:
+    reference = Reference(loader.config, loader.registry)
+    with Prober(graph, {label: binding}, reference, arrays) as prober:
         if prober.uncompared:
             raise ModelError(f"{model.name} has no reference to compare with: {prober.uncompared}.")
         backends = dict.fromkeys(range(len(graph.operations)), label)

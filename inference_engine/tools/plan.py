@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from inference_engine.dispatcher import Dispatcher
-from inference_engine.models.source import Source
-from inference_engine.routing import Route
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
+from inference_engine.dispatch.route import Route
+from inference_engine.models.tflite.graph import ranges
+from inference_engine.plans.executor import PlanRunner
+from inference_engine.plans.plan import Move
 from inference_engine.runner import Runner
-from inference_engine.runtime.executor import PlanRunner
-from inference_engine.runtime.graph import ranges
-from inference_engine.runtime.plan import Move
 from inference_engine.tensors import TensorSpec
 
 _COLOURS = ("lightblue", "khaki", "palegreen", "lightpink", "plum", "lightgrey")
@@ -82,14 +81,12 @@ class Report(NamedTuple):
         }
 
 
-def plan(
-    dispatcher: Dispatcher, source: Source, backend: str, device: Any, options: Mapping[str, Any]
-) -> Report:
+def plan(loader: Loader, request: Request) -> Report:
     """Load the model as `load` would, probing if that is due, and say what was built."""
-    runner, route = dispatcher.open(source, backend, device, options)
-    with contextlib.closing(runner):
+    runner, route = loader.open(request)
+    with runner:
         if not isinstance(runner, PlanRunner):
-            return _whole(runner, route, source.name)
+            return _whole(runner, route, request.source.name if request.source else "")
         built = runner.plan
         segments, folded = (
             [Segment(s.backend, s.model, s.operations, s.inputs, s.outputs) for s in steps]
@@ -122,8 +119,7 @@ def _whole(runner: Runner, route: Route, name: str) -> Report:
     tensors = [*runner.inputs, *runner.outputs]
     slots = list(range(len(tensors)))
     inputs, outputs = slots[: len(runner.inputs)], slots[len(runner.inputs) :]
-    label = route.runtime + ("" if route.device == "cpu" else f"/{route.device}")
-    segment = Segment(label, name, range(sum(route.shares.values())), inputs, outputs)
+    segment = Segment(route.label, name, range(sum(route.shares.values())), inputs, outputs)
     return Report(route, False, tensors, inputs, outputs, [segment])
 
 
@@ -151,7 +147,7 @@ def _statements(report: Report) -> Iterator[str]:
     for number, segment in enumerate(report.segments):
         for slot in segment.inputs:
             crosses = makers.get(slot, segment.backend) != segment.backend
-            style = ", color=red, style=bold" * crosses
+            style = ", color=red, style=bold" if crosses else ""
             label = text(str(report.tensors[slot]))
             yield f"{nodes[slot]} -> segment{number} [label={label}{style}];"
     for number, slot in enumerate(report.outputs):

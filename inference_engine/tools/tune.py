@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import os
 import statistics
@@ -13,14 +14,17 @@ from typing import Any
 
 from inference_engine.config.options import spelled
 from inference_engine.config.reader import MODEL_PREFIX, Setting
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch import table
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
+from inference_engine.dispatch.route import Route
 from inference_engine.errors import InferenceEngineError, InferenceTimeoutError
 from inference_engine.models.source import Source
-from inference_engine.pictures import Preprocess
-from inference_engine.routing import Route
-from inference_engine.tools.baseline import open_baseline, tolerance_of
-from inference_engine.tools.survey import Choice, Contender, choices, runs_in, status_of
+from inference_engine.tools.baseline import open_baseline
+from inference_engine.tools.routes import Contender, choices, runs_in, status_of
+from inference_engine.verification.judge import judge
 from inference_engine.verification.trials import Trial
+from inference_engine.vision.preprocess import Preprocess
 
 BUDGET = 60.0
 
@@ -48,7 +52,7 @@ _KEYS = ("backend", "device", "threads")
 class Entry:
     """One setting. `status` is ok, slower (than the best by far), or why it is out."""
 
-    choice: Choice
+    choice: Request
     threads: int | None
     status: str = "ok"
     detail: str | None = None
@@ -63,7 +67,7 @@ class Entry:
     def values(self) -> dict[str, str | None]:
         """The keys of a [model …] section that select it."""
         threads = None if self.threads is None else str(self.threads)
-        texts = self.choice.backend.upper(), self.choice.device, threads
+        texts = self.choice.backend.upper(), str(self.choice.device), threads
         return dict(zip(_KEYS, texts, strict=True))
 
     def __str__(self) -> str:
@@ -72,7 +76,8 @@ class Entry:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            **self.choice._asdict(),
+            "backend": self.choice.backend,
+            "device": self.choice.device,
             "threads": self.threads,
             "status": self.status,
             "detail": self.detail,
@@ -97,7 +102,7 @@ class Tuning:
 
 
 def tune(
-    dispatcher: Dispatcher,
+    loader: Loader,
     source: Source,
     inputs: Sequence[str] = (),
     *,
@@ -109,10 +114,10 @@ def tune(
 ) -> Tuning:
     """Try everything within `budget` seconds, each under the INI as it would be if it won."""
     start = time.monotonic()
-    routes = choices(dispatcher.registry, backend, device)
+    routes = choices(loader, backend, device)
     progress("the baseline", 0.0)
     opening = open_baseline(
-        dispatcher,
+        loader,
         source,
         {},
         files=inputs,
@@ -126,12 +131,12 @@ def tune(
         if inputs:
             with contextlib.suppress(InferenceEngineError):
                 sequences.append(baseline.seeded())
-    stored = _stored(dispatcher.config.model_section(source.name))
+    stored = _stored(loader.config.model_section(source.name))
     # What is likeliest to win comes first, in case the time runs out.
-    first = [stored and stored[0], Choice("tflite", "cpu")]
+    first = [stored and stored[0], baseline.choice]
     routes.sort(key=lambda choice: (choice != first[0], choice != first[1], choice.device != "npu"))
     with contextlib.ExitStack() as stack:
-        contest = _Contest(dispatcher, source, sequences, start, budget, progress, stack)
+        contest = _Contest(loader, source, sequences, start, budget, progress, stack)
         for choice in routes:
             contest.screen(choice, stored[1] if stored and stored[0] == choice else None)
         contest.race()
@@ -139,7 +144,7 @@ def tune(
     return Tuning(source.name, baseline.title, baseline.notes, entries, pick(entries, stored))
 
 
-def pick(entries: Sequence[Entry], stored: tuple[Choice, int | None] | None) -> Entry | None:
+def pick(entries: Sequence[Entry], stored: tuple[Request, int | None] | None) -> Entry | None:
     """Of those within noise of the best: the one already stored, else that with fewest threads."""
     able = [entry for entry in entries if entry.checked and entry.status in ("ok", "slower")]
     able = [entry for entry in able if entry.rounds] or able
@@ -181,19 +186,19 @@ def _hold_to_limits(entry: Entry, runner: Contender) -> None:
             entry.detail = f"It needs {seconds:.3g} s, and its `{spelled(key)}` is {limit:g} s."
 
 
-def _stored(section: Mapping[str, Setting]) -> tuple[Choice, int | None] | None:
+def _stored(section: Mapping[str, Setting]) -> tuple[Request, int | None] | None:
     if "backend" not in section or "device" not in section:
         return None
     threads = section["threads"].value if "threads" in section else None
-    return Choice(section["backend"].value, section["device"].value[0]), threads
+    return Request(section["backend"].value, section["device"].value[0]), threads
 
 
-def _untuned(dispatcher: Dispatcher, name: str) -> Dispatcher:
+def _untuned(loader: Loader, name: str) -> Loader:
     """Without the keys of the model's section that a winner would replace."""
-    config = dispatcher.config
+    config = loader.config
     section = {k: s for k, s in config.model_section(name).items() if k not in _KEYS}
     sections = {**config.sections, MODEL_PREFIX + name.lower(): section}
-    return Dispatcher(replace(config, sections=sections))
+    return Loader(replace(config, sections=sections))
 
 
 class _Contest:
@@ -201,7 +206,7 @@ class _Contest:
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        loader: Loader,
         source: Source,
         sequences: Sequence[Sequence[Trial]],
         start: float,
@@ -209,14 +214,14 @@ class _Contest:
         progress: Callable[[str, float], None],
         stack: contextlib.ExitStack,
     ) -> None:
-        self._dispatcher = _untuned(dispatcher, source.name)
+        self._loader = _untuned(loader, source.name)
         self._source, self._sequences = source, sequences
         self._start, self._budget, self._progress, self._stack = start, budget, progress, stack
         self._inputs = sequences[0][0].inputs
         self._loaded: dict[Entry, Contender] = {}
         self.entries: list[Entry] = []
 
-    def screen(self, choice: Choice, stored_threads: int | None) -> None:
+    def screen(self, choice: Request, stored_threads: int | None) -> None:
         counts: list[int | None] = [None]
         if choice.device == "cpu":
             counts = [*sorted({*thread_counts(), stored_threads or 1})]
@@ -255,15 +260,18 @@ class _Contest:
             return
         self._announce(str(entry))
         try:
-            dispatcher, options = self._dispatcher, {"threads": entry.threads}
+            request = entry.choice.on(self._source, threads=entry.threads)
             runner = self._loaded[entry] = self._stack.enter_context(
-                Contender(dispatcher, self._source, entry.choice, options, run_limit, load_limit)
+                Contender(self._loader, request, run_limit, load_limit)
             )
             entry.route = runner.route
-            direct = Choice("tflite", entry.choice.device)
-            relayed = runner.route.backend == "mlapi" and runner.route.provider == "builtin"
+            direct = Request(runner.route.runtime, entry.choice.device)
+            relayed = runner.route.backend == table.MLAPI and runner.route.provider == "builtin"
             if relayed and any(e.choice == direct and e.checked for e in self.entries):
-                entry.status, entry.detail = "same", "Here this is only tflite in a worker."
+                entry.status, entry.detail = (
+                    "same",
+                    f"Here this is only {direct.backend} in a worker.",
+                )
             else:
                 self._check(entry, runner)
                 _hold_to_limits(entry, runner)
@@ -276,29 +284,30 @@ class _Contest:
                 self._loaded.pop(other).close()
 
     def _check(self, entry: Entry, runner: Contender) -> None:
-        tolerance = tolerance_of(self._source, runner.route.device, runner.route.options)
-        times: list[float] = []
         for sequence in self._sequences:
             runner.reset()
-            for trial in sequence:
-                # The first run says little: it may have compiled kernels.
-                if len(times) > 1 and entry.seconds > max(_SLOWEST * self._best(), _BATCH_SECONDS):
-                    entry.status = "slower"
-                    return
-                if times and entry.seconds > self._left(_RACE_SHARE):
-                    entry.status, entry.detail = _OUT_OF_TIME
-                    return
-                outputs, seconds = runner.timed(trial.inputs)
-                if fault := trial.fault(runner.outputs, outputs, tolerance):
-                    entry.status, entry.detail = "disagrees", f"Its {fault}."
-                    entry.seconds = math.inf
-                    return
-                times.append(seconds)
-                entry.seconds = min(times)
-        for _ in range(2 if entry.seconds < _SETTLING else int(len(times) == 1)):
+            trials = itertools.takewhile(lambda _: self._goes_on(entry, runner.times), sequence)
+            _, fault, error = judge(runner, trials, runner.tolerance)
+            if error is not None:
+                raise error
+            entry.seconds = math.inf if fault else min(runner.times, default=math.inf)
+            if fault:
+                entry.status, entry.detail = "disagrees", f"Its {fault}."
+            if entry.status != "ok":
+                return
+        for _ in range(2 if entry.seconds < _SETTLING else int(len(runner.times) == 1)):
             if entry.seconds + _SETTLING < self._left(_RACE_SHARE):
                 entry.seconds = min(entry.seconds, self._batch(runner, entry.seconds))
         entry.checked = True
+
+    def _goes_on(self, entry: Entry, times: Sequence[float]) -> bool:
+        """Whether an entry whose runs took these times is worth another, and else why not."""
+        # The first run says little: it may have compiled kernels.
+        if len(times) > 1 and min(times) > max(_SLOWEST * self._best(), _BATCH_SECONDS):
+            entry.status = "slower"
+        elif times and min(times) > self._left(_RACE_SHARE):
+            entry.status, entry.detail = _OUT_OF_TIME
+        return entry.status == "ok"
 
     def _batch(self, runner: Contender, each: float) -> float:
         """The time of a run for an app that is busy, with its threads awake and caches warm."""

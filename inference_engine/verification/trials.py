@@ -20,7 +20,7 @@ from inference_engine.errors import (
 )
 from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
-from inference_engine.verification.agreement import NOISE_MARGIN, Noise, Tolerance, disagreement
+from inference_engine.verification.tolerance import NOISE_MARGIN, Noise, Tolerance, disagreement
 
 COUNT = 4
 #: Sizes to try for a dynamic dimension after the first, since a convolution needs more than 1.

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from inference_engine import errors
 from inference_engine.runner import Model, RunnerSpec
 from inference_engine.tensors import Array, Signature
 
@@ -54,8 +55,10 @@ def encode_spec(spec: RunnerSpec) -> tuple[dict[str, Any], list[bytes]]:
         "runner": spec.runner,
         "device": spec.device,
         "options": dict(spec.options),
+        "path_options": [k for k, value in spec.options.items() if isinstance(value, os.PathLike)],
         "format": model.format,
         "paths": model.paths,
+        "operator_numbers": list(model.operator_numbers),
         "signature": model.signature and model.signature.to_dict(),
     }
     return fields, [model.data, *model.companions]
@@ -68,10 +71,37 @@ def decode_spec(fields: dict[str, Any], blobs: Sequence[bytes]) -> RunnerSpec:
         paths=tuple(fields["paths"]),
         signature=fields["signature"] and Signature.from_dict(fields["signature"]),
         companions=tuple(blobs[1:]),
+        operator_numbers=tuple(fields["operator_numbers"]),
     )
+    options = fields["options"]
+    for key in fields["path_options"]:
+        from pathlib import Path
+
+        options[key] = Path(options[key])
     return RunnerSpec(
-        runner=fields["runner"], model=model, device=fields["device"], options=fields["options"]
+        runner=fields["runner"], model=model, device=fields["device"], options=options
     )
+
+
+def encode_error(error: Exception) -> dict[str, Any]:
+    """One of our errors with its fields, or any other exception as its words."""
+    if not isinstance(error, errors.InferenceEngineError):
+        reason, fields = (
+            f"{type(error).__name__}: {error}",
+            {"transient": errors.is_shortage(error)},
+        )
+        return {"error": None, "reason": reason, "fields": fields}
+    kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
+    return {"error": kind.__name__, "reason": error.reason or str(error), "fields": error.fields()}
+
+
+def decode_error(message: dict[str, Any], label: str, printed: str) -> errors.InferenceEngineError:
+    """`label` names whoever failed, and `printed` is what it printed meanwhile."""
+    fields = message["fields"] | {"printed": message["fields"].get("printed", "") + printed}
+    if message["error"] is None:
+        return errors.InferenceError(f"{label} failed: {message['reason']}", **fields)
+    kind: type[errors.InferenceEngineError] = getattr(errors, message["error"])
+    return kind(message["reason"], **fields)
 
 
 def layout_of(arrays: Sequence[Array]) -> Layout:

@@ -6,7 +6,6 @@ import contextlib
 import os
 from typing import Any
 
-from inference_engine import errors
 from inference_engine.runner import Runner, open_runner
 from inference_engine.tensors import Array, Signature
 from inference_engine.worker import channel
@@ -54,7 +53,7 @@ class _Child:
                         reply = self._deliver(hosted, results)
                     del results  # Or two runs' outputs would be in memory at once.
             except Exception as error:
-                reply = channel.post(self._mailbox, 0, _report(error))
+                reply = channel.post(self._mailbox, 0, channel.encode_error(error))
             write(replies, reply)
 
     def close(self) -> None:
@@ -92,8 +91,13 @@ class _Child:
         return reply
 
     def _manage(self, key: bytes, message: dict[str, Any], blobs: list[bytes]) -> dict[str, Any]:
-        if message["do"] == "open":
-            runner = open_runner(channel.decode_spec(message["spec"], blobs))
+        if message["do"] in ("open", "host"):
+            if message["do"] == "open":
+                runner = open_runner(channel.decode_spec(message["spec"], blobs))
+            else:
+                import pkgutil
+
+                runner = pkgutil.resolve_name(message["factory"])(*blobs)
             self._hosted[key] = _Hosted(runner)
             signature = Signature(
                 inputs=tuple(runner.inputs), outputs=tuple(runner.outputs), stateful=runner.stateful
@@ -104,13 +108,6 @@ class _Child:
         else:
             self._hosted.pop(key).runner.close()
         return {}
-
-
-def _report(error: Exception) -> dict[str, Any]:
-    for kind in type(error).__mro__:
-        if kind.__module__ == errors.__name__:
-            return {"error": kind.__name__, "message": str(error)}
-    return {"error": None, "message": f"{type(error).__name__}: {error}"}
 
 
 def serve(requests: int, replies: int, mailbox: int, region: int) -> None:

@@ -16,9 +16,9 @@ import threading
 import time
 from collections.abc import Iterable
 
-from inference_engine import forks
+from inference_engine._util import forks
+from inference_engine._util.files import sweep_scratch
 from inference_engine.errors import BackendUnavailableError
-from inference_engine.system import sweep_scratch
 from inference_engine.worker import channel
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
@@ -46,6 +46,8 @@ class Process:
         #: means that one was cut short, and that the next reply would be a stale one.
         self.busy = False
         self._kept = b""
+        #: The signal that ended it, once it has been stopped.
+        self.signal: int | None = None
         self._printed = 0
         self._lock = threading.RLock()
         self._descriptors: list[int] = []
@@ -58,8 +60,8 @@ class Process:
             if not isinstance(error, OSError):
                 raise
             raise BackendUnavailableError(
-                f"A worker cannot be started with {python or sys.executable}: {error.strerror}."
-                + " Correct the `python` option." * bool(python)
+                f"A worker cannot be started with {python or sys.executable}: {error.strerror}.",
+                advice="Correct the `python` option." if python else "",
             ) from None
 
     def _start(self, python: str | None, packages: Iterable[str]) -> None:
@@ -158,6 +160,7 @@ class Process:
             self._release()
         if popen is not None and status != 0:
             sweep_scratch()
+        self.signal = -status if status is not None and status < 0 else None
         return _ending(status)
 
     def _ask_to_leave(self) -> None:

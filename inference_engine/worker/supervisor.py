@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import signal
 import time
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from inference_engine import errors
 from inference_engine.errors import (
@@ -25,6 +26,14 @@ from inference_engine.worker.process import DiedError, LateError, Process
 
 #: How long a call that has already timed out waits for its killed worker to be gone.
 _PATIENCE_WHEN_LATE = 0.03
+
+
+class _Opening(NamedTuple):
+    """The request that loads a runner. `name` is what a message calls its model."""
+
+    name: str
+    message: dict[str, Any]
+    blobs: Sequence[bytes]
 
 
 class Worker:
@@ -60,8 +69,16 @@ class Worker:
 
     def open(self, spec: RunnerSpec, *, owner: bool = False) -> WorkerRunner:
         """Load a runner in the worker. The worker ends with an `owner`, opened or not."""
+        fields, blobs = channel.encode_spec(spec)
+        return self._open(_Opening(spec.model.name, {"do": "open", "spec": fields}, blobs), owner)
+
+    def host(self, name: str, factory: str, argument: bytes) -> WorkerRunner:
+        """Call one of our own import strings in the worker, for a Runner that then owns it."""
+        return self._open(_Opening(name, {"do": "host", "factory": factory}, [argument]), True)
+
+    def _open(self, opening: _Opening, owner: bool) -> WorkerRunner:
         try:
-            return WorkerRunner(self, next(self._numbers), spec, owner)
+            return WorkerRunner(self, next(self._numbers), opening, owner)
         except BaseException:
             if owner:
                 self.close()
@@ -123,12 +140,18 @@ class Worker:
             limit = self.timeout if key == "timeout" else self.load_timeout
             error = InferenceTimeoutError(
                 f"{self.label} was still {doing} at its {key} of {limit:g} s, so its worker was "
-                f"killed. If it needs longer, raise `{key}`.{process.printed(this_call=True)}"
+                "killed.",
+                advice=f"If it needs longer, raise `{key}`.",
+                printed=process.printed(this_call=True),
+                limit=key,
             )
         elif isinstance(cause, DiedError):
             error = BackendCrashError(
-                f"The {self.label} worker {self.discard()} while {doing}."
-                + process.printed(this_call=False)
+                f"The {self.label} worker {self.discard()} while {doing}.",
+                printed=process.printed(this_call=False),
+                signal=process.signal,
+                # SIGKILL comes from outside, as it does when memory is short.
+                transient=process.signal == signal.SIGKILL,
             )
         else:  # Ctrl-C, or an exception from a signal handler.
             self.discard()
@@ -141,19 +164,17 @@ class Worker:
         return channel.collect(process.mailbox, channel.HEADER.unpack(reply)[1])[0]
 
     def error_in(self, process: Process, message: dict[str, Any]) -> InferenceEngineError:
-        text = message["message"] + process.printed(this_call=True)
-        if message["error"] is None:
-            return InferenceError(f"{self.label} failed: {text}")
-        error: InferenceEngineError = getattr(errors, message["error"])(text)
-        return error
+        return channel.decode_error(message, self.label, process.printed(this_call=True))
 
 
 class WorkerRunner(Runner):
     """A runner in a worker. After a crash it loads again, from the same bytes, at the next call."""
 
-    def __init__(self, worker: Worker, number: int, spec: RunnerSpec, owner: bool) -> None:
+    isolated = True
+
+    def __init__(self, worker: Worker, number: int, opening: _Opening, owner: bool) -> None:
         self.worker = worker
-        self._number, self._spec, self._owner = number, spec, owner
+        self._number, self._opening, self._owner = number, opening, owner
         self._again = channel.HEADER.pack(number, 0)
         self._limit = worker.timeout + worker.grace
         self._detach()
@@ -167,11 +188,11 @@ class WorkerRunner(Runner):
         inputs: Sequence[Array],
         out: Sequence[Array] | None = None,
         deadline: float | None = None,
+        limit: str = "timeout",
     ) -> list[Array]:
-        """A `deadline`, in `time.monotonic()`, takes the place of the worker's own timeout."""
         worker, process = self.worker, self._process
         if process is None or process is not worker.process or process.busy:
-            process = self.ready()
+            process = self._loaded()
         seconds = self._limit
         if deadline is not None:
             seconds = max(deadline + worker.grace - time.monotonic(), 0.0)
@@ -187,7 +208,7 @@ class WorkerRunner(Runner):
             process.busy = False
         except BaseException as cause:
             self._detach()
-            worker.fail(process, cause, f"running {self._spec.model.name}", "timeout")
+            worker.fail(process, cause, f"running {self._opening.name}", limit)
         finally:
             worker.calling = False
         if error is not None:
@@ -199,7 +220,19 @@ class WorkerRunner(Runner):
         views = self._outputs
         return [views[0].copy()] if len(views) == 1 else [view.copy() for view in views]
 
-    def ready(self) -> Process:
+    def run_until(
+        self,
+        deadline: float,
+        inputs: Sequence[Array],
+        out: Sequence[Array] | None = None,
+        limit: str = "timeout",
+    ) -> list[Array]:
+        return self.run(inputs, out, deadline, limit)
+
+    def ready(self) -> None:
+        self._loaded()
+
+    def _loaded(self) -> Process:
         """Load again if the worker was replaced. That comes under `load timeout`, not `timeout`."""
         if self.worker.calling:
             raise InferenceError("A signal handler cannot use the session that it interrupted.")
@@ -207,7 +240,7 @@ class WorkerRunner(Runner):
             self._detach()
             if self.stateful and not self._fresh:
                 raise InferenceError(
-                    f"{self._spec.model.name} lost its state when its {self.worker.label} worker "
+                    f"{self._opening.name} lost its state when its {self.worker.label} worker "
                     "ended. Call reset(), and start the sequence again."
                 )
             try:
@@ -236,7 +269,7 @@ class WorkerRunner(Runner):
         self._detach()
 
     @property
-    def pids(self) -> tuple[int, ...]:
+    def pids(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.worker.pids
 
     def _attached(self) -> bool:
@@ -254,8 +287,7 @@ class WorkerRunner(Runner):
         self._only_shape: tuple[int, ...] | None = None
 
     def _load(self) -> dict[str, Any]:
-        fields, blobs = channel.encode_spec(self._spec)
-        reply: dict[str, Any] = self._ask({"do": "open", "spec": fields}, "loading", blobs)
+        reply: dict[str, Any] = self._ask(self._opening.message, "loading", self._opening.blobs)
         self._process, self._fresh = self.worker.process, False
         return reply
 
@@ -265,13 +297,13 @@ class WorkerRunner(Runner):
         try:
             request = channel.post(process.mailbox, self._number, message, blobs)
         except (TypeError, OSError) as error:
-            raise errors.ModelError(f"{self._spec.model.name} cannot be sent: {error}") from None
+            raise errors.ModelError(f"{self._opening.name} cannot be sent: {error}") from None
         try:
             reply = worker.read_reply(process, process.exchange(request, worker.load_timeout))
             process.busy = False
         except BaseException as cause:
             self._detach()
-            worker.fail(process, cause, f"{doing} {self._spec.model.name}", "load timeout")
+            worker.fail(process, cause, f"{doing} {self._opening.name}", "load timeout")
         if "error" in reply:
             raise worker.error_in(process, reply)
         return reply

@@ -5,10 +5,10 @@ An operator that it simply lacks is left for its parser to refuse, since release
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from inference_engine_armnn.graph import Graph
+from inference_engine.models.schema import Editor
 
 #: Inputs that the parser copies out of the file without looking whether they are there.
 _CONSTANTS = {
@@ -19,41 +19,41 @@ _CONSTANTS = {
 }  # fmt: skip
 
 
-def objection(graph: Graph) -> str | None:
-    """Why PyArmNN must not be given this graph, or None."""
-    for position, operator in enumerate(graph.operators):
-        kind = graph.kind(operator)
-        reason = _any_operator(graph, operator)
+def objection(editor: Editor, numbers: Mapping[int, int]) -> str | None:
+    """Why PyArmNN must not be given this graph, or None. `numbers` go by an operator's id."""
+    for operator in editor.operators:
+        kind = editor.kind(operator)
+        reason = _any_operator(editor, operator)
         if reason is None and kind in _CHECKS:
-            reason = _CHECKS[kind](graph, operator)
+            reason = _CHECKS[kind](editor, operator)
         if reason:
-            return f"operator {position} ({kind}) {reason}"
-    used = {index for operator in graph.operators for index in operator.inputs}
-    for position, index in enumerate(graph.main.inputs):
-        if index not in used and index not in graph.main.outputs:
+            return f"operator {numbers[id(operator)]} ({kind}) {reason}"
+    used = {index for operator in editor.operators for index in operator.inputs}
+    for position, index in enumerate(editor.graph.inputs):
+        if index not in used and index not in editor.graph.outputs:
             return f"input {position} is never used"
-    if len(set(graph.main.outputs)) < len(graph.main.outputs):
+    if len(set(editor.graph.outputs)) < len(editor.graph.outputs):
         return "one tensor is given as two outputs"
     return None
 
 
-def _any_operator(graph: Graph, operator: Any) -> str | None:
-    if graph.is_custom(operator):
+def _any_operator(editor: Editor, operator: Any) -> str | None:
+    if editor.is_custom(operator):
         return "is a custom operator"
     for index in (i for i in operator.inputs + operator.outputs if i >= 0):
-        if graph.tensors[index].isVariable:
+        if editor.tensors[index].isVariable:
             return "keeps state between runs"
-        if 0 in graph.shape(index):
+        if 0 in editor.shape(index):
             return "has an empty tensor"
-        if graph.is_type(index, "INT8", "UINT8", "INT16") and not graph.scales(index):
+        if editor.is_type(index, "INT8", "UINT8", "INT16") and not editor.scales(index):
             return "has an 8- or 16-bit tensor that is not quantised"
-    for position in _CONSTANTS.get(graph.kind(operator), ()):
-        if position < len(operator.inputs) and not graph.data(operator.inputs[position]):
+    for position in _CONSTANTS.get(editor.kind(operator), ()):
+        if position < len(operator.inputs) and not editor.data(operator.inputs[position]):
             return f"needs its input {position} to be a constant"
-    activations = graph.schema.ActivationFunctionType
+    activations = editor.schema.ActivationFunctionType
     if activation := _option(operator, "fusedActivationFunction"):
         known = activation in (activations.RELU, activations.RELU6)
-        if not known or graph.is_type(operator.outputs[0], "INT32"):
+        if not known or editor.is_type(operator.outputs[0], "INT32"):
             return "has a fused activation that Arm NN computes differently"
     return None
 
@@ -62,17 +62,17 @@ def _option(operator: Any, name: str) -> Any:
     return getattr(operator.builtinOptions, name, 0)
 
 
-def _convolution(graph: Graph, operator: Any) -> str | None:
-    source, weights = map(graph.shape, operator.inputs[:2])
+def _convolution(editor: Editor, operator: Any) -> str | None:
+    source, weights = map(editor.shape, operator.inputs[:2])
     return "has groups, which Arm NN ignores" if source[-1:] != weights[-1:] else None
 
 
-def _transposed_convolution(graph: Graph, operator: Any) -> str | None:
+def _transposed_convolution(editor: Editor, operator: Any) -> str | None:
     if _option(operator, "fusedActivationFunction"):
         return "has a fused activation, which Arm NN ignores"
-    if _option(operator, "padding") != graph.schema.Padding.SAME:
+    if _option(operator, "padding") != editor.schema.Padding.SAME:
         return None
-    kernel, source, target = map(graph.shape, (*operator.inputs[1:3], operator.outputs[0]))
+    kernel, source, target = map(editor.shape, (*operator.inputs[1:3], operator.outputs[0]))
     for axis, stride in ((1, _option(operator, "strideH")), (2, _option(operator, "strideW"))):
         # The parser works the padding out from the input's size, and TFLite from the output's.
         sizes = source[axis], target[axis]
@@ -81,46 +81,46 @@ def _transposed_convolution(graph: Graph, operator: Any) -> str | None:
     return None
 
 
-def _fully_connected(graph: Graph, operator: Any) -> str | None:
-    if len(graph.scales(operator.inputs[1])) > 1:
+def _fully_connected(editor: Editor, operator: Any) -> str | None:
+    if len(editor.scales(operator.inputs[1])) > 1:
         return "has a scale for each channel"
     return "has shuffled weights" if _option(operator, "weightsFormat") else None
 
 
-def _bilinear(graph: Graph, operator: Any) -> str | None:
+def _bilinear(editor: Editor, operator: Any) -> str | None:
     if _option(operator, "halfPixelCenters"):
         return "has half-pixel centres, which Arm NN ignores"
     return None
 
 
-def _nearest(graph: Graph, operator: Any) -> str | None:
+def _nearest(editor: Editor, operator: Any) -> str | None:
     if _option(operator, "alignCorners"):
         return "aligns corners, which Arm NN ignores"
-    sizes = zip(graph.shape(operator.inputs[0]), graph.shape(operator.outputs[0]), strict=False)
+    sizes = zip(editor.shape(operator.inputs[0]), editor.shape(operator.outputs[0]), strict=False)
     # Enlarging by a whole factor picks the same pixels from either centre.
-    return _bilinear(graph, operator) if any(new % old for old, new in sizes) else None
+    return _bilinear(editor, operator) if any(new % old for old, new in sizes) else None
 
 
-def _strided_slice(graph: Graph, operator: Any) -> str | None:
+def _strided_slice(editor: Editor, operator: Any) -> str | None:
     if any(_option(operator, name) for name in ("ellipsisMask", "newAxisMask", "offset")):
         return "has an ellipsis, a new axis or an offset"
     return None
 
 
-def _at_most_4d(graph: Graph, operator: Any) -> str | None:
-    return "has more than 4 dimensions" if len(graph.shape(operator.inputs[0])) > 4 else None
+def _at_most_4d(editor: Editor, operator: Any) -> str | None:
+    return "has more than 4 dimensions" if len(editor.shape(operator.inputs[0])) > 4 else None
 
 
-def _only_4d(graph: Graph, operator: Any) -> str | None:
-    return None if len(graph.shape(operator.inputs[0])) == 4 else "does not have 4 dimensions"
+def _only_4d(editor: Editor, operator: Any) -> str | None:
+    return None if len(editor.shape(operator.inputs[0])) == 4 else "does not have 4 dimensions"
 
 
-def _negation(graph: Graph, operator: Any) -> str | None:
-    exact = graph.is_type(operator.inputs[0], "FLOAT32")
+def _negation(editor: Editor, operator: Any) -> str | None:
+    exact = editor.is_type(operator.inputs[0], "FLOAT32")
     return None if exact else "is on integers, which Arm NN negates as floats"
 
 
-_CHECKS: dict[str, Callable[[Graph, Any], str | None]] = {
+_CHECKS: dict[str, Callable[[Editor, Any], str | None]] = {
     "BATCH_TO_SPACE_ND": _only_4d,
     "CONV_2D": _convolution,
     "FULLY_CONNECTED": _fully_connected,

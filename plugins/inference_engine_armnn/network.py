@@ -32,8 +32,8 @@ class NetworkRunner(Runner):
             self._load(ann, model, fp16)
         except (RuntimeError, ValueError) as error:
             raise ModelError(
-                f"{self.info['version']} cannot load {model.name}: {_plain(error)}. Ask for "
-                "another backend, or set [ARMNN] op fallback = TFLITE."
+                f"{self.info['version']} cannot load {model.name}: {_plain(error)}.",
+                advice="Ask for another backend, or set [ARMNN] op fallback = TFLITE.",
             ) from None
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
@@ -85,8 +85,9 @@ class NetworkRunner(Runner):
             if self.backend != "GpuAcc":
                 raise
             raise ModelError(
-                f"GpuAcc cannot run all of {model.name}: {_plain(error)}. Let the CPU take the "
-                "rest with [ARMNN] op fallback = TFLITE, or ask for the CPU."
+                f"GpuAcc cannot run all of {model.name}: {_plain(error)}.",
+                advice="Let the CPU take the rest with [ARMNN] op fallback = TFLITE, or ask for "
+                "the CPU.",
             ) from None
         self._network, _ = self._runtime.LoadNetwork(optimized)
 

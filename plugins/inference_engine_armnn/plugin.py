@@ -54,5 +54,6 @@ def inference_engine_backends() -> list[Backend]:
             "libarmnntfliteparser22",
             probe=_probe,
             prepare=_prepare,
+            auto_rank=40,
         )
     ]

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from inference_engine.errors import ModelError
-from inference_engine.models.schema import pack
+from inference_engine.models.schema import Editor, integers
 from inference_engine.runner import Model
-from inference_engine_armnn.graph import Graph, integers
 from inference_engine_armnn.limits import objection
 
 #: For operators that take axes as a tensor: the position of that input, and of the data.
@@ -18,101 +17,105 @@ _AXES = {"MEAN": (1, 0), "SPLIT": (0, 1), "TRANSPOSE": (1, 0)}
 
 
 def for_parser(model: Model) -> Model:
-    graph = Graph(model.data)
-    _widen_half_weights(graph)
-    for operator in graph.operators:
+    editor = Editor.open(model.data)
+    numbers = {id(each): model.operator_number(n) for n, each in enumerate(editor.operators)}
+    for code in editor.tree.operatorCodes:
+        # Old files have only the narrow field, and old parsers read only that.
+        code.builtinCode = max(code.builtinCode, code.deprecatedBuiltinCode)
+        code.deprecatedBuiltinCode = min(code.builtinCode, 127)
+    _widen_half_weights(editor)
+    for operator in editor.operators:
         while operator.inputs[-1:] == [-1]:  # A bias that is left out.
             operator.inputs.pop()
-    if reason := objection(graph):
+    if reason := objection(editor, numbers):
         raise ModelError(
-            f"PyArmNN cannot run {model.name} correctly: {reason}. Ask for another backend, or set "
-            "[ARMNN] op fallback = TFLITE."
+            f"PyArmNN cannot run {model.name} correctly: {reason}.",
+            advice="Ask for another backend, or set [ARMNN] op fallback = TFLITE.",
         )
-    for operator in graph.operators:
-        _count_axes_from_the_front(graph, operator)
-    graph.operators[:] = [new for old in graph.operators for new in _mend_pad(graph, old)]
-    for tensor in graph.tensors:
+    for operator in editor.operators:
+        _count_axes_from_the_front(editor, operator)
+    editor.operators[:] = [new for old in editor.operators for new in _mend_pad(editor, old)]
+    for tensor in editor.tensors:
         tensor.shape = tensor.shape or [1]  # It has no scalars.
         if len(tensor.shape) == 1 and tensor.quantization is not None:
             tensor.quantization.quantizedDimension = 0  # Old files give a bias its filter's axis.
     # It binds by name, and a file's names may be empty or repeated.
-    for role, indices in (("input", graph.main.inputs), ("output", graph.main.outputs)):
+    for role, indices in (("input", editor.graph.inputs), ("output", editor.graph.outputs)):
         for position, index in enumerate(indices):
-            graph.tensors[index].name = f"{role} {position}"
+            editor.tensors[index].name = f"{role} {position}"
     # It would merge every subgraph into one network, and has no operator that calls one.
-    graph.tree.subgraphs, graph.tree.signatureDefs = [graph.main], None
-    return replace(model, data=pack(graph.tree, "tflite"))
+    editor.tree.subgraphs, editor.tree.signatureDefs = [editor.graph], None
+    return replace(model, data=editor.pack())
 
 
-def _widen_half_weights(graph: Graph) -> None:
+def _widen_half_weights(editor: Editor) -> None:
     """It has no float16 tensors, so store what each DEQUANTIZE of such a constant would give."""
     widened = {}
-    for operator in list(graph.operators):
-        if graph.kind(operator) != "DEQUANTIZE" or operator.outputs[0] in graph.main.outputs:
+    for operator in list(editor.operators):
+        if editor.kind(operator) != "DEQUANTIZE" or operator.outputs[0] in editor.graph.outputs:
             continue
         source = operator.inputs[0]
-        if graph.is_type(source, "FLOAT16") and (data := graph.data(source)):
+        if editor.is_type(source, "FLOAT16") and (data := editor.data(source)):
             value = np.frombuffer(data, "<f2").astype("<f4")
-            widened[operator.outputs[0]] = graph.add_tensor(graph.shape(source), "FLOAT32", value)
-            graph.operators.remove(operator)
-    for operator in graph.operators:
+            widened[operator.outputs[0]] = editor.add_tensor(editor.shape(source), "FLOAT32", value)
+            editor.operators.remove(operator)
+    for operator in editor.operators:
         operator.inputs = [widened.get(index, index) for index in operator.inputs]
 
 
-def _count_axes_from_the_front(graph: Graph, operator: Any) -> None:
+def _count_axes_from_the_front(editor: Editor, operator: Any) -> None:
     """It reads axes as unsigned, and divides twice for an axis that a MEAN names twice."""
-    kind, options = graph.kind(operator), operator.builtinOptions
+    kind, options = editor.kind(operator), operator.builtinOptions
 
     def rank(index: int) -> int:
-        return len(graph.shape(index)) or 1
+        return len(editor.shape(index)) or 1
 
-    if kind in _AXES and graph.is_type(operator.inputs[_AXES[kind][0]], "INT32"):
+    if kind in _AXES and editor.is_type(operator.inputs[_AXES[kind][0]], "INT32"):
         position, data = _AXES[kind]
-        axes = np.frombuffer(graph.data(operator.inputs[position]), "<i4")
+        axes = np.frombuffer(editor.data(operator.inputs[position]), "<i4")
         axes = axes % rank(operator.inputs[data])
         axes = np.unique(axes) if kind == "MEAN" else axes
-        operator.inputs[position] = graph.add_tensor([axes.size], "INT32", axes.astype("<i4"))
+        operator.inputs[position] = editor.add_tensor([axes.size], "INT32", axes.astype("<i4"))
     elif kind in ("PACK", "UNPACK") and options is not None:
         options.axis %= rank(operator.outputs[0] if kind == "PACK" else operator.inputs[0])
     elif kind == "SQUEEZE" and options is not None:
         options.squeezeDims = [a % rank(operator.inputs[0]) for a in integers(options.squeezeDims)]
 
 
-def _mend_pad(graph: Graph, operator: Any) -> list[Any]:
-    if graph.kind(operator) != "PAD":
+def _mend_pad(editor: Editor, operator: Any) -> list[Any]:
+    if editor.kind(operator) != "PAD":
         return [operator]
-    if graph.is_type(operator.inputs[0], "INT8", "UINT8"):
-        return _pad_as_floats(graph, operator)
-    return _keep_apart(graph, operator) if _is_misfolded(graph, operator) else [operator]
+    if editor.is_type(operator.inputs[0], "INT8", "UINT8"):
+        return _pad_as_floats(editor, operator)
+    return _keep_apart(editor, operator) if _is_misfolded(editor, operator) else [operator]
 
 
-def _is_misfolded(graph: Graph, pad: Any) -> bool:
+def _is_misfolded(editor: Editor, pad: Any) -> bool:
     """Its optimiser makes any PAD the next convolution's margins, in place of that one's own."""
-    before, after = graph.shape(pad.inputs[0]), graph.shape(pad.outputs[0])
+    before, after = editor.shape(pad.inputs[0]), editor.shape(pad.outputs[0])
     spatial = before[::3] == after[::3]
     return any(
-        not spatial or getattr(operator.builtinOptions, "padding", 0) == graph.schema.Padding.SAME
-        for operator in graph.operators
-        if pad.outputs[0] in operator.inputs and graph.kind(operator) == "CONV_2D"
+        not spatial or getattr(operator.builtinOptions, "padding", 0) == editor.schema.Padding.SAME
+        for operator in editor.operators
+        if pad.outputs[0] in operator.inputs and editor.kind(operator) == "CONV_2D"
     )
 
 
-def _keep_apart(graph: Graph, pad: Any) -> list[Any]:
+def _keep_apart(editor: Editor, pad: Any) -> list[Any]:
     target = pad.outputs[0]
-    shape = graph.shape(target)
-    pad.outputs[0] = graph.add_tensor(shape, "FLOAT32")
-    reshape = graph.new_operator("RESHAPE", pad.outputs[0], target)
-    reshape.inputs.append(graph.add_tensor([len(shape)], "INT32", np.array(shape, "<i4")))
-    return [pad, reshape]
+    shape = editor.shape(target)
+    pad.outputs[0] = editor.add_tensor(shape, "FLOAT32")
+    sizes = editor.add_constant(np.array(shape, "<i4"))
+    return [pad, editor.new_operator("RESHAPE", [pad.outputs[0], sizes], [target])]
 
 
-def _pad_as_floats(graph: Graph, operator: Any) -> list[Any]:
+def _pad_as_floats(editor: Editor, operator: Any) -> list[Any]:
     """It pads a quantised tensor with the stored value 0, not the real one."""
     source, target = operator.inputs[0], operator.outputs[0]
-    operator.inputs[0] = graph.add_tensor(graph.shape(source), "FLOAT32")
-    operator.outputs[0] = graph.add_tensor(graph.shape(target), "FLOAT32")
+    operator.inputs[0] = editor.add_tensor(editor.shape(source), "FLOAT32")
+    operator.outputs[0] = editor.add_tensor(editor.shape(target), "FLOAT32")
     return [
-        graph.new_operator("DEQUANTIZE", source, operator.inputs[0]),
+        editor.new_operator("DEQUANTIZE", [source], operator.inputs[:1]),
         operator,
-        graph.new_operator("QUANTIZE", operator.outputs[0], target),
+        editor.new_operator("QUANTIZE", operator.outputs, [target]),
     ]

@@ -68,8 +68,8 @@ def _open_delegate(
         if device == "gpu" and (left := runner.info["shares"].get("tflite")):
             runner.close()
             raise ModelError(
-                f"GpuAcc leaves {left} of the operators of {model.name} to the CPU. Allow that "
-                "with [ARMNN] op fallback = TFLITE, or ask for the CPU."
+                f"GpuAcc leaves {left} of the operators of {model.name} to the CPU.",
+                advice="Allow that with [ARMNN] op fallback = TFLITE, or ask for the CPU.",
             )
         name = os.path.basename(os.path.realpath(library))
         runner.info = {**runner.info, "version": f"Arm NN {name} on {runner.info['version']}"}

@@ -25,10 +25,6 @@ _OLD_RANK = 4
 class CallError(InferenceEngineError):
     """The library failed, or said what cannot be used. `code` is its name for the error."""
 
-    def __init__(self, message: str, code: str = "") -> None:
-        super().__init__(message)
-        self.code = code
-
 
 class Library:
     """`extended` is the ABI from Tizen 8.0, in which a tensor keeps its rank."""
@@ -54,8 +50,8 @@ class Library:
         code, text = capi.ERRORS.get(status, f"error {status}"), self._take_message()
         # By the time such an open returns, its clean-up has overwritten the cause.
         if text and (name, code) != ("ml_single_open_full", "STREAMS_PIPE"):
-            return CallError(f"{name} gave {code} ({text})", code)
-        return CallError(f"{name} gave {code}", code)
+            return CallError(f"{name} gave {code} ({text})", code=code)
+        return CallError(f"{name} gave {code}", code=code)
 
     def offers(self, nnfw: int, hardware: int) -> bool:
         """Whether the filter is installed and lists the hardware. No device is looked at."""

@@ -47,7 +47,7 @@ def open_platform(
         raise _refusal(f"{start}: {error}.", error.code, filter) from None
 
 
-def _refusal(message: str, code: str, filter: filters.Filter) -> InferenceEngineError:
+def _refusal(message: str, code: str | None, filter: filters.Filter) -> InferenceEngineError:
     if code == "PERMISSION_DENIED":
         return BackendUnavailableError(f"{message} Check the app's privileges and device access.")
     if code == "NOT_SUPPORTED":

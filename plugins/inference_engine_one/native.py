@@ -186,6 +186,6 @@ def _shape(info: nnfw.TensorInfo) -> tuple[int, ...]:
 def _differs(model: Model, spec: TensorSpec, info: nnfw.TensorInfo) -> ModelError:
     found = f"{nnfw.TYPES.get(info.dtype, 'unknown')}{list(_shape(info))}".replace(" ", "")
     return ModelError(
-        f'onert takes "{spec.name}" for {found}, but {model.name} declares {spec}. '
-        "Use another backend."
+        f'onert takes "{spec.name}" for {found}, but {model.name} declares {spec}.',
+        advice="Use another backend.",
     )

@@ -41,5 +41,7 @@ def inference_engine_backends() -> list[Backend]:
             install="pip install onert",
             probe=_probe,
             prepare=_prepare,
+            auto_rank=20,
+            framework="mlapi",
         )
     ]

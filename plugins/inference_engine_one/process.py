@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 
 from inference_engine.errors import BackendUnavailableError
+from inference_engine.runner import captured_stderr
 
 #: The variables that onert reads, beside those that start with OP_BACKEND_.
 _SETTINGS = (
@@ -56,15 +56,9 @@ def complaint(repeat: Callable[[], object]) -> str:
 
     Only a step that has failed is overheard, so that the app's stderr is otherwise left alone.
     """
-    with _lock, contextlib.suppress(OSError), tempfile.TemporaryFile() as log:
-        saved = os.dup(2)
-        try:
-            os.dup2(log.fileno(), 2)
+    with _lock, contextlib.suppress(OSError):
+        with captured_stderr() as printed:
             repeat()
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-        log.seek(0)
-        if lines := log.read().decode(errors="replace").strip().splitlines():
+        if lines := printed.text.strip().splitlines():
             return "; ".join(" ".join(line.split()).rstrip(".") for line in lines[-3:])
     return "it gave no reason"

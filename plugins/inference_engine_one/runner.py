@@ -89,7 +89,9 @@ class OneRunner(Runner):
                 f"{self._library} cannot start its {self._backend} backend ({reason}). Name an "
                 "onert that has it with [ONE] library, or ask for another device."
             )
-        return ModelError(f"onert cannot load {self._model.name}: {reason}. Use another backend.")
+        return ModelError(
+            f"onert cannot load {self._model.name}: {reason}.", advice="Use another backend."
+        )
 
 
 def _why(failing: Callable[[], object]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from inference_engine.errors import ModelError
-from inference_engine.models.schema import operator_name, pack, schema, unpack
+from inference_engine.models.schema import Editor
 from inference_engine.runner import Model
 from inference_engine_one import nnfw
 
@@ -25,27 +25,31 @@ _SAME, _VALID = 0, 1
 
 def screen(model: Model) -> Model:
     _check_signature(model)
-    tree = unpack(model.data, model.format)
+    main = Editor.open(model.data, model.format)
     mended = single = False
-    for number, graph in enumerate(tree.subgraphs):
+    for number, editor in enumerate(main.subgraphs()):
         operators = []
-        for position, operator in enumerate(graph.operators or ()):
-            kind, custom = _kind(tree, operator, model.format)
-            if kind == "CONV_2D" and (pad := _pad_apart(tree, graph, operator, model.format)):
+        for position, operator in enumerate(editor.operators):
+            kind, graph = editor.kind(operator), editor.graph
+            if kind == "CONV_2D" and (pad := _pad_apart(editor, operator)):
                 operators.append(pad)
                 mended = True
-            if fault := _fault(kind, custom, graph, operator):
-                place = f"operator {position} ({kind})" + f" of subgraph {number}" * bool(number)
-                raise ModelError(f"onert cannot run {place} of {model.name}: {fault}. {_ADVICE}")
+            if fault := _fault(kind, editor.is_custom(operator), graph, operator):
+                place = f"operator {position} ({kind}) of subgraph {number}"
+                if not number:
+                    place = f"operator {model.operator_number(position)} ({kind})"
+                raise ModelError(
+                    f"onert cannot run {place} of {model.name}: {fault}.", advice=_ADVICE
+                )
             operators.append(operator)
             single |= kind in _CONVOLUTIONS and _is_hybrid(_inputs(graph, operator))
-            if kind == "FULLY_CONNECTED" and len(_shape(graph.tensors[operator.outputs[0]])) != 2:
-                operators.append(_restore_shape(tree, graph, operator, model.format))
+            if kind == "FULLY_CONNECTED" and len(editor.dynamic_shape(operator.outputs[0])) != 2:
+                operators.append(_restore_shape(editor, operator))
                 mended = True
-        graph.operators = operators
+        editor.operators[:] = operators
     if single:
         model = _with_batch_of_one(model)
-    return dataclasses.replace(model, data=pack(tree, model.format)) if mended else model
+    return dataclasses.replace(model, data=main.pack()) if mended else model
 
 
 def _check_signature(model: Model) -> None:
@@ -54,16 +58,9 @@ def _check_signature(model: Model) -> None:
             raise ModelError(
                 f'onert cannot take or give "{spec.name}" of {model.name}, which is {spec}: its '
                 f"tensors have up to {nnfw.MAX_RANK} dimensions and are one of "
-                f"{', '.join(sorted(set(nnfw.TYPES.values())))}. Use another backend."
+                f"{', '.join(sorted(set(nnfw.TYPES.values())))}.",
+                advice="Use another backend.",
             )
-
-
-def _kind(tree: Any, operator: Any, format: str) -> tuple[str, bool]:
-    code = tree.operatorCodes[operator.opcodeIndex]
-    numbers = code.builtinCode, code.deprecatedBuiltinCode
-    number = min(numbers) if min(numbers) < 0 else max(numbers)  # Circle's own are negative.
-    name = operator_name(number, (code.customCode or b"").decode(errors="replace"), format)
-    return name, number == schema(format).BuiltinOperator.CUSTOM
 
 
 def _fault(kind: str, custom: bool, graph: Any, operator: Any) -> str | None:
@@ -119,8 +116,9 @@ def _mistaken_for_dense(inputs: list[Any], options: Any) -> bool:
     return bool(max((k - 1) // s * s for k, s in zip(kernel, strides, strict=True)) == 1)
 
 
-def _pad_apart(tree: Any, graph: Any, convolution: Any, format: str) -> Any:
+def _pad_apart(editor: Editor, convolution: Any) -> Any:
     """A PAD to go before a convolution that onert would mistake, where one suits every size."""
+    graph = editor.graph
     inputs, options = _inputs(graph, convolution), convolution.builtinOptions
     if not _mistaken_for_dense(inputs, options) or (options.strideH, options.strideW) != (1, 1):
         return None
@@ -133,7 +131,8 @@ def _pad_apart(tree: Any, graph: Any, convolution: Any, format: str) -> Any:
     source, target = convolution.inputs[0], len(graph.tensors)
     graph.tensors.append(padded)
     convolution.inputs, options.padding = [target, *convolution.inputs[1:]], _VALID
-    return _operator(tree, graph, format, "PAD", source, [[0, m] for m in margins], target)
+    sizes_after = editor.add_constant(np.array([[0, m] for m in margins], np.int32))
+    return editor.new_operator("PAD", [source, sizes_after], [target])
 
 
 def _with_batch_of_one(model: Model) -> Model:
@@ -147,38 +146,21 @@ def _with_batch_of_one(model: Model) -> Model:
     return dataclasses.replace(model, signature=dataclasses.replace(model.signature, inputs=inputs))
 
 
-def _restore_shape(tree: Any, graph: Any, dense: Any, format: str) -> Any:
+def _restore_shape(editor: Editor, dense: Any) -> Any:
     """onert ignores keep_num_dims, so give its matrix a tensor of its own and reshape that."""
+    graph = editor.graph
     result = graph.tensors[dense.outputs[0]]
     shape = _shape(result)
     if not shape or shape.count(-1) > 1:
-        raise ModelError(f"onert cannot keep the shape {shape} in FULLY_CONNECTED. {_ADVICE}")
+        raise ModelError(f"onert cannot keep the shape {shape} in FULLY_CONNECTED.", advice=_ADVICE)
     matrix = copy.copy(result)
     matrix.name = (result.name or b"") + b"/matrix"
     matrix.shape = [int(np.prod(result.shape[:-1])), shape[-1]]
     matrix.shapeSignature = [-1, shape[-1]] if -1 in shape else None
     target, dense.outputs = dense.outputs[0], [len(graph.tensors)]
     graph.tensors.append(matrix)
-    return _operator(tree, graph, format, "RESHAPE", dense.outputs[0], shape, target)
-
-
-def _operator(
-    tree: Any, graph: Any, format: str, kind: str, source: int, sizes: Any, target: int
-) -> Any:
-    """A new operator from `source` to `target`, with `sizes` as its constant second input."""
-    types = schema(format)
-    constant, buffer = types.TensorT(), types.BufferT()
-    constant.name, constant.shape = b"sizes/%d" % len(graph.tensors), list(np.shape(sizes))
-    constant.type, constant.buffer = types.TensorType.INT32, len(tree.buffers)
-    buffer.data = np.array(sizes, np.int32).ravel().view(np.uint8)
-    code, operator = types.OperatorCodeT(), types.OperatorT()
-    code.builtinCode = code.deprecatedBuiltinCode = getattr(types.BuiltinOperator, kind)
-    operator.opcodeIndex = len(tree.operatorCodes)
-    operator.inputs, operator.outputs = [source, len(graph.tensors)], [target]
-    graph.tensors.append(constant)
-    tree.buffers.append(buffer)
-    tree.operatorCodes.append(code)
-    return operator
+    sizes = editor.add_constant(np.array(shape, np.int32))
+    return editor.new_operator("RESHAPE", [dense.outputs[0], sizes], [target])
 
 
 def _shape(tensor: Any) -> list[int]:

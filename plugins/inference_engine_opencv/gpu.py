@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
-import tempfile
-from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 import cv2
 
 from inference_engine.errors import BackendUnavailableError
+from inference_engine.runner import captured_stderr
 
 _STAYS_ON_CPU = re.compile(r".*(switching to CPU|not supported by the new graph engine).*")
 
@@ -24,29 +22,18 @@ def use_gpu(net: Any, allow_fp16: bool) -> str:
     name = next((n for n in wanted if getattr(dnn, f"DNN_TARGET_{n}") in available), None)
     if name is None:
         raise _on_cpu("it has no CUDA device or was built without CUDA, and it ignores OpenCL")
-    with tempfile.TemporaryFile() as log:
-        with _warnings_into(log):
-            net.setPreferableBackend(dnn.DNN_BACKEND_CUDA)
-            net.setPreferableTarget(getattr(dnn, f"DNN_TARGET_{name}"))
-            net.enableTF32(allow_fp16)  # On by default, and as coarse as half precision.
-            net.finalizeNet()
-        log.seek(0)
-        if warning := _STAYS_ON_CPU.search(log.read().decode(errors="replace")):
-            raise _on_cpu(f'it warns "{warning[0].partition("] ")[2] or warning[0]}"')
-    return name
-
-
-@contextlib.contextmanager
-def _warnings_into(log: IO[bytes]) -> Iterator[None]:
-    """A warning on stderr is the only sign that OpenCV gives of going back to the CPU."""
+    # A warning on stderr is the only sign that OpenCV gives of going back to the CPU.
     logging = cv2.utils.logging
-    with contextlib.ExitStack() as restore:
+    with captured_stderr() as printed, contextlib.ExitStack() as restore:
         restore.callback(logging.setLogLevel, logging.getLogLevel())
-        restore.callback(os.close, saved := os.dup(2))
-        restore.callback(os.dup2, saved, 2)
-        os.dup2(log.fileno(), 2)
         logging.setLogLevel(logging.LOG_LEVEL_WARNING)
-        yield
+        net.setPreferableBackend(dnn.DNN_BACKEND_CUDA)
+        net.setPreferableTarget(getattr(dnn, f"DNN_TARGET_{name}"))
+        net.enableTF32(allow_fp16)  # On by default, and as coarse as half precision.
+        net.finalizeNet()
+    if warning := _STAYS_ON_CPU.search(printed.text):
+        raise _on_cpu(f'it warns "{warning[0].partition("] ")[2] or warning[0]}"')
+    return name
 
 
 def _on_cpu(cause: str) -> BackendUnavailableError:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from inference_engine.models.schema import pack, schema
+from inference_engine.models.schema import Editor
 from inference_engine.tensors import Array
 from inference_engine_opencv import names
 
@@ -27,13 +26,8 @@ Operand = Value | Array
 
 class Graph:
     def __init__(self) -> None:
-        self.schema = schema("tflite")
-        self._main = self.schema.SubGraphT()
-        self._main.name = "main"  # OpenCV crashes on a subgraph that has no name.
-        self._main.tensors, self._main.operators, self._main.inputs = [], [], []
-        self._model = self.schema.ModelT()
-        self._model.version, self._model.subgraphs = 3, [self._main]
-        self._model.buffers, self._model.operatorCodes = [self.schema.BufferT()], []
+        self._editor = Editor.new()  # OpenCV crashes on a subgraph that has no name.
+        self.schema, self._main = self._editor.schema, self._editor.graph
 
     def input(self, shape: Sequence[int]) -> Value:
         value = self._tensor(shape, nchw=len(shape) == 4)
@@ -50,20 +44,12 @@ class Graph:
         nchw: bool,
     ) -> list[Value]:
         """Append an operator, and return its outputs."""
-        code = self.schema.OperatorCodeT()
-        code.builtinCode = getattr(self.schema.BuiltinOperator, kind)
-        code.deprecatedBuiltinCode = min(code.builtinCode, 127)
-        operator = self.schema.OperatorT()
-        operator.opcodeIndex = len(self._model.operatorCodes)
-        self._model.operatorCodes.append(code)
-        if options is not None:
-            table = type(options).__name__.removesuffix("T")
-            operator.builtinOptionsType = getattr(self.schema.BuiltinOptions, table)
-            operator.builtinOptions = copy.copy(options)
-        operator.inputs = [x.number if isinstance(x, Value) else self._constant(x) for x in inputs]
+        # A constant for each use, because OpenCV reorders some of them in place.
+        constant = self._editor.add_constant
+        numbers = [x.number if isinstance(x, Value) else constant(x) for x in inputs]
         outputs = [self._tensor(shape, nchw) for shape in shapes]
-        operator.outputs = [value.number for value in outputs]
-        self._main.operators.append(operator)
+        results = [value.number for value in outputs]
+        self._editor.operators.append(self._editor.new_operator(kind, numbers, results, options))
         return outputs
 
     def reshape(self, value: Value, shape: Sequence[int]) -> Value:
@@ -78,25 +64,12 @@ class Graph:
         for position, value in enumerate(outputs):
             self._main.tensors[value.number].name = names.output_name(position, value.nchw)
         self._main.outputs = [value.number for value in outputs]
-        return pack(self._model, "tflite")
+        return self._editor.pack()
 
     def _tensor(self, shape: Sequence[int], nchw: bool) -> Value:
-        tensor = self.schema.TensorT()
-        # OpenCV joins operators by these names, which a file may repeat or leave out.
-        tensor.name = f"tensor:{len(self._main.tensors)}"
-        tensor.shape = [1 if size == -1 else size for size in shape]
-        self._main.tensors.append(tensor)
-        return Value(len(self._main.tensors) - 1, tuple(shape), nchw)
-
-    def _constant(self, array: Array) -> int:
-        # One for each use, because OpenCV reorders some constants in place.
-        index = self._tensor(array.shape, nchw=False).number
-        buffer = self.schema.BufferT()
-        buffer.data = np.frombuffer(array.tobytes(), np.uint8)
-        self._main.tensors[index].type = getattr(self.schema.TensorType, array.dtype.name.upper())
-        self._main.tensors[index].buffer = len(self._model.buffers)
-        self._model.buffers.append(buffer)
-        return index
+        # OpenCV joins operators by name, which a file may repeat or leave out. Ours are distinct.
+        stored = [1 if size == -1 else size for size in shape]
+        return Value(self._editor.add_tensor(stored, "FLOAT32"), tuple(shape), nchw)
 
 
 def _same_in_both_layouts(shape: Sequence[int]) -> bool:

@@ -41,5 +41,6 @@ def inference_engine_backends() -> list[Backend]:
             install=INSTALL,
             probe=_probe,
             prepare=_prepare,
+            auto_rank=30,
         )
     ]

@@ -33,7 +33,8 @@ def shape_check(model: Model, inputs: Sequence[TensorSpec]) -> Callable[[Shapes]
             raise InputError(
                 f"OpenCV cannot run {model.name} on the shapes {list(shapes)}: only the first "
                 "dimension may vary, from 1 up and alike for all inputs, and other dynamic ones "
-                "must be 1. Use another backend for these sizes."
+                "must be 1.",
+                advice="Use another backend for these sizes.",
             )
 
     return check_batch

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from inference_engine.errors import ModelError
-from inference_engine.models.schema import operator_name, schema, unpack
+from inference_engine.models.schema import Editor
 from inference_engine.runner import Model
 from inference_engine.tensors import Array
 from inference_engine_opencv.graph import Graph, Operand, Value
@@ -18,36 +18,34 @@ _ADVICE = "Use another backend, or give it those operators with [OPENCV] op fall
 
 
 def rewrite(model: Model) -> Model:
-    tree = unpack(model.data, "tflite")
-    main = tree.subgraphs[0]
-    graph, tensors = Graph(), _Tensors(tree)
-    for index in _list(main.inputs):
+    editor = Editor.open(model.data)
+    main, graph, tensors = editor.graph, Graph(), _Tensors(editor)
+    for index in main.inputs:
         tensors.known[index] = graph.input(tensors.shape(index))
-    for position, operator in enumerate(main.operators or ()):
-        code = tree.operatorCodes[operator.opcodeIndex]
-        number = max(code.builtinCode, code.deprecatedBuiltinCode)
-        kind = operator_name(number, (code.customCode or b"").decode(errors="replace"), "tflite")
+    for position, operator in enumerate(editor.operators):
+        kind = editor.kind(operator)
         try:
-            if number == graph.schema.BuiltinOperator.CUSTOM:
+            if editor.is_custom(operator):
                 raise UnsupportedError("is not known to compute this custom operator correctly")
             _copy(graph, tensors, kind, operator)
         except UnsupportedError as error:
+            place = f"operator {model.operator_number(position)} ({kind}) of {model.name}"
             raise ModelError(
-                f"OpenCV cannot run operator {position} ({kind}) of {model.name}: OpenCV {error}. "
-                f"{_ADVICE}"
+                f"OpenCV cannot run {place}: OpenCV {error}.", advice=_ADVICE
             ) from None
-    outputs = [tensors.known.get(index) for index in _list(main.outputs)]
-    computed = [x for x in outputs if isinstance(x, Value) and x.number >= len(_list(main.inputs))]
+    outputs = [tensors.known.get(index) for index in main.outputs]
+    computed = [x for x in outputs if isinstance(x, Value) and x.number >= len(main.inputs)]
     if len({x.number for x in computed}) < len(outputs):
         raise ModelError(
             f"OpenCV cannot run {model.name}: an output is a constant, an input or a repeat of "
-            "another. Use another backend."
+            "another.",
+            advice="Use another backend.",
         )
     return dataclasses.replace(model, data=graph.finish(computed))
 
 
 def _copy(graph: Graph, tensors: _Tensors, kind: str, operator: Any) -> None:
-    indices, outputs = _list(operator.inputs), _list(operator.outputs)
+    indices, outputs = list(operator.inputs), operator.outputs
     while indices and indices[-1] == -1:  # An optional bias that is left out.
         indices.pop()
     for index in outputs:
@@ -64,9 +62,9 @@ def _copy(graph: Graph, tensors: _Tensors, kind: str, operator: Any) -> None:
 class _Tensors:
     """The file's tensors. `known` has what each input and each result became in the copy."""
 
-    def __init__(self, tree: Any) -> None:
-        self._tensors, self._buffers = tree.subgraphs[0].tensors, tree.buffers
-        types = vars(schema("tflite").TensorType)
+    def __init__(self, editor: Editor) -> None:
+        self._editor, self._tensors = editor, editor.tensors
+        types = vars(editor.schema.TensorType)
         self._types: dict[int, str] = {
             code: name.lower() for name, code in types.items() if name.isupper()
         }
@@ -76,8 +74,7 @@ class _Tensors:
         return self._types.get(self._tensors[index].type, "an unknown type")
 
     def shape(self, index: int) -> tuple[int, ...]:
-        tensor = self._tensors[index]
-        return tuple(_list(tensor.shapeSignature) or _list(tensor.shape))
+        return tuple(self._editor.dynamic_shape(index))
 
     def require_float32(self, index: int) -> None:
         if (name := self.type(index)) != "float32":
@@ -85,10 +82,10 @@ class _Tensors:
 
     def stored(self, index: int) -> Array | None:
         tensor = self._tensors[index]
-        data = self._buffers[tensor.buffer].data if tensor.buffer else None
-        if data is None or not len(data) or tensor.sparsity is not None:
+        data = self._editor.data(index) if tensor.buffer else b""
+        if not data or tensor.sparsity is not None:
             return None
-        return np.frombuffer(data, self.type(index)).reshape(_list(tensor.shape))
+        return np.frombuffer(data, self.type(index)).reshape(tensor.shape)
 
     def operand(self, index: int) -> Operand:
         is_size = index not in self.known and self.type(index) == "int32"
@@ -98,7 +95,3 @@ class _Tensors:
         if operand is None or index < 0:
             raise UnsupportedError("has no state, sparse weights or inputs that are left out")
         return operand
-
-
-def _list(vector: Any) -> list[int]:
-    return [] if vector is None else list(map(int, vector))

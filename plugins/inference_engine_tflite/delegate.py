@@ -30,7 +30,9 @@ def load_delegate(api: Any, library: str, options: Mapping[str, Any] | None) -> 
     except ValueError as error:
         reason = str(error).partition("\n")[2].strip().rstrip(".") or "it gave no reason"
         raise BackendUnavailableError(
-            f"The delegate {library} did not start: {reason}. Check its device and its options."
+            f"The delegate {library} did not start: {reason}.",
+            advice="Check its device and its options.",
+            code="delegate-did-not-start",
         ) from None
 
 

@@ -15,7 +15,7 @@ from inference_engine.errors import BackendUnavailableError, InferenceError, Inp
 from inference_engine.runner import Model, Runner, deliver
 from inference_engine.tensors import Array
 from inference_engine_tflite.gpu_log import GpuLog, capture
-from inference_engine_tflite.runner import TFLiteRunner
+from inference_engine_tflite.interpreter import TFLiteRunner
 
 _DTYPES = ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")
 #: How the Vulkan loader is told to use one driver and no other.

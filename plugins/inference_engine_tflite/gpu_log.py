@@ -9,16 +9,16 @@ import contextlib
 import logging
 import os
 import re
-import threading
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from inference_engine.runner import captured_stderr
 
 _CHATTER = re.compile(
     r"(INFO|WARNING): \[\w+\.(cc|h):\d+\]|I\d{4} [\d:.]+ +\d+ \w+\.cc:|└ Could not load shared"
     r"|WARNING: Logging before InitGoogle|Warning: maxDynamic|INFO: Created TensorFlow Lite|$"
 )
 _log = logging.getLogger("inference_engine.tflite")
-_stderr_lock = threading.RLock()
 
 
 class Adapter(NamedTuple):
@@ -63,19 +63,14 @@ class GpuLog:
 @contextlib.contextmanager
 def capture() -> Iterator[GpuLog]:
     """Hold back the process's stderr, then pass on all of it but LiteRT's progress lines."""
-    log = GpuLog()
-    with _stderr_lock, open(os.memfd_create("litert-stderr"), "rb") as file:
-        saved = os.dup(2)
-        try:
-            os.dup2(file.fileno(), 2)
+    log, printed = GpuLog(), None
+    try:
+        with captured_stderr() as printed:
             yield log
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-            file.seek(0)
-            log.text = file.read().decode(errors="replace")
+    finally:
+        if printed and printed.text:
+            log.text = printed.text
             lines = log.text.splitlines(keepends=True)
             with contextlib.suppress(OSError):
                 os.write(2, "".join(line for line in lines if not _CHATTER.match(line)).encode())
-            if log.text:
-                _log.debug("%s", log.text.rstrip())
+            _log.debug("%s", log.text.rstrip())

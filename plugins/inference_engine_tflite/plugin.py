@@ -59,5 +59,7 @@ def inference_engine_backends() -> list[Backend]:
             install="pip install ai-edge-litert",
             probe=_probe,
             prepare=_prepare,
+            auto_rank=10,
+            reference_for={"tflite", "circle"},
         )
     ]

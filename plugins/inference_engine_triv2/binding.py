@@ -10,13 +10,12 @@ import re
 import shlex
 import subprocess
 import sysconfig
-import tempfile
 from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader
 from pathlib import Path
 from typing import Any
 
 from inference_engine.errors import BackendUnavailableError
-from inference_engine.runner import cache_directory, scratch_directory
+from inference_engine.runner import cache_directory, replacing, scratch_directory
 from inference_engine_triv2 import locate
 
 COMMAND = "python -m inference_engine_triv2.build"
@@ -84,12 +83,10 @@ def build(headers: str) -> bytes:
 def publish(binary: bytes, path: Path) -> None:
     """Write a file that others see whole or not at all, also after a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        with open(os.path.join(scratch, path.name), "wb") as file:
-            file.write(binary)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(file.name, path)
+    with replacing(str(path)) as draft, open(draft, "xb") as file:
+        file.write(binary)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _compile(headers: str, code: str, output: str) -> None:

@@ -37,5 +37,6 @@ def inference_engine_backends() -> list[Backend]:
             enforces_timeout=True,
             install="the board's trix-engine and npu-engine-devel packages, and pip install cffi",
             probe=_probe,
+            auto_rank=50,
         )
     ]

@@ -6,14 +6,13 @@ The delegate's own `cache_file_path` is not used: it runs whatever file it finds
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
 import threading
 from collections.abc import Iterator
 
-from inference_engine.runner import cache_directory
+from inference_engine.runner import cache_directory, locked_directory
 
 _ENABLE, _DIRECTORY = "VIV_VX_ENABLE_CACHE_GRAPH_BINARY", "VIV_VX_CACHE_BINARY_GRAPH_DIR"
 #: Written only after a warm-up has worked: the checksum of each file that the driver left.
@@ -40,10 +39,8 @@ def graph_cache(directory: str) -> Iterator[str]:
         warm = False
         try:
             os.makedirs(directory, exist_ok=True)
-            lock = os.open(directory, os.O_RDONLY)
-            stack.callback(os.close, lock)
             # Another process may be half way through writing this very graph.
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            stack.enter_context(locked_directory(directory))
             if not (warm := _is_complete(directory)):
                 _empty(directory)
             usable = warm or os.access(directory, os.W_OK, effective_ids=True)

@@ -28,5 +28,6 @@ def inference_engine_backends() -> list[Backend]:
             install="sudo apt install mesa-teflon-delegate (for .tflite; the board vendor's image "
             "has libvx_delegate.so instead)",
             probe=_probe,
+            auto_rank=50,
         )
     ]

@@ -49,8 +49,8 @@ def open_vivante(model: Model, device: str, options: Mapping[str, Any]) -> Runne
             raise BackendUnavailableError(f"{fault} {cause}") from None
         raise ModelError(f"{cause} Use a model that this NPU's driver can compile.") from None
     except BackendUnavailableError as error:
-        if fault and "did not start" in str(error):
-            raise BackendUnavailableError(f"{fault} {error}") from None
+        if fault and error.code == "delegate-did-not-start":
+            raise error.reworded(f"{fault} {error.reason}") from None
         raise
 
 

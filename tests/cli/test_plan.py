@@ -9,7 +9,7 @@ from tests.support import cli
 @pytest.fixture
 def split(install_plugin, ini, tmp_path):
     """The arguments for a model whose first result is read by two segments of another backend."""
-    install_plugin("doubles", module="tests.runtime.doubles")
+    install_plugin("doubles", module="tests.plans.doubles")
     builder = GraphBuilder()
     first = builder.op("NEG", [builder.input('say "x"', [1, 100])], name="first")
     second = builder.op("NEG", [builder.op("ABS", [first], name="abs")], name="second")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import inference_engine as ie
 from inference_engine.config import reader
-from inference_engine.registry import discover
+from inference_engine.dispatch.registry import discover
 from tests.support import ROOT, shared
 
 PLAIN = "[TFLITE]\nAPI framework = MLAPI\nthreads = 3\n"

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from inference_engine.config.reader import parse_config, read_config
 from inference_engine.config.writer import edited, store
+from inference_engine.dispatch.registry import discover
 from inference_engine.errors import ConfigError
-from inference_engine.registry import discover
 from inference_engine.tools.explain import template
 from tests.doubles.iniparser import real_reading
 

@@ -3,11 +3,11 @@ import pytest
 from PIL import Image
 
 import inference_engine as ie
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
 from inference_engine.models.labels import read_labels
-from inference_engine.pictures import Preprocess
 from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
+from inference_engine.vision.preprocess import Preprocess
 from tests.doubles.stand_in import write_model
 from tests.support import DIGITS, add_model
 
@@ -31,7 +31,7 @@ def read(tmp_path):
 
     def read(data):
         (tmp_path / "d.yaml").write_bytes(data if isinstance(data, bytes) else data.encode())
-        return Dispatcher().read(tmp_path / "d.yaml")
+        return Loader().read(tmp_path / "d.yaml")
 
     return read
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import inference_engine as ie
+from inference_engine.models.reader import read_source
 from inference_engine.models.schema import pack, unpack
-from inference_engine.models.source import read_source
-from inference_engine.models.tflite import read_outline, read_signature
+from inference_engine.models.tflite.read import read_outline, read_signature
 from inference_engine.testing import GraphBuilder
 from tests.support import DIGITS, add_model, shared, shared_names
 

@@ -10,10 +10,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import inference_engine as ie
-from inference_engine.models.source import read_source
+from inference_engine.models.reader import read_source
 from inference_engine.runner import Model
 from inference_engine.testing import GraphBuilder
-from tests.runtime.graphs import X, chain
+from tests.plans.graphs import X, chain
 from tests.support import add_model, counter_model, quantized_model, require, shared
 
 
@@ -98,7 +98,7 @@ def test_tensors_of_one_name_are_told_apart_by_their_model(package):
 
 
 def test_an_output_that_a_member_passes_through_keeps_its_name(package, install_plugin):
-    install_plugin("doubles", module="tests.runtime.doubles")
+    install_plugin("doubles", module="tests.plans.doubles")
     root = package(PAIR | {"models": ["add.tflite", "pass.tflite"]})
     builder = GraphBuilder()
     builder.save(root / "pass.tflite", [builder.input("through", [1, 4])])
@@ -117,7 +117,7 @@ def test_a_member_keeps_its_state(package):
 
 
 def test_members_are_split_like_any_model(package, install_plugin, ini):
-    install_plugin("doubles", module="tests.runtime.doubles")
+    install_plugin("doubles", module="tests.plans.doubles")
     root = package(PAIR | {"models": ["add.tflite", "more.tflite"]})
     chain(root / "more.tflite", "MUL", "NEG")
     config = ini("[ALPHA]\nmiscomputes = NEG\nop fallback = TFLITE")
@@ -129,7 +129,7 @@ def test_members_are_split_like_any_model(package, install_plugin, ini):
 
 
 def test_a_package_counts_as_one_model_for_the_refusal(package, install_plugin, ini):
-    install_plugin("doubles", module="tests.runtime.doubles")
+    install_plugin("doubles", module="tests.plans.doubles")
     root = package(DIAMOND)
     with ie.load(root, "alpha", config=ini("[ALPHA]\nrefuses = SUB"), op_fallback="tflite") as s:
         assert s.route.shares == {"alpha": 2, "tflite": 1}
@@ -138,7 +138,7 @@ def test_a_package_counts_as_one_model_for_the_refusal(package, install_plugin, 
 
 
 def test_pins_may_take_a_whole_member_from_a_gpu_but_not_all(package, install_plugin):
-    install_plugin("doubles", module="tests.runtime.doubles")
+    install_plugin("doubles", module="tests.plans.doubles")
     root = package(DIAMOND)
     with ie.load(root, "alpha", "gpu", op_backends="SUB:tflite") as session:
         assert session.route.shares == {"alpha/gpu": 2, "tflite": 1}
@@ -148,7 +148,7 @@ def test_pins_may_take_a_whole_member_from_a_gpu_but_not_all(package, install_pl
 
 
 def test_models_whose_tensors_only_the_runtime_knows_are_joined(package, install_plugin):
-    install_plugin("opaque", module="tests.runtime.opaque")
+    install_plugin("opaque", module="tests.plans.opaque")
     manifest = PAIR | {"models": ["a.times", "b.times"]}
     root = package(manifest)
     (root / "a.times").write_text("2")

@@ -3,10 +3,10 @@ import os
 import numpy as np
 import pytest
 
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
 from inference_engine.errors import ConfigError, InferenceTimeoutError, InputError, ModelError
 from inference_engine.tools import compare as tool
-from inference_engine.tools.survey import choices
+from inference_engine.tools.routes import choices
 from tests.support import counter_model, require, shared
 
 
@@ -18,11 +18,9 @@ def _mimic(install_plugin):
 @pytest.fixture
 def compare(ini):
     def run(model, text="", inputs=(), backend="mimic", **arguments):
-        dispatcher = Dispatcher(ini(text))
-        source = dispatcher.read(model)
-        return tool.compare(
-            dispatcher, source, list(map(str, inputs)), backend=backend, **arguments
-        )
+        loader = Loader(ini(text))
+        source = loader.read(model)
+        return tool.compare(loader, source, list(map(str, inputs)), backend=backend, **arguments)
 
     return run
 
@@ -169,7 +167,7 @@ def test_no_worker_is_left(compare, add, folder):
 
 
 def test_no_route_is_listed_that_another_backend_would_serve():
-    npus = [str(choice) for choice in choices(Dispatcher().registry, device="npu")]
+    npus = [str(choice) for choice in choices(Loader(), device="npu")]
     assert npus == ["vivante/npu", "triv2/npu"]
 
 

@@ -1,13 +1,12 @@
 import pytest
 
-from inference_engine.config.reader import read_config
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
 from inference_engine.models.source import Source
-from inference_engine.registry import discover
 from inference_engine.tools.doctor import doctor
 from inference_engine.tools.explain import template
-from inference_engine.tools.named import named_routes
-from inference_engine.tools.tiny import tiny_models
+from inference_engine.tools.ini_routes import named_routes
+from inference_engine.tools.known_answers import tiny_models
 from tests.doubles.delegate import build_delegate
 from tests.doubles.ml_api import build_ml_api
 from tests.doubles.npu_engine import build_npu_engine
@@ -50,7 +49,7 @@ def examine(ini):
     ],
 )
 def test_the_routes_that_an_ini_names(ini, text, expected):
-    assert list(map(str, named_routes(read_config(ini(text)), discover()))) == expected
+    assert list(map(str, named_routes(Loader(ini(text))))) == expected
 
 
 @pytest.mark.parametrize(
@@ -61,7 +60,7 @@ def test_each_tiny_models_answer_is_what_a_real_runtime_computes(backend, format
     tinies = list(tiny_models({format}, "cpu"))
     assert tinies
     for _, model, trial in tinies:
-        with Dispatcher().load(Source("tiny", (model,)), backend, "cpu", {}) as session:
+        with Loader().load(Request(backend, "cpu", source=Source("tiny", (model,)))) as session:
             (y,) = session.run(*trial.inputs)
         gap = abs(y.astype(float) - trial.expected[0]).max()
         assert gap <= (1 if y.dtype == "uint8" else 1e-4) and y.max() - y.min() > 50

@@ -3,13 +3,14 @@ import os
 import numpy as np
 import pytest
 
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
 from inference_engine.tools import tune as tool
-from inference_engine.tools.survey import Choice, Contender
+from inference_engine.tools.routes import Contender
 from inference_engine.tools.tune import Entry, pick
 from tests.support import cli
 
-CPU = Choice("tflite", "cpu")
+CPU = Request("tflite", "cpu")
 
 
 @pytest.fixture
@@ -20,8 +21,8 @@ def tune(ini, install_plugin, tmp_path, monkeypatch):
     (tmp_path / "net.blob").write_text("weights")
 
     def run(text, model=tmp_path / "net.blob", inputs=(), **arguments):
-        dispatcher = Dispatcher(ini(text))
-        report = tool.tune(dispatcher, dispatcher.read(model), inputs, **arguments)
+        loader = Loader(ini(text))
+        report = tool.tune(loader, loader.read(model), inputs, **arguments)
         return report, {str(entry): entry for entry in report.entries}
 
     return run

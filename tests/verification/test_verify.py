@@ -6,15 +6,15 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import inference_engine as ie
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
 from inference_engine.models.schema import pack, unpack
 from inference_engine.runner import Model
 from inference_engine.tensors import Quantization, TensorSpec
 from inference_engine.testing import GraphBuilder
-from inference_engine.verification import verify
-from inference_engine.verification.agreement import disagreement, largest_difference, tolerance_for
+from inference_engine.verification import reference, verify
+from inference_engine.verification.reference import Reference
+from inference_engine.verification.tolerance import disagreement, largest_difference, tolerance_for
 from inference_engine.verification.trials import choose_trials, seeded_inputs
-from inference_engine.verification.verify import Reference
 from tests.support import DIGITS, add_model, counter_model, quantized_model, require, shared
 
 pytestmark = pytest.mark.usefixtures("faulty", "cache")
@@ -31,10 +31,10 @@ def runs(log):
 
 
 def trials_for(path):
-    dispatcher = Dispatcher()
-    (model,) = dispatcher.read(path).forms
+    loader = Loader()
+    (model,) = loader.read(path).forms
     tolerance = tolerance_for(model)
-    trials = Reference(dispatcher.config, dispatcher.registry).trials(model, tolerance)
+    trials = Reference(loader.config, loader.registry).trials(model, tolerance)
     return model, trials, tolerance
 
 
@@ -133,12 +133,19 @@ def test_litert_s_other_kernels_raise_no_false_alarm(name):
     assert faults(model, trials, tolerance, model.data, resolver) == []
 
 
-def test_without_a_reference_the_route_says_not_compared(tmp_path):
+def test_without_a_reference_the_route_says_not_compared(install_plugin, tmp_path):
+    install_plugin("opaque", module="tests.plans.opaque")
+    (tmp_path / "m.times").write_text("3")
+    with ie.load(tmp_path / "m.times", "opaque", verify=True) as session:
+        assert "not compared: no backend is the reference for" in session.route.reasons[-1]
+
+
+def test_a_circle_model_is_compared_without_a_plan(tmp_path):
     require("one")
     graph = GraphBuilder("circle")
     model = graph.save(tmp_path / "m.circle", [graph.op("RELU", [graph.input("x", [1, 4])])])
     with ie.load(model) as session:
-        assert "not compared: the tflite backend does not read" in session.route.reasons[-1]
+        assert "Verified: it agrees with tflite" in session.route.reasons[-1]
 
 
 def test_verdicts_are_remembered_by_content_and_options(tmp_path):
@@ -171,7 +178,7 @@ def test_a_slow_reference_is_not_blamed_on_the_route(add, monkeypatch, cache):
         time.sleep(4)
         return choose_trials(runner, tolerance)
 
-    monkeypatch.setattr(verify, "choose_trials", dawdle)
+    monkeypatch.setattr(reference, "choose_trials", dawdle)
     with load(add, load_timeout=4) as session:
         assert "not compared: the tflite backend needs longer" in session.route.reasons[-1]
     assert not cache.exists()

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 import inference_engine as ie
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
 from tests.doubles.faulty_runner import trigger
 from tests.support import add_model, alive, counter_model, eventually, python
 from tests.worker.helpers import APP, X, Y, events, holdings, load
@@ -73,7 +74,7 @@ def test_loading_comes_under_the_load_timeout_alone(add):
 
 
 def test_a_drivers_own_deadline_gets_a_grace(add, monkeypatch):
-    monkeypatch.setattr("inference_engine.target.GRACE", 2.0)
+    monkeypatch.setattr("inference_engine.dispatch.binding.GRACE", 2.0)
     with load(add, "punctual", timeout=0.1) as session:
         pids = session.worker_pids
         with pytest.raises(ie.InferenceTimeoutError, match="the driver's own deadline"):
@@ -180,11 +181,11 @@ def test_a_route_that_is_given_up_moves_to_its_fallback(add, caplog):
 
 
 def test_one_worker_holds_several_runners(tmp_path):
-    dispatcher = Dispatcher()
-    target = dispatcher.target(next(dispatcher.router("faulty", None, {}).candidates()))
+    loader = Loader()
+    target = loader.bind(Request("faulty"))
     models = [add_model(tmp_path / f"{n}.tflite", (n, 4), n) for n in (1, 9000)]
     with target.worker() as worker:
-        small, large = (worker.open(target.spec(dispatcher.read(m).forms[0])) for m in models)
+        small, large = (worker.open(target.spec(loader.read(m).forms[0])) for m in models)
         for _ in range(2):
             assert small.run([X])[0].tolist() == [[2, 3, 4, 5]]
             assert (large.run([X.repeat(9000, 0)])[0] == X + 9000).all()

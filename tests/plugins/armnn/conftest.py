@@ -2,7 +2,8 @@ import contextlib
 
 import pytest
 
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
 from inference_engine.models.formats import make_model
 from tests.support import require
 
@@ -11,10 +12,8 @@ from tests.support import require
 def pyarmnn():
     """Opens a model's bytes on the real PyArmNN, in one worker, with no plan or trial before it."""
     require("armnn")
-    dispatcher = Dispatcher()
-    target = dispatcher.target(
-        next(dispatcher.router("armnn", None, {"delegate": "none"}).candidates())
-    )
+    loader = Loader()
+    target = loader.bind(Request("armnn", options={"delegate": "none"}))
     with contextlib.closing(target.worker()) as worker:
         yield lambda data: contextlib.closing(
             worker.open(target.spec(make_model(["m.tflite"], [data], [])))

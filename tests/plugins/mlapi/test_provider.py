@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import inference_engine as ie
-from inference_engine.dispatcher import Dispatcher
+from inference_engine.dispatch.loader import Loader
 from inference_engine.runner import Model, RunnerSpec, find_library, open_runner
 from inference_engine.tensors import Signature, TensorSpec
 from inference_engine.testing import GraphBuilder
@@ -178,7 +178,7 @@ def test_no_option_of_a_runtime_is_dropped_unnoticed(name):
         "triv2": {"library", "headers", "binding", "device_node"},
         "vivante": {"delegate", "device_node"},
     }
-    declared = set(Dispatcher().registry.options(name))
+    declared = set(Loader().registry.options(name))
     assert declared - set(FILTERS[name].refuses) == only_find_the_builtin.get(name, set())
 
 

@@ -8,7 +8,7 @@ from ai_edge_litert import interpreter as litert
 
 import inference_engine as ie
 from inference_engine.testing import GraphBuilder
-from inference_engine_tflite import runner
+from inference_engine_tflite import interpreter as ours
 from tests.support import DIGITS, add_model, python
 
 
@@ -20,7 +20,7 @@ def test_the_private_and_the_public_calls_both_work(tmp_path, monkeypatch, priva
         litert.Interpreter, "invoke", lambda self: public_calls.append(invoke(self))
     )
     if not private:
-        monkeypatch.setattr(runner, "_private_calls", lambda interpreter: None)
+        monkeypatch.setattr(ours, "_private_calls", lambda interpreter: None)
     with ie.load(add_model(tmp_path / "m.tflite", (-1,)), "tflite") as session:
         assert [session.run(x)[0].tolist() for x in ([1], [2, 3], [4])] == [[3], [4, 5], [6]]
     assert len(public_calls) == (0 if private else 3)
@@ -28,8 +28,8 @@ def test_the_private_and_the_public_calls_both_work(tmp_path, monkeypatch, priva
 
 def test_an_unfamiliar_wrapper_is_left_alone():
     changed = types.SimpleNamespace(SetTensor=print, Invoke=print, GetTensor=print)
-    assert runner._private_calls(types.SimpleNamespace(_interpreter=changed)) is None
-    assert runner._private_calls(object()) is None
+    assert ours._private_calls(types.SimpleNamespace(_interpreter=changed)) is None
+    assert ours._private_calls(object()) is None
 
 
 def test_tflite_runtime_serves_where_litert_is_absent(add, monkeypatch):
@@ -69,7 +69,7 @@ def test_reset_also_clears_resource_variables(tmp_path):
     x, handle, value = graph.input("x", [1]), graph.tensor("h", []), graph.tensor("v", [1])
     graph.graph.tensors[handle].type = graph.schema.TensorType.RESOURCE
     start = GraphBuilder()  # The subgraph that CALL_ONCE runs, sharing the main one's tables.
-    start.model, start._codes = graph.model, graph._codes
+    start.model = graph.model
     start_handle = start.tensor("h", [])
     start.graph.tensors[start_handle].type = graph.schema.TensorType.RESOURCE
     start.operator("VAR_HANDLE", [], [start_handle], sharedName="total")

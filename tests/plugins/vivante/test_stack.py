@@ -76,15 +76,16 @@ def test_a_denied_permission_is_named_as_the_cause(ini, add):
     # Root may open anything, so the program gives that up once it has imported what it needs.
     code = """if True:
         import os, sys, inference_engine as ie
-        from inference_engine.dispatcher import Dispatcher
-        dispatcher = Dispatcher(sys.argv[1])
-        source = dispatcher.read(sys.argv[2])
-        dispatcher.load(source, "vivante", None, {}).close()
+        from inference_engine.dispatch.loader import Loader
+        from inference_engine.dispatch.request import Request
+        loader = Loader(sys.argv[1])
+        source = loader.read(sys.argv[2])
+        loader.load(Request("vivante", source=source)).close()
         os.chmod(sys.argv[3], 0o400)
         if os.geteuid() == 0:
             os.seteuid(65534)
         try:
-            dispatcher.load(source, "vivante", None, {})
+            loader.load(Request("vivante", source=source))
         except ie.BackendUnavailableError as error:
             print(error)
     """

@@ -1,0 +1,1 @@
+"""Plumbing that the rest shares. It needs only the standard library."""

@@ -1,0 +1,157 @@
+"""Runs a model on every sample under a folder, here or on a cluster, to JSON Lines."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from inference_engine._util.log import warn
+from inference_engine.batch.results import Ledger
+from inference_engine.batch.rows import Recipe, Row
+from inference_engine.batch.samples import samples
+from inference_engine.dispatch.loader import ConfigSource
+from inference_engine.dispatch.registry import discover
+from inference_engine.errors import ConfigError, InputError
+from inference_engine.models.labels import read_labels
+from inference_engine.models.nnpackage import MANIFEST
+from inference_engine.models.reader import read_source
+from inference_engine.models.source import ModelPath, Source, models_of
+from inference_engine.vision.preprocess import Preprocess
+
+__all__ = ["Tally", "run_folder"]
+
+
+class Tally(NamedTuple):
+    """How far a run has got."""
+
+    #: The samples in the folder when it started.
+    total: int
+    #: Those that had a row already.
+    resumed: int
+    #: The rows that it has added.
+    written: int
+    #: The rows in the output that hold an error, earlier ones included.
+    failed: int
+
+
+def run_folder(
+    model: ModelPath | Source,
+    directory: str | os.PathLike[str],
+    output: str | os.PathLike[str] | TextIO,
+    backend: str = "auto",
+    device: str | Sequence[str] | None = None,
+    *,
+    config: ConfigSource = None,
+    jobs: int = 1,
+    scheduler: str | None = None,
+    preprocess: Preprocess | None = None,
+    top: int | None = None,
+    labels: Sequence[str] | str | os.PathLike[str] = (),
+    progress: Callable[[Tally], object] | None = None,
+    **options: Any,
+) -> Tally:
+    """Write a row for each sample. Where `output` is a path, only for those that it lacks.
+
+    `jobs` samples run at once: here, or on each worker of the Dask cluster whose `scheduler` is at
+    that address. `progress` is called at the start and after each row. The other arguments are
+    those of `load`, except `profiler`, and of the `run` command; `labels` is a list or a file. A
+    bad sample is a row, never an exception.
+    """
+    for name, count in (("jobs", jobs), ("top", 1 if top is None else top)):
+        if not isinstance(count, int) or count < 1:
+            raise ConfigError(f"{name} must be a whole number from 1, not {count!r}.")
+    if scheduler is not None and config is not None:
+        raise ConfigError("On a cluster each machine routes by its own INI. Leave out config.")
+    source = model if isinstance(model, Source) else read_source(model, discover().formats)
+    described = source.descriptor
+    if preprocess is None:
+        preprocess = described.preprocess if described else Preprocess()
+    if not isinstance(preprocess, Preprocess):
+        raise ConfigError(f"preprocess must be an ie.Preprocess, not {preprocess!r}.")
+    if isinstance(labels, str | os.PathLike):
+        labels = read_labels(os.fspath(labels))
+    recipe = Recipe(
+        source=source,
+        directory=os.path.realpath(directory),
+        backend=backend,
+        device=device,
+        options=options,
+        jobs=jobs,
+        preprocess=preprocess,
+        top=top,
+        labels=tuple(labels) or (described.labels if described else ()),
+    )
+    own = tuple(
+        os.path.relpath(spelling, recipe.directory) + "/"
+        for path in _own_files(source, output)
+        # A link is listed under its own name, and so is the file that it leads to.
+        for spelling in (os.path.realpath(path), Path(os.path.realpath(path.parent), path.name))
+    )
+
+    def names() -> Iterator[str]:
+        return (name for name in samples(directory) if not f"{name}/".startswith(own))
+
+    if not (total := sum(1 for _ in names())):
+        raise InputError(f"{directory} holds no samples: pictures, .npy, .npz or raw files.")
+    with contextlib.ExitStack() as stack:
+        write: Callable[[str], object]
+        if isinstance(output, str | os.PathLike):
+            ledger = stack.enter_context(Ledger(output, recipe.stamp))
+            left = sum(1 for _ in ledger.missing(names())) if ledger.rows else total
+            tally = Tally(total, total - left, 0, ledger.failed)
+            wanted, write = ledger.missing(names()), ledger.write
+        else:
+            tally, wanted, write = Tally(total, 0, 0, 0), names(), _flushing(output)
+        if progress:
+            progress(tally)
+        if tally.resumed == total:
+            return tally
+        if scheduler is None:
+            rows = _rows_here(recipe, wanted, config)
+        else:
+            from inference_engine.batch.cluster import rows_from_cluster
+
+            rows = rows_from_cluster(recipe, wanted, scheduler)
+        warned = False
+        for row in stack.enter_context(contextlib.closing(rows)):
+            if row.warning and not warned:
+                warned = True
+                warn(row.warning)
+            write(row.line)
+            tally = tally._replace(written=tally.written + 1, failed=tally.failed + row.failed)
+            if progress:
+                progress(tally)
+    return tally
+
+
+def _own_files(source: Source, output: object) -> Iterator[Path]:
+    """The model and the output, which are no samples even where they lie among them."""
+    for form in source.forms:
+        for model in models_of(form):
+            for path in map(Path, model.paths):
+                yield path
+                # The nnpackage that holds it: a zip, or a directory.
+                yield from (p for p in path.parents if any(map(os.path.isfile, (p, p / MANIFEST))))
+    if isinstance(output, str | os.PathLike):
+        yield Path(output)
+
+
+def _flushing(stream: TextIO) -> Callable[[str], None]:
+    def write(line: str) -> None:
+        stream.write(line)
+        stream.flush()
+
+    return write
+
+
+def _rows_here(
+    recipe: Recipe, names: Iterator[str], config: ConfigSource
+) -> Generator[Row, None, None]:
+    crew = recipe.crew(config)
+    try:
+        yield from crew.map(recipe.row, ((n, os.path.join(recipe.directory, n)) for n in names))
+    finally:
+        crew.close(cancel=True)

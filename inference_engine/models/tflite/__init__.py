@@ -1,0 +1,1 @@
+"""The TFLite and Circle formats: reading, editing and cutting a graph."""

@@ -1,0 +1,83 @@
+"""The published TFLite and Circle schemas: a model as objects, and back.
+
+They are slow to import, so nothing on the common path of `load` calls this.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import os
+import types
+from typing import Any
+
+import numpy as np
+
+from inference_engine.errors import ModelError
+
+IDENTIFIERS = {"tflite": b"TFL3", "circle": b"CIR0"}
+
+
+@functools.cache
+def schema(format: str) -> Any:
+    """The generated classes for `tflite` or `circle`: ModelT, BuiltinOperator and so on."""
+    package = importlib.util.find_spec("ai_edge_litert") if format == "tflite" else None
+    if package is not None and package.origin is not None:
+        # By path, because importing LiteRT's package would load its runtime into this process.
+        path = os.path.join(os.path.dirname(package.origin), "schema_py_generated.py")
+        spec = importlib.util.spec_from_file_location("_inference_engine_tflite_schema", path)
+        if spec is not None and spec.loader is not None and os.path.exists(path):
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+            return module
+    # Circle extends TFLite's schema, so it also serves a board that has no LiteRT.
+    # That package has a module for each table; gather their classes as LiteRT's one module does.
+    modules = vars(importlib.import_module("circle_schema.v0_10.circle"))
+    members = {
+        member: getattr(module, member)
+        for name, module in modules.items()
+        for member in (name, f"{name}T")
+        if isinstance(module, types.ModuleType) and hasattr(module, member)
+    }
+    return types.SimpleNamespace(**members)
+
+
+def unpack(data: bytes, format: str) -> Any:
+    """The model as a tree of editable objects (the schema's ModelT)."""
+    try:
+        tree = schema(format).ModelT.InitFromPackedBuf(data, 0)
+    except Exception as error:  # The generated code checks nothing, so it can fail in any way.
+        raise ModelError(f"The model is damaged ({error}). Copy or export it again.") from error
+    for buffer in tree.buffers or ():
+        if buffer.offset > 1:  # Stored after the FlatBuffer, where `pack` would lose it.
+            buffer.data = np.frombuffer(data, np.uint8, buffer.size, buffer.offset)
+            buffer.offset = buffer.size = 0
+    return tree
+
+
+def pack(tree: Any, format: str) -> bytes:
+    """The bytes of a ModelT, with its weights aligned as the runtimes' kernels expect."""
+    import flatbuffers
+
+    class AligningBuilder(flatbuffers.Builder):  # type: ignore[misc]
+        def CreateNumpyVector(self, array: Any) -> Any:
+            if array.itemsize == 1:  # The generated code ignores the schema's `force_align: 16`.
+                self.Prep(16, array.size)
+            return super().CreateNumpyVector(array)
+
+    builder = AligningBuilder(1024)
+    builder.Finish(tree.Pack(builder), file_identifier=IDENTIFIERS[format])
+    return bytes(builder.Output())
+
+
+def operator_name(code: int, custom: str, format: str) -> str:
+    """CONV_2D for a built-in operator, and its own name for a custom one."""
+    name = _operator_names(format).get(code, f"OPERATOR_{code}")
+    return custom if name == "CUSTOM" and custom else name
+
+
+@functools.cache
+def _operator_names(format: str) -> dict[int, str]:
+    members = vars(schema(format).BuiltinOperator)
+    return {code: name for name, code in members.items() if name.isupper()}

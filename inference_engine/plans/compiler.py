@@ -1,0 +1,286 @@
+"""Takes a model or a package through the stages, and returns the Runner that serves it."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from inference_engine._util import cache
+from inference_engine._util.text import listing
+from inference_engine.dispatch.binding import Binding
+from inference_engine.errors import (
+    BackendCrashError,
+    BackendUnavailableError,
+    ConfigError,
+    InferenceEngineError,
+    ModelError,
+)
+from inference_engine.models.source import Package, models_of
+from inference_engine.models.tflite.graph import Graph, ranges
+from inference_engine.models.tflite.irregular import GRAPH_FORMATS, irregularities
+from inference_engine.plans import passes
+from inference_engine.plans.assembly import Assembly, input_specs, refine
+from inference_engine.plans.executor import PlanRunner
+from inference_engine.plans.hosts import Hosts, identity
+from inference_engine.plans.lowering import Lowering, lower, pinned
+from inference_engine.plans.package import add_package
+from inference_engine.plans.pins import resolve_pins
+from inference_engine.plans.plan import Move
+from inference_engine.plans.probing import Prober, patience
+from inference_engine.runner import Model, Runner, cache_directory
+from inference_engine.verification.reference import Reference
+from inference_engine.verification.verify import fingerprint, open_verified
+
+_log = logging.getLogger("inference_engine")
+
+
+class _Member:
+    """One model to be served, and what has been decided about it."""
+
+    def __init__(self, model: Model, binding: Binding) -> None:
+        self.model = model
+        self.irregular = [] if binding.backend.takes_irregular_graphs else irregularities(model)
+        self.lowering = Lowering()
+        #: What the runtimes said of themselves when a remembered lowering was found, by label.
+        self.remembered: dict[str, Any] | None = None
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        return Graph(self.model)
+
+    def cite(self, verdict: str) -> str:
+        if self.remembered is None:
+            return verdict
+        return f"{verdict} (This verdict is from the cache in {cache_directory('plans')}.)"
+
+
+class Compiler:
+    """Serves one route. `entries` has each NAME[/device] of its options bound, or why not."""
+
+    def __init__(
+        self,
+        binding: Binding,
+        entries: Mapping[str, Binding | InferenceEngineError],
+        reference: Reference,
+    ) -> None:
+        self._binding, self._entries, self._reference = binding, entries, reference
+        self._options, self._chosen = binding.route.options, binding.label
+        self._bindings = {binding.label: binding}
+        self._notes: list[str] = []
+
+    def open(self, form: Model | Package) -> tuple[Runner, list[str]]:
+        """The runner, which is a plan only if it has to be, and sentences for the route."""
+        models = models_of(form)
+        by_index = any(key.isdecimal() for key, _ in self._options["op_backends"])
+        if by_index and len(models) > 1:
+            raise ConfigError(
+                f"op backends pins an operator by index, but {form.name} holds several models. "
+                "Pin by type."
+            )
+        members = [_Member(model, self._binding) for model in models]
+        runner = self._open_unless_stale(form, members)
+        if runner is None:
+            runner, _ = self._open(form, members, use_cache=False)
+        notes = list(self._notes)
+        for member in members:
+            notes += self._explain(member, f"{member.model.name}: " if len(members) > 1 else "")
+        return runner, notes
+
+    def _open_unless_stale(
+        self, form: Model | Package, members: Sequence[_Member]
+    ) -> Runner | None:
+        """None where a runtime whose version is not in the cache's key may have been replaced."""
+        try:
+            runner, identities = self._open(form, members, use_cache=True)
+        except (ModelError, BackendCrashError):
+            if self._versioned or all(member.remembered is None for member in members):
+                raise
+            return None
+        if any(
+            identities.get(label, old) != old
+            for member in members
+            for label, old in (member.remembered or {}).items()
+        ):
+            runner.close()
+            return None
+        return runner
+
+    @property
+    def _versioned(self) -> bool:
+        """Whether every plugin can tell its runtime's version beforehand."""
+        return all(binding.probe.version for binding in self._bindings.values())
+
+    def _open(
+        self, form: Model | Package, members: Sequence[_Member], use_cache: bool
+    ) -> tuple[Runner, dict[str, Any]]:
+        for member in members:
+            self._lower(member, use_cache)
+        working = [m for m in members if not m.model.signature or m.model.signature.operators != 0]
+        if working and all(member.lowering.idle for member in working):
+            raise self._refusal(working[0], working[0].lowering.idle)
+        if isinstance(form, Model) and self._stays_whole(members[0]):
+            runner = self._binding.open(form)
+            return runner, {self._chosen: identity(runner)}
+        # One deadline can only be kept where every segment is in a worker.
+        timeout = self._options["timeout"] if self._binding.route.isolation == "process" else None
+        limits = {"give_up_after": self._options["give_up_after"]}
+        if timeout is not None:
+            limits["timeout"] = timeout
+        hosts = Hosts(self._bindings, isolate=timeout is not None, **limits)
+        assembly = Assembly(form.name, hosts)
+        plan = assembly.plan
+        try:
+            if isinstance(form, Package):
+                add_package(
+                    assembly,
+                    form,
+                    self._chosen,
+                    lambda n, slots: self._add(assembly, members[n], slots),
+                )
+            else:
+                plan.inputs = [assembly.slot(spec) for spec in input_specs(form)]
+                plan.outputs = self._add(assembly, members[0], plan.inputs)
+            if self._options["timeout"] != timeout and len(plan.steps) > 1:
+                raise ConfigError(
+                    f"{form.name} runs as {len(plan.steps)} segments, and one timeout over them "
+                    "all needs workers. Remove the timeout, or isolation = none."
+                )
+            for label in self._bindings.keys() - {step.backend for step in plan.steps}:
+                hosts.release(label)  # It only unpacked weights.
+            return self._finish(PlanRunner(plan, hosts, timeout), members), hosts.identities
+        except BaseException:
+            plan.close(hosts)
+            raise
+
+    def _stays_whole(self, member: _Member) -> bool:
+        moves = member.lowering.moves
+        return not member.irregular and all(move.backend == self._chosen for move in moves)
+
+    def _lower(self, member: _Member, use_cache: bool) -> None:
+        model = member.model
+        if model.format not in GRAPH_FORMATS:
+            if self._options["verify"] == "yes":
+                runner, verdict = open_verified(self._binding, model, self._reference)
+                runner.close()
+                member.lowering = Lowering(verdict=verdict)
+            return
+        pins = [(key, self._label(entry)) for key, entry in self._options["op_backends"]]
+        fallbacks = self._fallbacks
+        name = cache.key(
+            *fingerprint(model, self._binding),
+            [
+                [*fingerprint(Model(format=model.format), binding)[1:], binding.probe.version]
+                for binding in self._bindings.values()
+            ],
+            patience(self._options),
+            self._reference.identity(model.format),
+        )
+        entry = cache.read("plans", name) if use_cache else None
+        if entry:
+            member.lowering, member.remembered = Lowering.from_json(entry[0]), entry[1]
+        else:
+            member.remembered = None
+            start = pinned(member.graph, resolve_pins(member.graph, pins))
+            placed = start.backends(member.graph, self._chosen)
+            used = set(placed.values())
+            busy = {placed[unit[0]] for unit in passes.working_units(member.graph)}
+            idle = ""
+            if busy and self._chosen not in busy and self._binding.route.device != "cpu":
+                idle = (
+                    f"op backends leaves {self._chosen} no operator of {model.name}, so that "
+                    "device would compute nothing. Pin fewer, or ask for the CPU."
+                )
+            member.lowering = start._replace(idle=idle)
+            verify = any(self._bindings[label].route.options["verify"] == "yes" for label in used)
+            if passes.live_units(member.graph) and (fallbacks or verify):
+                with Prober(member.graph, self._bindings, self._reference) as prober:
+                    lowering, keeps = lower(prober, start, self._chosen, fallbacks)
+                member.lowering = lowering._replace(idle=idle or lowering.idle)
+                # A refusal opens nothing, so nothing would show that its runtime had changed.
+                refused = member.lowering.refusal or member.lowering.idle
+                if self._versioned or not refused:
+                    cache.write("plans", name, [member.lowering, prober.hosts.identities], keeps)
+        if member.lowering.refusal:
+            raise self._refusal(member, member.lowering.refusal)
+
+    def _refusal(self, member: _Member, why: str) -> ModelError:
+        return ModelError("\n".join([member.cite(why), *self._notes]))
+
+    def _label(self, entry: str) -> str:
+        if isinstance(binding := self._entries[entry], InferenceEngineError):
+            raise binding
+        self._bindings.setdefault(binding.label, binding)
+        return binding.label
+
+    @functools.cached_property
+    def _fallbacks(self) -> list[str]:
+        labels = []
+        for entry in self._options["op_fallback"]:
+            try:
+                labels.append(self._label(entry))
+            except BackendUnavailableError as error:
+                self._notes.append(f"op fallback passes over {entry}: {error}")
+                _log.warning("%s", self._notes[-1])
+        return labels
+
+    def _add(self, assembly: Assembly, member: _Member, inputs: Sequence[int]) -> list[int]:
+        """Append one model that reads these slots, and return those of its outputs."""
+        model, specs = member.model, assembly.plan.specs
+        if self._stays_whole(member):
+            return assembly.add_model(model, self._chosen, inputs)
+        graph, units = member.graph, passes.live_units(member.graph)
+        placed = member.lowering.backends(graph, self._chosen)
+        backends = {index: placed[index] for unit in units for index in unit}
+        fold = passes.foldable(graph) if len(set(backends.values())) > 1 else ()
+        given = dict(zip(graph.inputs, inputs, strict=True))
+        outputs = assembly.add_graph(graph, units, backends, given, graph.outputs, {}, fold)
+        assert model.signature is not None
+        for slot, spec in zip(outputs, model.signature.outputs, strict=True):
+            if slot not in inputs:
+                specs[slot] = refine(spec, specs[slot])
+        return outputs
+
+    def _finish(self, runner: PlanRunner, members: Sequence[_Member]) -> PlanRunner:
+        plan = runner.plan
+        plan.moves = [(m.model.name, move) for m in members for move in m.lowering.moves]
+        shares = collections.Counter({self._chosen: 0})
+        for step in (*plan.folded, *plan.steps):
+            shares[step.backend] += len(step.operations)
+        infos = [step.runner.info for step in plan.steps if step.backend == self._chosen]
+        notes = [note for step in plan.steps for note in step.runner.info.get("notes", ())]
+        count = len(plan.steps)
+        summary = f"It runs as a plan of {count} segment{'s' * (count != 1)}"
+        if len(+shares) > 1:
+            summary += "; operators: " + ", ".join(f"{k} {n}" for k, n in (+shares).items())
+        runner.info = {
+            "version": next((info.get("version") for info in infos), None),
+            "provider": next((info.get("provider") for info in infos), None),
+            "shares": dict(+shares),
+            "notes": [f"{summary}.", *dict.fromkeys(notes)],
+        }
+        return runner
+
+    def _explain(self, member: _Member, prefix: str) -> list[str]:
+        notes = []
+        if member.irregular:
+            notes.append(
+                f"The graph is rewritten for {self._chosen}, because it has "
+                f"{listing(member.irregular)}."
+            )
+        groups: dict[tuple[str, str, str], list[Move]] = {}
+        for move in member.lowering.moves:
+            groups.setdefault((move.backend, move.type, move.why), []).append(move)
+        for (backend, type, why), moves in groups.items():
+            indices = ranges(sorted(move.index for move in moves))
+            text = f"{backend} takes {type} (operator{'s' * (len(moves) > 1)} {indices}), as {why}"
+            notes.append(f"{text}: {moves[0].detail}." if moves[0].detail else f"{text}.")
+            if moves[0].detail:
+                _log.warning("%s: %s", member.model.name, notes[-1])
+        if self._options["op_backends"] and not member.lowering.moves:
+            notes.append("op backends pins none of its operators.")
+        if verdict := member.lowering.verdict:
+            notes.append(member.cite(verdict))
+        return [prefix + note for note in notes]

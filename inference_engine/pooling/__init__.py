@@ -1,1 +1,0 @@
-"""Several sessions of one model behind one queue."""

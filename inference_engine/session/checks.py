@@ -1,0 +1,206 @@
+"""The tensor contract's checks: makes what an app passed fit a model, or says why it cannot."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from inference_engine._util.text import did_you_mean, listing
+from inference_engine.errors import InputError
+from inference_engine.tensors import Array, Signature, TensorSpec, describe
+
+
+def as_float(spec: TensorSpec) -> TensorSpec:
+    """A tensor as an app sees it with float_io=True."""
+    if spec.quantization is None:
+        return spec
+    return replace(spec, dtype=np.dtype(np.float32), quantization=None)
+
+
+def changed_meaning(before: Signature, after: Signature, float_io: bool = False) -> str | None:
+    """How an app's arrays would mean something else under other tensors, or None.
+
+    This is the one rule for when a route may stand in for another, in a pool or after a failover.
+    Tensors go by position, so their names may differ, and a runtime may fix a dynamic size at 1.
+    """
+    if (len(before.inputs), len(before.outputs)) != (len(after.inputs), len(after.outputs)):
+        return (
+            f"its inputs and outputs number {len(after.inputs)} and {len(after.outputs)}, "
+            f"not {len(before.inputs)} and {len(before.outputs)}"
+        )
+    for pair in zip(before.inputs + before.outputs, after.inputs + after.outputs, strict=True):
+        old, new = map(as_float, pair) if float_io else pair
+        if (old.dtype, old.smallest_shape) != (new.dtype, new.smallest_shape):
+            return f'its "{new.name}" is {new}, not {old}'
+        # As text, a scale has six digits: a descriptor's need not be typed to the last bit.
+        if str(old.quantization) != str(new.quantization):
+            return (
+                f'its "{new.name}" has {new.quantization}, not {old.quantization}; '
+                "float_io=True would hide that"
+            )
+    return None
+
+
+def narrowest(*alike: TensorSpec) -> TensorSpec:
+    """The first of these, with a dynamic size only where all of them have one."""
+    shapes = zip(*(spec.shape for spec in alike), strict=True)
+    return replace(alike[0], shape=tuple(map(max, shapes)))
+
+
+def check_inputs(given: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Array]:
+    """Aligned, contiguous arrays of the model's dtypes, copied only where they have to be."""
+    if _is_by_name(given):
+        given = _by_name(given[0], specs)
+    if len(given) != len(specs):
+        listed = len(given) == 1 and isinstance(given[0], list | tuple)
+        hint = " Pass them as separate arguments: run(*inputs)." if listed and specs else ""
+        raise InputError(f"The model takes {_summary(specs)}, got {len(given)}.{hint}")
+    return list(map(_fit, given, specs))
+
+
+def check_out(out: Any, specs: Sequence[TensorSpec], inputs: Sequence[Any]) -> list[Array]:
+    if not isinstance(out, list | tuple) or len(out) != len(specs):
+        raise InputError(f"out must be a list of {_summary(specs, 'output')}.")
+    if _is_by_name(inputs):
+        inputs = list(inputs[0].values())
+    for index, (array, spec) in enumerate(zip(out, specs, strict=True)):
+        if fault := _out_fault(array, spec, (*inputs, *out[:index])):
+            raise InputError(f'out[{index}], for output "{spec.name}", {fault}')
+    return list(out)
+
+
+def _out_fault(array: Any, spec: TensorSpec, others: Sequence[Any]) -> str | None:
+    if not isinstance(array, np.ndarray):
+        return f"must be a NumPy array, got {type(array).__name__}."
+    if array.dtype != spec.dtype or not spec.accepts(array.shape):
+        return f"needs {spec}, got {describe(array.dtype, array.shape)}."
+    if not array.flags.writeable:
+        return "is read-only."
+    for other in others:
+        if isinstance(other, np.ndarray) and np.shares_memory(array, other):
+            return "shares memory with an input or another output. Give it its own array."
+    return None
+
+
+def quantize(array: Array, spec: TensorSpec) -> Array:
+    if spec.quantization is None:
+        return array
+    if np.isnan(array).any():
+        raise InputError(f'input "{spec.name}" holds NaN, which cannot be quantised.')
+    return spec.quantization.quantize(array, spec.dtype)
+
+
+def dequantize(array: Array, spec: TensorSpec) -> Array:
+    return array if spec.quantization is None else spec.quantization.dequantize(array)
+
+
+def _is_by_name(given: Sequence[Any]) -> bool:
+    return len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(given[0], Mapping)
+
+
+def _summary(specs: Sequence[TensorSpec], noun: str = "input") -> str:
+    if not specs:
+        return f"no {noun}s"
+    each = ", ".join(f'"{spec.name}" {spec}' for spec in specs)
+    return f"{len(specs)} {noun}{'s' * (len(specs) > 1)} ({each})"
+
+
+def _by_name(given: Mapping[Any, Any], specs: Sequence[TensorSpec]) -> list[Any]:
+    names = [spec.name for spec in specs]
+    if len(set(names)) < len(names):
+        raise InputError("The model's inputs do not have distinct names. Pass them in order.")
+    for name in given:
+        if name not in names:
+            raise InputError(
+                f'The model has no input "{name}".{did_you_mean(str(name), names)} '
+                f"It takes {_summary(specs)}."
+            )
+    if missing := [f'"{name}"' for name in names if name not in given]:
+        raise InputError(f"Input {listing(missing)} is missing. The model takes {_summary(specs)}.")
+    return [given[name] for name in names]
+
+
+def _fit(value: Any, spec: TensorSpec) -> Array:
+    if type(value) is np.ndarray and value.dtype is spec.dtype:
+        flags = value.flags
+        if flags.c_contiguous and flags.aligned and spec.accepts(value.shape):
+            return value
+    start = f'input "{spec.name}" needs {spec}, got'
+    try:
+        array = np.asarray(value)
+    except Exception as error:  # An object's own __array__ may raise anything.
+        raise InputError(f"{start} a {type(value).__name__} that is no array: {error}") from None
+    if array.dtype.kind not in "biufc":
+        raise InputError(f"{start} a {type(value).__name__} of {array.dtype.name}, not numbers.")
+    # Python's integers carry no dtype, so they may stand for floats.
+    kinds = {"b": "b", "i": "iu", "u": "iu", "f": "f", "c": "c"}[spec.dtype.kind]
+    kinds += "iuf" if spec.dtype.kind in "fc" and _is_untyped(value) else ""
+    if not spec.accepts(array.shape) or array.dtype.kind not in kinds:
+        hints = "" if spec.accepts(array.shape) else _shape_hint(array.shape, spec)
+        hints += "" if array.dtype.kind in kinds else _dtype_hint(array.dtype, spec)
+        raise InputError(f"{start} {describe(array.dtype, array.shape)}.{hints}")
+    if array.dtype != spec.dtype:
+        array = _convert(array, spec, start)
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        array = array.copy(order="C")
+    # NumPy has two equal names for int64, and LiteRT takes only the usual one.
+    return array if array.dtype is spec.dtype else array.view(spec.dtype)
+
+
+def _is_untyped(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, int | float | list | tuple)
+
+
+def _convert(array: Array, spec: TensorSpec, start: str) -> Array:
+    if spec.dtype.kind in "iu" and array.size:
+        limits, low, high = np.iinfo(spec.dtype), int(array.min()), int(array.max())
+        if low < limits.min or high > limits.max:
+            raise InputError(
+                f"{start} {describe(array.dtype, array.shape)} with values from {low} to {high}, "
+                f"which do not fit {limits.min} to {limits.max}.{_quantisation_hint(spec)}"
+            )
+    try:
+        with np.errstate(over="raise", under="ignore", invalid="ignore"):
+            return array.astype(spec.dtype, order="C")
+    except FloatingPointError:
+        raise InputError(f"{start} values too large for {spec.dtype.name}.") from None
+
+
+def _shape_hint(shape: tuple[int, ...], spec: TensorSpec) -> str:
+    batched = (1, *shape)
+    if spec.accepts(batched):
+        return " The batch axis is missing: use x[None]."
+    if shape[:1] == (1,) and spec.accepts(shape[1:]):
+        return " It has one axis too many: use x[0]."
+    for candidate, prefix in ((shape, "x"), (batched, "x[None]")):
+        for layout, order in (("NCHW", (0, 2, 3, 1)), ("NHWC", (0, 3, 1, 2))):
+            if len(candidate) == 4 and spec.accepts([candidate[axis] for axis in order]):
+                return f" It looks like {layout}: use {prefix}.transpose{order}."
+    if shape and spec.shape and spec.accepts((spec.shape[0], *shape[1:])):
+        return f" The model's batch size is fixed at {spec.shape[0]}: run the samples in turn."
+    if math.prod(shape) == math.prod(spec.smallest_shape):
+        return f" The size is right: use np.reshape(x, {spec.smallest_shape})."
+    return ""
+
+
+def _dtype_hint(dtype: np.dtype[Any], spec: TensorSpec) -> str:
+    if dtype.kind == "f" and spec.quantization is not None:
+        return _quantisation_hint(spec)
+    if dtype.kind in "iu" and spec.dtype.kind == "f":
+        return f" Scale it as the model was trained, for example x.astype('{spec.dtype}') / 255."
+    return f" Convert it on purpose, with x.astype('{spec.dtype}')."
+
+
+def _quantisation_hint(spec: TensorSpec) -> str:
+    if spec.quantization is None:
+        return ""
+    return (
+        f" The model is quantised ({spec.quantization}): quantise the input, or load with "
+        "float_io=True and pass real values."
+    )

@@ -1,0 +1,306 @@
+"""Sessions of one model, each on a thread of its own, that take jobs from one queue.
+
+The queue takes no lock, so that a finalizer, a signal handler or a Ctrl-C can come at any point.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from queue import SimpleQueue
+from typing import Any
+
+from inference_engine._util import forks
+from inference_engine._util.text import listing
+from inference_engine.errors import (
+    BackendUnavailableError,
+    InferenceEngineError,
+    InferenceError,
+    ModelError,
+    RouteGivenUpError,
+)
+from inference_engine.session.checks import changed_meaning
+from inference_engine.session.jobs import Job, Work
+from inference_engine.session.session import Session
+from inference_engine.tensors import Signature, TensorSpec
+from inference_engine.verification.trials import seeded_inputs
+
+_CLOSED = "This pool is closed. Make a new one."
+_FORKED = (
+    "This pool belongs to the process that made it, and this one is a fork of that. "
+    "Make the pool after forking."
+)
+#: How long a cancelling close waits for what cannot be ended: a load, or a run in this process.
+_PATIENCE = 5.0
+#: How long `map` may sit on a result so as to collect several at one waking.
+_GATHERING = 0.01
+_BYTES_AHEAD = 1 << 20
+_FEWEST_AHEAD, _MOST_AHEAD = 2, 32
+
+_log = logging.getLogger("inference_engine")
+
+
+def is_members_fault(error: BaseException) -> bool:
+    """Whether a session refused a run because its route is gone, whatever the input."""
+    return isinstance(
+        error, RouteGivenUpError | BackendUnavailableError | ModelError
+    ) or isinstance(error.__context__, RouteGivenUpError)
+
+
+class Member:
+    def __init__(self, load: Callable[[], Session]) -> None:
+        self.load = load
+        self.session = load()
+        self.job: Job | None = None
+        #: Why it cannot serve, from when its route is lost until it has loaded again.
+        self.trouble: str | None = None
+
+
+class Crew:
+    """Its threads keep it alive, so its owner must `close` or `dismiss` it."""
+
+    def __init__(self, loaders: Sequence[Callable[[], Session]]) -> None:
+        self.members: list[Member] = []
+        self._jobs: deque[Job] = deque()
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._refusal: str | None = None
+        self._cancelled = False
+        self._leaving = threading.Lock()
+        self._size = self._working = len(loaders)
+        try:
+            for load in loaders:
+                self.members.append(Member(load))
+                self.first = self.members[0].session
+                _check_alike(self.first, self.members[-1].session)
+            # After the loads, so that it runs before the exit handler that ends their workers.
+            atexit.register(self._at_exit)
+            forks.watch(self)
+            for member in self.members:
+                thread = threading.Thread(
+                    target=self._work, args=(member,), name="inference-engine-pool", daemon=True
+                )
+                thread.start()
+                self._threads.append(thread)
+        except BaseException:
+            self.close(cancel=True)
+            atexit.unregister(self._at_exit)
+            for member in self.members:
+                member.session.close()
+            raise
+
+    def check_open(self) -> None:
+        if self._refusal is not None:
+            raise InferenceError(self._refusal)
+
+    def put(self, job: Job) -> None:
+        if self._refusal is None:
+            self._jobs.append(job)
+            if self._bell.qsize() < self._size:
+                self._bell.put(None)
+            if self._refusal is None:
+                return
+            try:
+                self._jobs.remove(job)
+            except ValueError:  # A member took it before it saw the pool close.
+                return
+        self.check_open()
+
+    def map(
+        self, work: Work, items: Iterator[Any], return_exceptions: bool = False
+    ) -> Generator[Any, None, None]:
+        """`work(session, item)` for each item, in order.
+
+        Items are read on the caller's thread, a bounded number ahead.
+        """
+        ahead: deque[Job] = deque()
+        sizes = sum(spec.nbytes for spec in self.first.inputs + self.first.outputs)
+        room = self._size * max(_FEWEST_AHEAD, min(_MOST_AHEAD, _BYTES_AHEAD // (sizes or 1)))
+        ending: Exception | None = None
+        streak = 0
+        try:
+            while ahead or ending is None:
+                can_read = ending is None and len(ahead) < room
+                # Two results to one input: a slow reader leaves no member idle, and a slow source
+                # builds no backlog.
+                if ahead and ahead[0].done and not (can_read and streak >= 2):
+                    streak += 1
+                    if not return_exceptions and isinstance(ahead[0].outcome, Exception):
+                        raise ahead.popleft().outcome
+                    yield ahead.popleft().outcome
+                elif can_read:
+                    streak = 0
+                    try:
+                        ahead.append(Job(work, next(items)))
+                    except Exception as error:  # Raised after the results that precede it.
+                        ending = error
+                    else:
+                        self.put(ahead[-1])
+                else:
+                    # Waking for each result would take a core from the members, and replacing
+                    # most of the inputs at once would keep the GIL from them for too long.
+                    ahead[(len(ahead) - 1) // 4].wait(_GATHERING)
+                    ahead[0].wait()
+            if not isinstance(ending, StopIteration):
+                raise ending
+        finally:
+            ending = None  # Its traceback holds this frame, which would keep the pool alive.
+            for job in ahead:
+                job.unwanted = True
+
+    def dismiss(self) -> None:
+        """Take no more jobs; the members leave when none is left. It does not wait."""
+        self._refusal = self._refusal or _CLOSED
+        for _ in range(self._size):
+            self._bell.put(None)
+
+    def close(self, *, cancel: bool) -> None:
+        self.dismiss()
+        if not cancel:
+            try:
+                return self._join(None)
+            except BaseException:
+                self.close(cancel=True)
+                raise
+        self._cancelled = True
+        self._drop_jobs()
+        for member in self.members:
+            if member.session.worker_pids or member.session.route.isolation == "process":
+                _close(member.session)
+        self._join(time.monotonic() + _PATIENCE)
+        for member in self.members:
+            if job := member.job:
+                job.finish(InferenceError(self._refusal))
+        return None
+
+    def _at_exit(self) -> None:
+        self.close(cancel=True)
+
+    def _join(self, deadline: float | None) -> None:
+        # A future's callback runs on a member's thread, and two of them could wait for each other.
+        if threading.current_thread() not in self._threads:
+            for thread in self._threads:
+                thread.join(deadline and max(deadline - time.monotonic(), 0))
+
+    def _drop_jobs(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._jobs.popleft().drop(InferenceError(self._refusal))
+
+    def _work(self, member: Member) -> None:
+        jobs, counted = self._jobs, True
+        try:
+            while not self._cancelled:
+                closing = self._refusal  # Read first: no job can come after it is set.
+                try:
+                    member.job = jobs.popleft()
+                except IndexError:
+                    if closing:
+                        break
+                    self._bell.get()
+                    continue
+                done = self._serve(member, member.job)
+                member.job = None
+                if not done and not self._revive(member) and self._retire(member):
+                    counted = False
+                    break
+        finally:
+            _close(member.session)
+            with self._leaving:
+                self._working -= counted
+                last = counted and not self._working
+            if last:
+                self.dismiss()
+                self._drop_jobs()
+                if not self._cancelled or all(other.job is None for other in self.members):
+                    atexit.unregister(self._at_exit)
+
+    def _serve(self, member: Member, job: Job) -> bool:
+        """Finish the job, or give it back and return False if this member has lost its route."""
+        if not job.start():
+            return True
+        if member.trouble and not self._revive(member):
+            job.finish(BackendUnavailableError(f"No member of the pool is left: {member.trouble}"))
+            return True
+        session = member.session
+        try:
+            if session.stateful:
+                session.reset()
+            outcome = job.work(session, job.item)
+        except Exception as error:
+            outcome = InferenceError(self._refusal) if self._cancelled else error
+            # With a limit, in case a plugin raises such an error for one input after all.
+            if is_members_fault(outcome) and job.returns < self._size:
+                job.returns += 1
+                member.trouble = str(error)
+                self._jobs.appendleft(job)
+                self._bell.put(None)
+                return False
+        except BaseException as error:  # A plugin's sys.exit() would leave the job unanswered.
+            outcome = InferenceError(f"{session.route.runtime} failed: {error!r}")
+        job.finish(outcome)
+        return True
+
+    def _revive(self, member: Member) -> bool:
+        """Load again. A route is given up after several crashes, but bad inputs cause those too."""
+        _close(member.session)
+        if self._cancelled:
+            return False
+        try:
+            member.session = member.load()
+            _check_alike(self.first, member.session)
+            if self._working > 1 and not self._cancelled:
+                member.session.run(*seeded_inputs(member.session.inputs))
+        except BaseException as error:
+            member.trouble = str(error) or repr(error)
+            return False
+        member.trouble = None
+        return True
+
+    def _retire(self, member: Member) -> bool:
+        """Leave the work to the others. The last member stays, and tries again for each job."""
+        with self._leaving:
+            if self._working == 1 or self._cancelled:
+                return False
+            self._working -= 1
+        _log.warning("The pool goes on without %s: %s", member.session.route, member.trouble)
+        return True
+
+    def _inherited(self) -> None:
+        self._refusal, self._threads = self._refusal or _FORKED, []
+        for job in (*self._jobs, *(member.job for member in self.members)):
+            if job is not None:
+                job.orphan(InferenceError(self._refusal))
+        self._jobs.clear()
+        self._bell = SimpleQueue()
+
+
+def _close(session: Session) -> None:
+    try:
+        session.close()
+    except InferenceEngineError as error:
+        _log.warning("%s", error)
+
+
+def _check_alike(first: Session, other: Session) -> None:
+    tensors = [Signature(inputs=each.inputs, outputs=each.outputs) for each in (first, other)]
+    if changed_meaning(tensors[0], tensors[1]):
+        rows = (
+            f"- {each.route}: {_described(each.inputs + each.outputs)}" for each in (first, other)
+        )
+        raise ModelError(
+            "\n".join(["A pool's members must have the same tensors, but these differ:", *rows]),
+            advice="Give them the same float_io, or make a pool for each.",
+        )
+
+
+def _described(specs: Sequence[TensorSpec]) -> str:
+    return listing(
+        f'"{spec.name}" {spec}' + (f" ({spec.quantization})" if spec.quantization else "")
+        for spec in specs
+    )

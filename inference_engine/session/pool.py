@@ -1,0 +1,181 @@
+"""The Pool that apps use: it checks and copies inputs, and hands them to its members."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, overload
+
+import numpy as np
+
+from inference_engine.dispatch.loader import ConfigSource, Loader
+from inference_engine.dispatch.request import Request
+from inference_engine.dispatch.route import Route
+from inference_engine.errors import ConfigError, InputError
+from inference_engine.models.source import ModelPath
+from inference_engine.session.checks import check_inputs, narrowest
+from inference_engine.session.jobs import FutureJob
+from inference_engine.session.members import Crew
+from inference_engine.session.session import Session
+from inference_engine.tensors import Array, TensorSpec
+
+if TYPE_CHECKING:
+    from inference_engine.session.profiler import Profiler
+
+_LARGEST_DEFAULT_SIZE = 4
+
+
+class Pool:
+    """Runs many inputs at once: whichever member is free takes the next.
+
+    It takes the arguments of `load`, and one of two more. `size` is how many like members it has,
+    by default one a core, up to four. `members` has for each member the arguments in which it
+    differs, as in `[{"device": "npu"}, {"device": "cpu"}]`.
+
+    Inputs are copied as they are taken. A failed input fails alone, and a stateful model is reset
+    for each input. Threads may share a pool.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    #: The classes' names, where the model came from a descriptor that gives them.
+    labels: tuple[str, ...]
+
+    def __init__(
+        self,
+        model: ModelPath,
+        backend: str = "auto",
+        device: str | Sequence[str] | None = None,
+        *,
+        size: int | None = None,
+        members: Sequence[Mapping[str, Any]] | None = None,
+        config: ConfigSource = None,
+        profiler: Profiler | None = None,
+        **options: Any,
+    ) -> None:
+        members = _members(size, members)
+        loader = Loader(config)
+        source = loader.read(model)
+        loaders = []
+        for member in members:
+            own = {"backend": backend, "device": device, "profiler": profiler, **options, **member}
+            load = (Loader(own.pop("config")) if "config" in own else loader).load
+            asked = own.pop("backend"), own.pop("device")
+            watcher = own.pop("profiler")
+            loaders.append(partial(load, Request(*asked, own, source), watcher))
+        self._crew = Crew(loaders)
+        weakref.finalize(self, self._crew.dismiss).atexit = False
+        sessions = [member.session for member in self._crew.members]
+        self.inputs = tuple(map(narrowest, *(session.inputs for session in sessions)))
+        self.outputs, self.labels = sessions[0].outputs, sessions[0].labels
+
+    @property
+    def routes(self) -> tuple[Route, ...]:
+        """What serves each member now, and why. One that has lost its route is left out."""
+        return tuple(member.session.route for member in self._crew.members if not member.trouble)
+
+    def submit(self, *inputs: Any) -> Future[list[Array]]:
+        """Queue one call of `Session.run`. Its error, even an InputError, comes in the Future."""
+        return self._submit(self._take(inputs))
+
+    def run_async(self, *inputs: Any) -> Coroutine[Any, Any, list[Array]]:
+        """`submit` for asyncio: `await pool.run_async(x)`."""
+        import asyncio
+
+        taken = self._take(inputs)  # Now, not when the event loop first gets to the coroutine.
+
+        async def run() -> list[Array]:
+            return await asyncio.wrap_future(self._submit(taken))
+
+        return run()
+
+    @overload
+    def map(
+        self, *iterables: Iterable[Any], return_exceptions: Literal[False] = False
+    ) -> Iterator[list[Array]]: ...
+
+    @overload
+    def map(
+        self, *iterables: Iterable[Any], return_exceptions: bool
+    ) -> Iterator[list[Array] | Exception]: ...
+
+    def map(
+        self, *iterables: Iterable[Any], return_exceptions: bool = False
+    ) -> Iterator[list[Array] | Exception]:
+        """The outputs for each input in order, as the built-in `map` with `Session.run` gives them.
+
+        It reads a bounded number of inputs ahead, so they may be endless. A failed input raises in
+        its turn, which ends the iteration; with `return_exceptions` its error is yielded instead.
+        """
+        self._crew.check_open()
+        if not iterables:
+            raise InputError("map needs an iterable for each of the model's inputs.")
+        taken = map(self._take, zip(*iterables, strict=False))
+        return self._crew.map(_run, taken, return_exceptions)
+
+    def preprocess(self, picture: Any, input: int = 0) -> Array:
+        """As `Session.preprocess`."""
+        return self._crew.first.preprocess(picture, input)
+
+    def close(self, *, cancel: bool = False) -> None:
+        """Finish what was submitted, and free everything. Twice is harmless.
+
+        With `cancel`, inputs that wait are cancelled and runs in workers are ended. A `with` block
+        that is left by an exception closes that way.
+        """
+        self._crew.close(cancel=cancel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        self.close(cancel=kind is not None)
+
+    def __repr__(self) -> str:
+        return f"<Pool of {len(self.routes)}: {'; '.join(dict.fromkeys(map(str, self.routes)))}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Pool cannot be copied or pickled. Make it where it is used.")
+
+    def _take(self, given: Sequence[Any]) -> list[Array] | InputError:
+        """Copies that the caller cannot reach, or the error that is this input's outcome."""
+        if len(given) == len(self.inputs) == 1:
+            array, spec = given[0], self.inputs[0]
+            if (
+                type(array) is np.ndarray
+                and array.dtype is spec.dtype
+                and array.shape == spec.shape
+            ):
+                return [array.copy()]
+        try:
+            return [array.copy() for array in check_inputs(given, self.inputs)]
+        except InputError as error:
+            return error
+
+    def _submit(self, taken: list[Array] | InputError) -> Future[list[Array]]:
+        job = FutureJob(_run, taken)
+        self._crew.put(job)
+        return job.future
+
+
+def _run(session: Session, taken: list[Array] | InputError) -> list[Array] | InputError:
+    return session.run(*taken) if isinstance(taken, list) else taken
+
+
+def _members(size: Any, members: Any) -> Sequence[Mapping[str, Any]]:
+    if size is not None and not (isinstance(size, int | np.integer) and size > 0):
+        raise ConfigError(f"size must be a whole number from 1, not {size!r}.")
+    if members is None:
+        return [{}] * int(size or min(len(os.sched_getaffinity(0)), _LARGEST_DEFAULT_SIZE))
+    listed = isinstance(members, Sequence) and all(isinstance(each, Mapping) for each in members)
+    if not (listed and members):
+        raise ConfigError(
+            'members must be a list such as [{"device": "npu"}, {"device": "cpu"}], '
+            f"not {members!r}."
+        )
+    if size not in (None, len(members)):
+        raise ConfigError(f"size is {size}, but there are {len(members)} members. Leave size out.")
+    return list(members)
