@@ -49,6 +49,10 @@ class TestOne(OnItsRuntime):
     may_refuse = ("stateful",)
 
 
+class TestOnnxRuntime(OnItsRuntime):
+    backend = "onnxruntime"
+
+
 class TestOpencv(OnItsRuntime):
     backend = "opencv"
     may_refuse = ("stateful", "tflite_integers", "tflite_quantised")

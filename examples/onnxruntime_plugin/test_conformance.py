@@ -1,5 +1,0 @@
-from inference_engine.testing import Conformance
-
-
-class TestOnnxRuntime(Conformance):
-    backend = "onnxruntime"

@@ -1,0 +1,34 @@
+"""Declares the ONNXRUNTIME backend."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from inference_engine.plugin import Backend, Option, Probe, hookimpl, probe_module
+
+_DISTRIBUTIONS = [f"onnxruntime{build}" for build in ("", "-gpu", "-migraphx", "-rocm", "-webgpu")]
+
+
+def _probe(options: Mapping[str, Any]) -> Probe:
+    return probe_module("onnxruntime", *_DISTRIBUTIONS)
+
+
+@hookimpl
+def inference_engine_backends() -> list[Backend]:
+    levels = ("none", "basic", "extended", "all")
+    return [
+        Backend(
+            name="onnxruntime",
+            runner="inference_engine_ort.runner:open_onnxruntime",
+            formats={"onnx"},
+            devices={"cpu", "gpu"},
+            options=[
+                Option(name="optimization", choices=levels, default="all", help="of the graph")
+            ],
+            wants_worker={"gpu"},
+            wants_verify={"gpu"},
+            install='pip install "inference-engine[onnx]"',
+            probe=_probe,
+            auto_rank=25,
+            reference_for={"onnx"},
+        )
+    ]
