@@ -108,6 +108,13 @@ class DeviceContext:
 
     def _unreachable(self, symptom: str, result: int) -> BackendUnavailableError:
         """The driver decides whether there is a device. Its nodes only help to say why not."""
+        if result == -errno.EBUSY:
+            return BackendUnavailableError(
+                f"The TRIV2 device is in use: the driver {symptom}.",
+                advice="Close the process that holds it, or share it among apps with "
+                "[NPU backend] isolation = service.",
+                transient=True,
+            )
         nodes = sorted(glob.glob(self._nodes))
         closed = [node for node in nodes if not os.access(node, os.R_OK | os.W_OK)]
         if closed or result in _DENIED:

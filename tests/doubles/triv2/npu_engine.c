@@ -1,10 +1,12 @@
 /* A double of libnpu-engine. It refuses any call with a wrong number or layout.
  *
  * DOUBLE_DEVICES: how many there are (2). DOUBLE_SLEEP_US: how long a run takes.
- * DOUBLE_DEAF: ignore the deadline. DOUBLE_LATE_CODE: what a missed deadline returns. */
+ * DOUBLE_DEAF: ignore the deadline. DOUBLE_LATE_CODE: what a missed deadline returns.
+ * DOUBLE_EXCLUSIVE: a lock file. While one process has a device open, others get EBUSY. */
 
 #include <errno.h>
 #include <libnpuhost.h>
+#include <pthread.h>
 
 #include "../stand_in.h"
 
@@ -32,6 +34,22 @@ static data_type type_of(const struct tensor *tensor)
          : tensor->type == TYPE_int16 ? DATA_TYPE_QSYMM16 : DATA_TYPE_FLOAT32;
 }
 
+/* Counts this process's open devices. Returns 0 where another process has any. */
+static int claim(int change)
+{
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    static int devices, lock = -1;
+    const char *path = getenv("DOUBLE_EXCLUSIVE");
+    int admitted = 1;
+    pthread_mutex_lock(&mutex);
+    if (change > 0 && path && lock < 0)
+        admitted = !lockf(lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666), F_TLOCK, 0);
+    if (!(devices += admitted * change) && lock >= 0)
+        close(lock), lock = -1;
+    pthread_mutex_unlock(&mutex);
+    return admitted;
+}
+
 int getnumNPUdeviceByType(dev_type type)
 {
     ENTER(0, "%d", type)
@@ -43,6 +61,8 @@ int getNPUdeviceByType(npudev_h *dev, dev_type type, uint32_t id)
     ENTER(id, "%u", id)
     if (type != NPUCOND_TRIV2_CONN_SOCIP || id >= setting("DOUBLE_DEVICES", 2))
         return -ENODEV;
+    if (!claim(1))
+        return -EBUSY;
     struct device *device = *dev = calloc(1, sizeof *device);
     device->number = id;
     device->timeout_ms = 3000;
@@ -58,6 +78,7 @@ void putNPUdevice(npudev_h dev)
         abort();
     record("-\tdevice");
     free(device);
+    claim(-1);
 }
 
 #define FILL(side, index)                                                                  \
@@ -180,5 +201,5 @@ int runNPU_model(npudev_h dev, uint32_t id, npu_infer_mode mode, const input_buf
         compute(&device->model, addresses[0], addresses[1]);
     record("finished\t%d", device->number);
     __atomic_store_n(&device->running, 0, __ATOMIC_SEQ_CST);
-    return late ? setting("DOUBLE_LATE_CODE", -ETIMEDOUT) : 41; /* Success need not be 0. */
+    return late ? setting("DOUBLE_LATE_CODE", -ECANCELED) : 41; /* Success need not be 0. */
 }

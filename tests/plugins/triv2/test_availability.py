@@ -85,3 +85,11 @@ def test_an_empty_model_is_blamed_only_when_the_hardware_is_in_order(engine, dri
     driver.set(devices=0)
     with pytest.raises(ie.BackendUnavailableError, match="counts no device"):
         open_runner(spec)
+
+
+def test_a_device_that_another_process_holds_is_busy_until_it_lets_go(load, driver, tmp_path):
+    driver.set(exclusive=tmp_path / "npu.lock")
+    with load(), load(), pytest.raises(ie.BackendUnavailableError, match="in use") as caught:
+        load(isolation="process")
+    assert caught.value.transient
+    load(isolation="process").close()
