@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from inference_engine._util.text import did_you_mean, listing
-from inference_engine.config.syntax import unquote
+from inference_engine.config.syntax import normal_key, unquote
 from inference_engine.plugin import Option
 
 DEVICES = ("cpu", "gpu", "npu")
@@ -60,33 +60,108 @@ def _count(text: str) -> int:
 def _verify(text: str) -> str:
     if text.lower() in _YES + _NO:
         text = "yes" if boolean(text) else "no"
-    return choice(text, ("auto", "yes", "no"))
+    return choice(text, ("auto", "yes", "no", "strict"))
+
+
+def _every(text: str) -> int | None:
+    if text.lower() in (*_NO, "none", "never"):
+        return None
+    if not re.fullmatch(r"\+?[0-9]{1,9}", text) or not int(text):
+        raise ValueError("is not a number of calls. Write 1000 for one call in a thousand, or no.")
+    return int(text)
+
+
+def _pause(text: str) -> float | None:
+    try:
+        return None if text.lower() == "never" else duration(text)
+    except ValueError:
+        raise ValueError("is not a time above zero. Write it as 30 s or 5 min, or never.") from None
+
+
+def _cpus(text: str) -> tuple[int, ...] | None:
+    if text.lower() in ("all", "none"):
+        return None
+    chosen: set[int] = set()
+    for item in re.split(r"[\s,]+", re.sub(r"\s*[-\u2013]\s*", "-", text).strip(", ")):
+        span = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", item)
+        if not span or not (numbers := range(int(span[1]), int(span[2] or span[1]) + 1)):
+            raise ValueError("is not a list of CPU numbers. Write it as 4-7 or 0, 2, or as all.")
+        chosen.update(numbers)
+    return tuple(sorted(chosen))
+
+
+def _nice(text: str) -> int | None:
+    if text.lower() == "none":
+        return None
+    if not re.fullmatch(r"[-+]?[0-9]{1,2}", text) or not -20 <= int(text) <= 19:
+        raise ValueError("is not a whole number from -20 to 19.")
+    return int(text)
+
+
+def size(text: str) -> int | None:
+    """Bytes, or None for no limit. As in systemd, M is MiB; MB is a million bytes."""
+    if text.lower() == "none":
+        return None
+    if match := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(ib?|b)?|b)?", text.lower()):
+        power = " kmgt".index(match[2] or " ")
+        nbytes = int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
+        if nbytes >= (1 if power else 1 << 20):  # A small bare number has lost its unit.
+            return nbytes
+    raise ValueError("is not a size. Write it with a unit, as 512 MiB or 2 GiB, or as none.")
+
+
+def _environment(text: str) -> tuple[tuple[str, str], ...]:
+    """A comma starts a new variable only before NAME=, so a value may be a list."""
+    name = r"[A-Za-z_][A-Za-z0-9_]*"
+    items = [] if text.lower() == "none" else re.split(rf",\s*(?={name}\s*=)", text.rstrip(", "))
+    pairs = [re.fullmatch(rf"({name})\s*=([^\0]*)", item) for item in items]
+    if not all(pairs):
+        raise ValueError("is not a list such as NAME=value, OTHER=value.")
+    return tuple({pair[1]: unquote(pair[2]) for pair in pairs if pair}.items())
 
 
 def _items(text: str) -> list[str]:
     return [unquote(item) for item in text.split(",") if item.strip()]
 
 
+def _entry(text: str, backends: Collection[str]) -> str:
+    name, slash, device = (part.strip() for part in text.partition("/"))
+    try:
+        name = choice(name, [each.upper() for each in backends], "a backend")
+        return f"{name}/{devices(device)[0]}" if slash else name
+    except ValueError as error:
+        raise ValueError(f'has "{text}", which {error}') from None
+
+
+_CACHE = Option(name="cache", path=True)
+#: A plugin may have had an option of one of these names first, and then keeps it for its backend.
+YIELDING = {
+    option.name: option
+    for option in (
+        Option(name="retry_after", type=_pause, default=30.0),
+        Option(name="spot_check", type=_every),
+        Option(name="cpus", type=_cpus),
+        Option(name="nice", type=_nice),
+        Option(name="memory_limit", type=size),
+        Option(name="environment", type=_environment, default=()),
+        Option(name="service_priority", choices=("low", "normal", "high"), default="normal"),
+        _CACHE,
+    )
+}
+
+
 def core_options(backends: Collection[str]) -> dict[str, Option]:
     """The options of every backend's section, given the backend names that may appear in them."""
     names = [name.upper() for name in backends]
 
-    def entry(text: str) -> str:
-        name, slash, device = (part.strip() for part in text.partition("/"))
-        try:
-            name = choice(name, names, "a backend")
-            return f"{name}/{devices(device)[0]}" if slash else name
-        except ValueError as error:
-            raise ValueError(f'has "{text}", which {error}') from None
-
     def entries(text: str) -> tuple[str, ...]:
-        return () if text.lower() == "none" else tuple(map(entry, _items(text)))
+        return () if text.lower() == "none" else tuple(_entry(e, names) for e in _items(text))
 
     def pins(text: str) -> tuple[tuple[str, str], ...]:
         pairs = [re.split(r"\s*[:=]\s*", item) for item in _items(text) if item.lower() != "none"]
         if not all(len(pair) == 2 and pair[0] for pair in pairs):
             raise ValueError(f"is not a list such as CONV_2D:{names[1]}, 12:{names[0]}.")
-        return tuple((operator.upper(), entry(target)) for operator, target in pairs)
+        return tuple((operator.upper(), _entry(target, names)) for operator, target in pairs)
 
     options = [
         Option(
@@ -97,7 +172,7 @@ def core_options(backends: Collection[str]) -> dict[str, Option]:
         Option(name="threads", type=_count),
         Option(name="timeout", type=duration),
         Option(name="load_timeout", type=duration, default=600.0),
-        Option(name="isolation", choices=("auto", "none", "process"), default="auto"),
+        Option(name="isolation", choices=("auto", "none", "process", "service"), default="auto"),
         Option(name="python", path=True),
         Option(name="give_up_after", type=_count, default=5),
         Option(name="fallback", type=entries, default=()),
@@ -105,7 +180,29 @@ def core_options(backends: Collection[str]) -> dict[str, Option]:
         Option(name="op_fallback", type=entries, default=()),
         Option(name="op_backends", type=pins, default=()),
     ]
-    return {option.name: option for option in options}
+    return {option.name: option for option in options} | YIELDING
+
+
+def policy_options(backends: Collection[str], keys: Collection[str]) -> dict[str, Option]:
+    """What only the INI can say. `keys` are those that a call could set."""
+
+    def served_by(text: str) -> str | None:
+        return None if text.lower() == "none" else _entry(text, backends)
+
+    def locked(text: str) -> tuple[str, ...]:
+        names = [] if text.lower() == "none" else [normal_key(item) for item in _items(text)]
+        for name in names:
+            if name not in keys:
+                hint = did_you_mean(spelled(name), map(spelled, keys))
+                hint = hint or " Name keys such as timeout or isolation, with commas between."
+                raise ValueError(f'has "{spelled(name)}", which a call cannot set.{hint}')
+        return tuple(names)
+
+    return {
+        "served_by": Option(name="served_by", type=served_by),
+        "enabled": Option(name="enabled", type=bool, default=True),
+        "locked": Option(name="locked", type=locked, default=()),
+    }
 
 
 #: It changes what the app's tensors mean, so only the app may set it.
@@ -118,6 +215,10 @@ def parse_value(option: Option, text: str, directory: str) -> Any:
         raise ValueError("has no value. Give it one, or remove it.")
     if option.choices:
         return choice(text, option.choices)
+    if option is _CACHE:
+        if text.lower() in (*_YES, *_NO, "none", "auto"):
+            raise ValueError("is not a directory. Give one, such as /var/cache/inference-engine.")
+        return os.path.join(directory, os.path.expanduser(text))
     if option.path:
         # A bare name is left for the system's own search.
         return os.path.join(directory, os.path.expanduser(text)) if os.sep in text else text
@@ -139,12 +240,14 @@ def parse_for_any(receivers: Sequence[Option], text: str, directory: str) -> Any
     return parse_value(receivers[0], text, directory)
 
 
-def as_text(value: Any) -> str:
+def as_text(value: Any, between: str = ":") -> str:
     """What the INI would say for a value given in Python, so that both pass the same checks."""
     if isinstance(value, Mapping):
         value = list(value.items())
+    if isinstance(value, set | frozenset | range):
+        value = sorted(value, key=str)
     if isinstance(value, list | tuple):
-        items = [":".join(map(str, v)) if isinstance(v, list | tuple) else str(v) for v in value]
+        items = [between.join(map(str, v if isinstance(v, list | tuple) else [v])) for v in value]
         return ", ".join(items) or "none"
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value).strip()
 

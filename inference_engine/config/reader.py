@@ -1,121 +1,148 @@
-"""Finds the INI, checks it, and freezes it with the file and line of every value."""
+"""Finds the INI and its drop-ins, checks them, and keeps the file and line of every value."""
 
 from __future__ import annotations
 
+import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from inference_engine._util.frozen import FrozenDict
 from inference_engine._util.log import warn
 from inference_engine._util.text import did_you_mean
 from inference_engine.config import options, syntax
+from inference_engine.config.settings import DEFAULT_SECTION, SERVICE_SECTION, serving
+from inference_engine.config.settings import MODEL_PREFIX as MODEL_PREFIX
+from inference_engine.config.settings import NPU_SECTION as NPU_SECTION
+from inference_engine.config.settings import Config as Config
+from inference_engine.config.settings import Setting as Setting
 from inference_engine.dispatch import table
 from inference_engine.dispatch.registry import Registry, discover
-from inference_engine.errors import ConfigError
+from inference_engine.errors import ConfigError, is_shortage
 from inference_engine.plugin import Option
 
 SYSTEM_PATH = "/etc/inference/inference_engine_backend_path.ini"
 ENVIRONMENT_VARIABLE = "INFERENCE_ENGINE_CONFIG"
 MAX_BYTES = 1 << 20
-NPU_SECTION = "npu backend"
-MODEL_PREFIX = "model "
 
 #: For each key of a section, the options of the backends that may receive it.
 _Keys = Mapping[str, Sequence[Option]]
 
 
-class Setting(NamedTuple):
-    """A value, and the words that cite it: `board.ini:7: [TFLITE] threads = 2`.
-
-    Backends may mean different things by one key, so the one that receives it parses `text` again.
-    A relative path in that is taken from `directory`.
-    """
-
-    value: Any
-    citation: str
-    file: str | None = None
-    line: int | None = None
-    text: str | None = None
-    directory: str = ""
-
-
-@dataclass(frozen=True)
-class Config:
-    """One INI file, checked. `path` is None for the built-in defaults.
-
-    `sections` maps a lower-case name (`tflite`, `npu backend`, `model x.tflite`) to its settings,
-    whose keys are lower case with underscores.
-    """
-
-    path: str | None = None
-    sections: Mapping[str, Mapping[str, Setting]] = field(default_factory=FrozenDict)
-    warnings: tuple[str, ...] = ()
-
-    def section(self, name: str) -> Mapping[str, Setting]:
-        return self.sections.get(name, {})
-
-    def model_section(self, file_name: str) -> Mapping[str, Setting]:
-        """The section with exactly this file name, else the first whose glob matches it."""
-        name = file_name.lower()
-        if MODEL_PREFIX + name in self.sections:
-            return self.sections[MODEL_PREFIX + name]
-        for title, settings in self.sections.items():
-            if title.startswith(MODEL_PREFIX):
-                from fnmatch import fnmatchcase
-
-                if fnmatchcase(name, title.removeprefix(MODEL_PREFIX)):
-                    return settings
-        return {}
-
-    @property
-    def title(self) -> str:
-        """What a message calls this configuration."""
-        return self.path or "the built-in configuration"
-
-
 def read_config(path: str | os.PathLike[str] | None = None) -> Config:
-    """Read `path`, else the file in $INFERENCE_ENGINE_CONFIG, else the system's, if any."""
+    """Read `path`, else the file in $INFERENCE_ENGINE_CONFIG, else the system's, if any.
+
+    The files FILE.d/*.ini are laid over it, in order of name.
+    """
     named_by = ""
     if path is None and (path := os.environ.get(ENVIRONMENT_VARIABLE) or None):
         named_by = f" (named by ${ENVIRONMENT_VARIABLE})"
-    if path is None and not os.path.lexists(path := SYSTEM_PATH):
-        return Config()
-    if not isinstance(path, str | os.PathLike):
+    optional = path is None
+    if not isinstance(path := SYSTEM_PATH if path is None else path, str | os.PathLike):
         raise ConfigError(f"config must be a path or a Config, not {type(path).__name__}.")
     path = os.fspath(path)
+    texts = {} if optional and not os.path.lexists(path) else {path: _read(path, named_by)}
+    texts |= {name: _read(name, "") for name in drop_ins(path)}
+    if not texts:
+        return Config()
+    config = parse_files(texts, path, discover())
+    for warning in config.warnings:
+        warn(warning)
+    return config
+
+
+def drop_ins(path: str) -> list[str]:
+    try:
+        names = sorted(os.listdir(directory := f"{path}.d"))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise ConfigError(
+            f"{directory} cannot be listed: {error.strerror}. Let the app's user read it."
+        ) from None
+    wanted = (name for name in names if name.lower().endswith(".ini") and name[0] != ".")
+    return [os.path.join(directory, name) for name in wanted]
+
+
+def _read(path: str, named_by: str) -> str:
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"{path}{named_by} cannot be read: {getattr(error, 'strerror', error)}. Correct the "
-            "path, or make the file with: inference-engine explain --template"
+            "path, or make the file with: inference-engine explain --template",
+            transient=is_shortage(error),
         ) from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, too large for an INI file. Check the path.")
-    config = parse_config(syntax.decode(data), path, discover())
-    for warning in config.warnings:
-        warn(warning)
-    return config
+    return syntax.decode(data)
 
 
 def parse_config(text: str, path: str, registry: Registry) -> Config:
+    return parse_files({path: text}, path, registry)
+
+
+def parse_files(texts: Mapping[str, str], path: str, registry: Registry) -> Config:
+    """`texts` are by path, and each is laid over the ones before."""
     warnings: list[str] = []
-    known: dict[str, _Keys | None] = {}
+    keys_of = functools.cache(functools.partial(_section_options, registry=registry))
+
+    def allowed(name: str) -> _Keys | None:
+        return keys_of(MODEL_PREFIX if name.startswith(MODEL_PREFIX) else name)
+
+    titles: list[str] = []
+    latest: dict[tuple[str, str], tuple[syntax.Statement, str]] = {}
+    for file, text in texts.items():
+        own_titles, statements = _known(syntax.parse(text, file), file, allowed, registry, warnings)
+        # The first glob that matches counts, so those of a later file go in front.
+        titles = [*own_titles, *titles]
+        latest |= {place: (statement, file) for place, statement in statements.items()}
+
+    sections: dict[str, dict[str, Setting]] = {name: {} for name in titles}
+    for (name, key), (statement, file) in latest.items():
+        receivers = (allowed(name) or {})[key]
+        if named := latest.get((name, "type" if name == NPU_SECTION else "backend")):
+            own = registry.options_named(key, named[0].value.lower())
+            receivers = [option for option in own if option in receivers] or receivers
+        setting = sections[name][key] = _setting(statement, receivers, file)
+        fixed = table.MLAPI if name == NPU_SECTION else registry.fixed_framework(name)
+        if key == "api_framework" and fixed not in (None, setting.value):
+            how = "through MLAPI" if fixed == table.MLAPI else "by Internal"
+            warnings.append(f"{setting.citation} is ignored: it is always served {how}.")
+    frozen = FrozenDict({name: FrozenDict(settings) for name, settings in sections.items()})
+    config = Config(path, frozen, files=tuple(texts))
+    if any(key == "served_by" for _, key in latest):
+        for name in registry.names:  # A cycle shows now, and not in the app that meets it.
+            serving(config, registry, name, registry.default_device(name))
+    return replace(config, warnings=(*warnings, *config.hidden_limits()))
+
+
+def _known(
+    statements: Sequence[syntax.Statement],
+    path: str,
+    keys_of: Callable[[str], _Keys | None],
+    registry: Registry,
+    warnings: list[str],
+) -> tuple[list[str], dict[tuple[str, str], syntax.Statement]]:
+    """A file's known sections, and the last statement of each known key. It warns of the rest."""
+    titles: list[str] = []
     latest: dict[tuple[str, str], syntax.Statement] = {}
-    for statement in syntax.parse(text, path):
+    for statement in statements:
         name = section_name(statement.section)
-        where = f"{path}:{statement.line}: "
-        if name not in known:
-            known[name] = _section_options(name, registry)
-        allowed = known[name]
+        where, allowed = f"{path}:{statement.line}: ", keys_of(name)
         if statement.key is None:
             _refuse_older_form(name, where)
             if allowed is None:
                 warnings.append(where + _unknown_section(statement.section, registry))
+                continue
+            titles.append(name)
+            if name.startswith(MODEL_PREFIX) and "/" in name:
+                warnings.append(
+                    f"{where}[{statement.section}] names a path, and so can never match. Name only "
+                    f"the file, as in [model {name.rstrip('/').rpartition('/')[2]}]."
+                )
         elif not name:
             warnings.append(f"{where}{statement.key} is before any [section], so it is ignored.")
         elif allowed is not None:
@@ -129,20 +156,7 @@ def parse_config(text: str, path: str, registry: Registry) -> Config:
                     f"{where} is also set on line {earlier.line}. Only the last counts."
                 )
             latest[name, key] = statement
-
-    sections: dict[str, dict[str, Setting]] = {name: {} for name, keys in known.items() if keys}
-    for (name, key), statement in latest.items():
-        receivers = (known[name] or {})[key]
-        if named := latest.get((name, "type" if name == NPU_SECTION else "backend")):
-            own = registry.options_named(key, named.value.lower())
-            receivers = [option for option in own if option in receivers] or receivers
-        setting = sections[name][key] = _setting(statement, receivers, path)
-        fixed = table.MLAPI if name == NPU_SECTION else registry.fixed_framework(name)
-        if key == "api_framework" and fixed not in (None, setting.value):
-            how = "through MLAPI" if fixed == table.MLAPI else "by Internal"
-            warnings.append(f"{setting.citation} is ignored: it is always served {how}.")
-    frozen = FrozenDict({name: FrozenDict(settings) for name, settings in sections.items()})
-    return Config(path, frozen, tuple(warnings))
+    return titles, latest
 
 
 def section_name(title: str) -> str:
@@ -170,29 +184,45 @@ def _section_options(name: str, registry: Registry) -> _Keys | None:
         return {key: Option(name=key, type=lambda text: options.choice(text, choices, noun))}
 
     own = options.core_options(registry.names)
+    policy = options.policy_options(registry.names, [*own, *registry.options(*registry.names)])
     if name == NPU_SECTION:
         backends = (table.MLAPI, *registry.npu_types)
         own |= one_of("type", registry.npu_types, "an NPU type")
-    elif name.startswith(MODEL_PREFIX):
-        backends = registry.names
+    elif name == MODEL_PREFIX:
+        backends, policy = registry.names, {"locked": policy["locked"]}
         own |= one_of("backend", (*registry.names, "auto"), "a backend")
         own["device"] = Option(name="device", type=options.devices)
     elif name in registry.names:
-        backends, own = (), registry.options(table.MLAPI, name) | own
+        backends = (name, table.MLAPI)
+    elif name == DEFAULT_SECTION:
+        backends = registry.names
+        del own["api_framework"]
+    elif name == SERVICE_SECTION:
+        from inference_engine.config.service import OPTIONS
+
+        return {option.name: [option] for option in OPTIONS}
     else:
         return None
-    shared = {key: registry.options_named(key, *backends) for key in registry.options(*backends)}
-    return shared | {key: [option] for key, option in own.items()}
+    keys = {key: registry.options_named(key, *backends) for key in registry.options(*backends)}
+    for key, option in (own | policy).items():
+        theirs = keys.get(key, []) if key in options.YIELDING or key in policy else []
+        keys[key] = theirs if theirs and name in registry.names else [option, *theirs]
+    return keys
 
 
 def _unknown_section(title: str, registry: Registry) -> str:
-    known = ["[NPU backend]", "[model NAME]", *(f"[{name.upper()}]" for name in registry.names)]
+    known = ["[NPU backend]", "[model NAME]", "[DEFAULT]", "[service]"]
+    known += [f"[{name.upper()}]" for name in registry.names]
     return f"[{title}] is not a known section, so it is ignored.{did_you_mean(f'[{title}]', known)}"
 
 
 def _unknown_key(key: str, allowed: _Keys) -> str:
     if key == options.FLOAT_IO.name:
         return " is ignored: it changes the app's tensors, so only the app can ask for it."
+    if key == "api_framework":
+        return " is ignored here, as it is by Tizen. Set it in each backend's own section."
+    if key in ("served_by", "enabled"):
+        return " is ignored here. It belongs in a backend's section."
     hint = did_you_mean(options.spelled(key), map(options.spelled, allowed))
     return f" is not a known key, so it is ignored.{hint}"
 

@@ -18,6 +18,9 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
 _QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+_INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
+#: A setting, up to the first character of its value.
+_VALUE = re.compile(r"[^\[#;=:][^#;=:]*[=:]\s*(.)")
 
 
 class Statement(NamedTuple):
@@ -90,22 +93,38 @@ def unquote(value: str) -> str:
 
 def _logical_lines(text: str) -> Iterator[tuple[int, int, str]]:
     """(first line, last line, content), without indentation, comments or continuations."""
-    first, pending = 0, ""
+    first, context = 0, ""
+    parts: list[str] = []
     for number, raw in enumerate([*re.split(r"\r\n|\r|\n", text), ""], 1):
-        if not pending and raw[:1] in "#;":  # Most of the template, or an empty line.
+        if not parts and raw[:1] in "#;":  # Most of the template, or an empty line.
             continue
         # Other characters that Python takes for line ends are only blanks in an editor.
-        line = " ".join(re.sub("[\ufeff\u200b\x1a]", "", raw).splitlines()).strip()
-        content = _without_comment(pending + line)
-        first = first if pending else number
-        pending = content[:-1] if content.endswith("\\") else ""
-        if content and not pending:
+        line = " ".join(_INVISIBLE.sub("", raw).splitlines()).strip()
+        content = _without_comment(context + line)[len(context) :]
+        first = first if parts else number
+        if content.endswith("\\"):
+            if content[:-1]:
+                parts.append(content[:-1])
+                context = _context(context + content[:-1])
+            continue
+        if content := "".join([*parts, content]).rstrip():
             yield first, number, content
+        parts, context = [], ""
+
+
+def _context(start: str) -> str:
+    """A few characters that quote the rest of a line as `start` does, however long that is."""
+    if value := _VALUE.match(start):
+        closing = _QUOTES.get(value[1], "")
+        return f"k={value[1]}{closing if closing in start[value.end() :] else ''}"
+    return start[0] + ("=" if "=" in start or ":" in start else "")
 
 
 def _without_comment(line: str) -> str:
     start = 0
-    if value := re.match(r"[^\[#;=:][^#;=:]*[=:]\s*(.)", line):
+    if "#" not in line and ";" not in line:
+        return line.rstrip()
+    if value := _VALUE.match(line):
         closing = _QUOTES.get(value[1])
         start = line.find(closing, value.end()) + 1 if closing else 0
     return (line[:start] + re.split("[#;]", line[start:], maxsplit=1)[0]).rstrip()

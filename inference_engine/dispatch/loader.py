@@ -32,9 +32,13 @@ ConfigSource = Config | str | os.PathLike[str] | None
 
 
 class Loader:
-    """Serves requests by one configuration. Several can live in one process."""
+    """Serves requests by one configuration. Several can live in one process.
 
-    def __init__(self, config: ConfigSource = None) -> None:
+    The board's service has one that is `serving`, for which `isolation = service` means a worker.
+    """
+
+    def __init__(self, config: ConfigSource = None, *, serving: bool = False) -> None:
+        self.serving = serving
         self.config = config if isinstance(config, Config) else read_config(config)
         self.registry = discover()
 
@@ -42,7 +46,7 @@ class Loader:
         return model if isinstance(model, Source) else read_source(model, self.registry.formats)
 
     def candidates(self, request: Request) -> Iterator[Candidate]:
-        return Router(request, self.config, self.registry).candidates()
+        return Router(request, self.config, self.registry, self.serving).candidates()
 
     def route(self, request: Request, *, installed: bool = False) -> Route:
         """The first route that is allowed, and `installed` if asked. No runtime is loaded."""
@@ -133,6 +137,8 @@ class _Failover:
                 self._attempts.failed(self._waiting.pop(0), error)
                 original = error.__cause__
                 continue
+            for warning in candidate.warnings:
+                warn(f"{self.source.name}: {warning}")
             if history := self._attempts.explain(candidate):
                 warn(f"{self.source.name}: {' '.join(history)}")
             self._serving = self._waiting.pop(0)
@@ -175,7 +181,7 @@ class _Failover:
         notes = (
             [f"The {form.format} format cannot be split, so no operator moves."] if entries else []
         )
-        if options["verify"] == "yes":
+        if options["verify"] != "no":
             from inference_engine.verification.verify import open_verified
 
             runner, verdict = open_verified(binding, form, self._reference())
@@ -185,7 +191,8 @@ class _Failover:
     def _bind_all(self, entries: Sequence[str]) -> dict[str, Binding | InferenceEngineError]:
         # Routed without the model, since a part of it may be converted for another backend.
         loader = self._loader
-        router = Router(Request(options=self._request.options), loader.config, loader.registry)
+        request = Request(options=self._request.options)
+        router = Router(request, loader.config, loader.registry, serving=True)
         bound: dict[str, Binding | InferenceEngineError] = {}
         for entry in dict.fromkeys(entries):
             try:

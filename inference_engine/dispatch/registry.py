@@ -17,7 +17,7 @@ from inference_engine._util.frozen import FrozenDict
 from inference_engine._util.log import warn
 from inference_engine._util.text import did_you_mean, listing
 from inference_engine.dispatch import entry_points, table
-from inference_engine.errors import BackendUnavailableError, ConfigError
+from inference_engine.errors import BackendUnavailableError, ConfigError, is_shortage
 from inference_engine.plugin import Backend, Format, Option, Probe
 
 _DISTRIBUTION = "inference-engine"
@@ -93,6 +93,8 @@ class Registry(NamedTuple):
         try:
             return backend.probe({**defaults, **options})
         except Exception as error:
+            if is_shortage(error):
+                raise BackendUnavailableError(f"{name} cannot be looked for: {error}") from error
             return Probe(unavailable=f"its plugin's probe failed with {error!r}")
 
     def check_name(self, name: str) -> None:
@@ -146,6 +148,7 @@ def register(points: Iterable[entry_points.EntryPoint]) -> Registry:
 @functools.lru_cache(maxsize=1)
 def _discover(places: tuple[tuple[str, int], ...]) -> Registry:
     points = entry_points.scan([place for place, _ in places])
+    points = [point for point in points if point.distribution != table.SUPERSEDED]
     # Ours come first, so that installing another package cannot change what a standard name means.
     registry = register(sorted(points, key=lambda point: point.distribution != _DISTRIBUTION))
     for problem in registry.problems:

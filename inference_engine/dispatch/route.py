@@ -10,6 +10,8 @@ from typing import Any
 from inference_engine._util.frozen import FrozenDict
 from inference_engine.dispatch import table
 
+_PLACES = {"none": ", in process", "process": ", in a worker", "service": ", in the service"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Route:
@@ -36,6 +38,13 @@ class Route:
         """The runtime's name, with the device where that is not the CPU: `one`, `one/gpu`."""
         return self.runtime if self.device == "cpu" else f"{self.runtime}/{self.device}"
 
+    @property
+    def runtime_options(self) -> dict[str, Any]:
+        """`options` as the runtime's plugin gets them, with its own in place of any namesake."""
+        own = f"{self.runtime}."
+        mine = {k.removeprefix(own): v for k, v in self.options.items() if k.startswith(own)}
+        return {**self.options, **mine}
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""
         options = {key: _plain(value) for key, value in self.options.items()}
@@ -46,7 +55,7 @@ class Route:
         text = f"{self.backend}/{self.device} -> {framework}"
         text += f" ({self.provider})" if self.provider else ""
         text += f" -> {self.runtime}" + (f" ({self.version})" if self.version else "")
-        text += ", in a worker" if self.isolation == "process" else ", in process"
+        text += _PLACES[self.isolation]
         if len(self.shares) > 1:
             text += "; operators: " + ", ".join(f"{k} {n}" for k, n in self.shares.items())
         return text

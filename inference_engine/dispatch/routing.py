@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from inference_engine._util.frozen import FrozenDict
-from inference_engine._util.text import did_you_mean, listing
+from inference_engine._util.text import listing
 from inference_engine.config import options as opts
-from inference_engine.config.reader import MODEL_PREFIX, NPU_SECTION, Config, Setting
+from inference_engine.config.settings import MODEL_PREFIX, NPU_SECTION, Config, Setting, serving
 from inference_engine.dispatch import table
+from inference_engine.dispatch.layers import LIMITS, WORKER_KEYS, Layers, from_call, is_set
 from inference_engine.dispatch.registry import Registry
 from inference_engine.dispatch.request import Request
 from inference_engine.dispatch.route import Route
@@ -23,19 +24,6 @@ from inference_engine.errors import (
 from inference_engine.models.source import formats_of
 from inference_engine.plugin import Backend, Option
 
-#: Options of the call that also hold for a fallback. The rest belong to the backend it named.
-_CARRIED = {
-    "threads",
-    "timeout",
-    "load_timeout",
-    "isolation",
-    "give_up_after",
-    "verify",
-    "float_io",
-}
-#: Keys that choose the route, and are no option of it.
-_SELECTORS = ("type", "backend", "device")
-
 
 class Candidate(NamedTuple):
     """One way to serve a request: a route, or the error that rules it out.
@@ -46,29 +34,36 @@ class Candidate(NamedTuple):
     label: str
     outcome: Route | InferenceEngineError
     allowed_by: str = ""
+    #: What the app should be told if this one serves.
+    warnings: tuple[str, ...] = ()
 
 
 class Router:
-    """Routes one request. A slip in the request's backend or options is a ConfigError at once."""
+    """Routes one request. A slip in the request's backend or options is a ConfigError at once.
 
-    def __init__(self, request: Request, config: Config, registry: Registry) -> None:
+    For the board's service, which is `serving`, `isolation = service` means a worker.
+    """
+
+    def __init__(
+        self, request: Request, config: Config, registry: Registry, serving: bool = False
+    ) -> None:
         if not isinstance(request.backend, str):
             raise ConfigError(
                 f'backend must be a name such as "{table.DEFAULT_RUNTIME}", '
                 f"not {request.backend!r}."
             )
         self._request, self._config, self._registry = request, config, registry
+        self._in_service = serving
         self._name = request.backend.strip().lower()
         if self._name != "auto":
             registry.check_name(self._name)
-        self._core = opts.core_options(registry.names) | {"float_io": opts.FLOAT_IO}
         self._model_name = request.source.name if request.source else "a model"
         if request.section is not None:
             self._model = config.section(MODEL_PREFIX + request.section)
         else:
             self._model = config.model_section(self._model_name) if request.source else {}
         self._npu = config.section(NPU_SECTION).get("type")
-        self._call = self._call_settings()
+        self._layers = Layers(config, registry, self._model, self._name, request.options)
 
     def candidates(self) -> Iterator[Candidate]:
         """Everything that may serve the request, in order: each device, then its fallbacks."""
@@ -77,40 +72,21 @@ class Router:
             reasons = [f"{asked}."] if asked and self._request.device is None else []
             name = self._choose(device, reasons) if self._name == "auto" else self._name
             device = device or self._registry.default_device(name)
-            settings = self._settings(name, device, primary=True)
-            yield self._candidate(name, device, settings, reasons, asked if position else "")
-            if fallback := settings.get("fallback"):
-                for entry in fallback.value:
-                    yield self.entry(entry, fallback.citation)
+            candidate, fallback = self._candidate(name, device, True, reasons)
+            yield candidate._replace(allowed_by=asked if position else "")
+            for entry in fallback.value if fallback else ():
+                yield self.entry(entry, fallback.citation if fallback else "")
 
     def entry(self, entry: str, allowed_by: str = "") -> Candidate:
         """A NAME[/device] of `fallback`, `op fallback` or `op backends`."""
         named = Request.parse(entry)
         device = str(named.device or self._registry.default_device(named.backend))
-        settings = self._settings(named.backend, device, primary=False)
-        settings.pop("fallback", None)
-        return self._candidate(named.backend, device, settings, [], allowed_by)
-
-    def _call_settings(self) -> dict[str, Setting]:
-        names, settings = self._registry.names, {}
-        for key, value in self._request.options.items():
-            key = key.lower()
-            receivers = [self._core[key]] if key in self._core else []
-            receivers = receivers or self._registry.options_named(key, self._name, *names)
-            if not receivers:
-                known = sorted(self._registry.options(*names) | self._core)
-                raise ConfigError(
-                    f"{key}= is not an option.{did_you_mean(key, known)} "
-                    f"The options are {listing(known)}."
-                )
-            if value is not None or key.endswith("timeout"):
-                settings[key] = _from_call(key, value, receivers)
-        return settings
+        return self._candidate(named.backend, device, False, [])[0]._replace(allowed_by=allowed_by)
 
     def _devices(self) -> tuple[tuple[str | None, ...], str]:
         if self._request.device is not None:
             option = Option(name="device", type=opts.devices)
-            asked = _from_call("device", self._request.device, [option])
+            asked = from_call("device", self._request.device, [option])
         elif self._name == "auto" and "device" in self._model:
             asked = self._model["device"]
         else:
@@ -122,7 +98,9 @@ class Router:
         registry, named = self._registry, self._model.get("backend")
         if named and named.value != "auto":
             wrong_device = registry.is_npu(named.value) and device not in (None, "npu")
-            if not wrong_device:
+            if self._refusal(named.value, device or registry.default_device(named.value)):
+                reasons.append(f"{named.citation}, but that backend is not enabled.")
+            elif not wrong_device:
                 reasons.append(f"{named.citation}, which auto follows.")
                 return str(named.value)
         own_npu = str(self._npu.value) if self._npu else None
@@ -131,45 +109,51 @@ class Router:
         ranked = [n for n in registry.ranked() if self._request.is_read_by(registry.backends[n])]
         readers = [n for n in ranked if not registry.is_npu(n) or (n, device) == (own_npu, None)]
         able = [name for name in readers if device in (None, *registry.backends[name].devices)]
-        for name in able:
-            options = {key: setting.value for key, setting in self._config.section(name).items()}
-            if not registry.probe(name, options).unavailable:
+        for name in filter(self._config.enabled, able):
+            runtime = serving(self._config, registry, name, device or registry.default_device(name))
+            options = {key: each.value for key, each in self._config.settings(runtime.name).items()}
+            if (
+                self._request.is_read_by(registry.backends.get(runtime.name))
+                and self._config.enabled(runtime.name)
+                and not registry.probe(runtime.name, options).unavailable
+            ):
                 what = self._model_name
                 reasons.append(f"auto chose {name}, the first installed backend that reads {what}.")
                 return name
         # None is installed. The platform's ML API may yet serve it; if not, its error says why.
-        return [*able, *readers, *ranked, table.DEFAULT_RUNTIME][0]
+        last_resorts = [*filter(self._config.enabled, able), *able, *readers, *ranked]
+        return [*last_resorts, table.DEFAULT_RUNTIME][0]
 
     def _on_npu(self, name: str, device: str) -> bool:
         return device == "npu" or self._registry.is_npu(name)
 
-    def _settings(self, name: str, device: str, primary: bool) -> dict[str, Setting]:
-        """The call wins over the model's section, which wins over the backend's."""
-        if npu := self._on_npu(name, device):
-            sections = [NPU_SECTION, *([self._npu.value] if self._npu else [])]
-        else:
-            sections = [table.DEFAULT_RUNTIME, name] if name == table.MLAPI else [name]
-        settings = {k: s for title in sections for k, s in self._config.section(title).items()}
-        named = self._model.get("backend")
-        if primary and (named is None or named.value in (name, "auto")):
-            settings |= self._model
-        settings |= {key: each for key, each in self._call.items() if primary or key in _CARRIED}
-        chosen = settings.get("api_framework")
-        if (
-            npu
-            or (self._registry.fixed_framework(name) or (chosen and chosen.value)) == table.MLAPI
-        ):
-            return {**self._config.section(table.MLAPI), **settings}
-        return settings
+    def _refusal(self, name: str, device: str) -> Setting | None:
+        """The `enabled = no` that rules out whoever would serve this."""
+        name, device, _ = serving(self._config, self._registry, name, device)
+        return self._layers.disabling(name, device)
 
     def _candidate(
-        self, name: str, device: str, settings: dict[str, Setting], reasons: list[str], by: str
-    ) -> Candidate:
+        self, asked: str, device: str, primary: bool, reasons: list[str]
+    ) -> tuple[Candidate, Setting | None]:
+        """The candidate, and the setting that names its fallbacks."""
+        label = f"{asked}/{device}"
+        name, served_on, steps = serving(self._config, self._registry, asked, device)
+        if redirected := (name, served_on) != (asked, device):
+            reasons += [f"{step.citation}." for step in steps]
+        settings, overruled = self._layers.settings(asked, name, served_on, primary)
+        reasons += overruled
+        outcome: Route | InferenceEngineError
         try:
-            outcome: Route | InferenceEngineError = self._route(name, device, settings, reasons)
+            if off := self._layers.disabling(name, served_on):
+                raise BackendUnavailableError(
+                    f"{off.citation}, so {name} is not offered on this platform.",
+                    advice="Ask for auto or another backend, or let `served by` name one for it.",
+                )
+            outcome = replace(self._route(name, served_on, settings, reasons), backend=asked)
         except (BackendUnavailableError, ModelError) as error:
-            outcome = error
-        return Candidate(f"{name}/{device}", outcome, by)
+            how = "".join(f"{step.citation}, but " for step in steps[-1:] if redirected)
+            outcome = error.reworded(how + error.reason)
+        return Candidate(label, outcome, "", tuple(overruled)), settings.get("fallback")
 
     def _route(
         self, name: str, device: str, settings: dict[str, Setting], reasons: list[str]
@@ -181,13 +165,17 @@ class Router:
         backend = self._registry.get(runtime)
         self._check_able(backend, device)
 
-        values = self._values(plugin, runtime, settings, reasons)
+        values = self._layers.values(plugin, runtime, settings, reasons)
         if (chosen := settings.get("api_framework")) and chosen.value != framework:
             reasons.append(f"{chosen.citation}, which cannot apply to this request.")
         values["api_framework"] = framework
         isolation = _isolation(backend, device, values, settings, reasons)
-        if isolation == "process" and "timeout" not in settings:
+        if isolation == "service" and self._in_service:
+            isolation = "process"
+        if isolation != "none" and "timeout" not in settings:
             values["timeout"] = opts.WORKER_TIMEOUT
+            if backend.enforces_timeout:  # Its driver may want a default of its own.
+                values["timeout_is_default"] = True
         if isolation == "none" and "load_timeout" in settings:
             reasons.append("Without a worker, nothing holds the load itself to its load timeout.")
         if values["verify"] == "auto":
@@ -202,43 +190,6 @@ class Router:
             options=FrozenDict(values),
             reasons=tuple(reasons),
         )
-
-    def _values(
-        self, plugin: str, runtime: str, settings: Mapping[str, Setting], reasons: list[str]
-    ) -> dict[str, Any]:
-        """Every option's value, parsed by the backend that receives it.
-
-        Where the framework and the runtime each have an option of one name, the framework's is
-        kept as `PLUGIN.KEY`.
-        """
-        receivers = {
-            key: [(key, option)] for key, option in self._registry.options(runtime).items()
-        }
-        for key, option in self._registry.options(plugin).items() if plugin != runtime else ():
-            slot = f"{plugin}.{key}" if key in receivers else key
-            receivers.setdefault(key, []).append((slot, option))
-        receivers |= {key: [(key, option)] for key, option in self._core.items()}
-        values = {slot: option.default for each in receivers.values() for slot, option in each}
-        for key, setting in settings.items():
-            if key == "api_framework" or (key in _SELECTORS and key not in receivers):
-                continue
-            refusals = []
-            for slot, option in receivers.get(key, ()):
-                try:
-                    values[slot] = setting.value
-                    if key not in self._core and setting.text is not None:
-                        values[slot] = opts.parse_value(option, setting.text, setting.directory)
-                except ValueError as error:
-                    values[slot] = option.default
-                    refusals.append(error)
-                else:
-                    reasons.append(f"{setting.citation}.")
-                    break
-            else:
-                if refusals and setting is self._call.get(key):
-                    raise ConfigError(f"{setting.citation}, which for {runtime} {refusals[0]}")
-                reasons.append(f"{setting.citation}, which this route has no use for.")
-        return values
 
     def _rule(self, name: str, device: str, settings: dict[str, Setting]) -> tuple[str, str, str]:
         """The routing table: the framework, the runtime, and the reason."""
@@ -287,17 +238,6 @@ class Router:
             )
 
 
-def _from_call(key: str, value: Any, receivers: Sequence[Option]) -> Setting:
-    citation, text = f"{key}={value!r}", opts.as_text(value)
-    try:
-        relative = any(option.path for option in receivers) and not os.path.isabs(text)
-        directory = os.path.abspath("") if relative else ""
-        parsed = opts.parse_for_any(receivers, text, directory)
-    except (ValueError, OSError) as error:
-        raise ConfigError(f"{citation} {error}") from None
-    return Setting(parsed, f"The call sets {citation}", text=text, directory=directory)
-
-
 def _wants(declared: bool | Collection[str], device: str) -> bool:
     return declared if isinstance(declared, bool) else device in declared
 
@@ -310,8 +250,8 @@ def _isolation(
     reasons: list[str],
 ) -> str:
     if values["isolation"] == "none":
-        for key in ("python",) if backend.enforces_timeout else ("python", "timeout"):
-            if values[key] is not None:
+        for key in WORKER_KEYS:
+            if is_set(values[key]) and not (key == "timeout" and backend.enforces_timeout):
                 raise ConfigError(
                     f"{settings[key].citation}, which needs a worker for {backend.name}. "
                     f"{settings['isolation'].citation}, which forbids one. Remove one of the two."
@@ -322,6 +262,7 @@ def _isolation(
         "every MLAPI route does": values["api_framework"] == table.MLAPI,
         "a timeout is set": values["timeout"] is not None,
         "another Python is named": values["python"] is not None,
+        **{f"`{opts.spelled(key)}` is set": is_set(values[key]) for key in LIMITS},
         f"the {backend.name} plugin asks for one": _wants(backend.wants_worker, device),
     }
     if cause := next((cause for cause, holds in causes.items() if holds), None):

@@ -11,4 +11,6 @@ MLAPI = "mlapi"
 ALWAYS_MLAPI = (MLAPI, "one")
 #: What a request for `mlapi` runs on, and what our advice offers as a fallback.
 DEFAULT_RUNTIME = "tflite"
+#: An example plugin of release 0.1.0, whose backend is now built in.
+SUPERSEDED = "inference-engine-onnxruntime"
 OP_FALLBACK_HINT = f"op fallback = {DEFAULT_RUNTIME.upper()}"
