@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 import inference_engine
-from inference_engine._util.files import cache_directory, replacing
+from inference_engine._util.files import CachePath, cache_directory, replacing
 
 _LARGEST_ENTRY = 16 << 20
 
@@ -26,9 +26,9 @@ def key(*parts: Any) -> str:
     return digest.hexdigest()
 
 
-def read(kind: str, name: str) -> Any:
+def read(kind: str, name: str, *, root: CachePath = None) -> Any:
     """Exactly what `write` stored under this name, or None if that is missing or expired."""
-    path = cache_directory(kind, f"{name}.json")
+    path = cache_directory(kind, f"{name}.json", root=root)
     try:
         if not os.path.isfile(path):
             return None
@@ -41,12 +41,14 @@ def read(kind: str, name: str) -> Any:
         return None
 
 
-def write(kind: str, name: str, data: Any, keeps: float = math.inf) -> None:
+def write(
+    kind: str, name: str, data: Any, keeps: float = math.inf, *, root: CachePath = None
+) -> None:
     """Store plain data for `keeps` seconds."""
     if not keeps:
         return
     content = json.loads(json.dumps([data, time.time(), keeps]))
-    path = cache_directory(kind, f"{name}.json")
+    path = cache_directory(kind, f"{name}.json", root=root)
     with contextlib.suppress(OSError):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with replacing(path) as draft, open(draft, "x") as file:

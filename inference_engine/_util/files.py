@@ -8,6 +8,8 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 
+CachePath = str | os.PathLike[str] | None
+
 _PREFIXES = ("/usr/local/lib", "/usr/lib64", "/usr/lib", "/lib64", "/lib")
 _SCRATCH = "inference-engine-scratch-"
 
@@ -36,12 +38,14 @@ def find_library(name: str, also_in: Iterable[str] = ()) -> str | None:
     return None
 
 
-def cache_directory(*parts: str) -> str:
-    """Where to keep what can be made again. It may be missing or read-only."""
-    root = os.environ.get("INFERENCE_ENGINE_CACHE") or os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "inference-engine"
-    )
-    return os.path.join(root, *parts)
+def cache_directory(*parts: str, root: CachePath = None) -> str:
+    """Where to keep what can be made again. It may be missing or read-only.
+
+    `root` is the route's `cache` option, which is None unless the INI or the call sets it.
+    """
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    usual = os.environ.get("INFERENCE_ENGINE_CACHE") or os.path.join(home, "inference-engine")
+    return os.path.join(root or usual, *parts)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,26 @@
 """Reads the files of a model."""
 
 import contextlib
+import functools
 import os
 import stat
+from collections.abc import Callable, Iterator
 
+from inference_engine._util.contents import (
+    SHARED_FROM,
+    Contents,
+    Mapped,
+    chunks,
+    hash_file,
+    is_sealed,
+    sealed_file,
+)
+from inference_engine._util.files import CachePath
 from inference_engine._util.text import did_you_mean
 from inference_engine.errors import ModelError
+
+#: `hold_file` with its cache, or `peek_file`.
+Opener = Callable[[str], Contents]
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -24,13 +39,93 @@ def check_fits(nbytes: int, what: str) -> None:
 
 
 def read_file(path: str) -> bytes:
+    """A private copy, for what is not a model: a descriptor, a manifest or labels."""
+    with _opened(path) as descriptor:
+        return _read(descriptor)
+
+
+def hold_file(path: str, cache: CachePath = None) -> Contents:
+    """A model's file as it is now, whatever happens to it later."""
+    with _opened(path) as descriptor:
+        return _hold(descriptor, cache)
+
+
+def hold_descriptor(descriptor: int, cache: CachePath = None, name: str = "The model") -> Contents:
+    """`hold_file` for a file that someone else opened. The descriptor stays the caller's."""
+    with _explained(name):
+        _check(os.fstat(descriptor))
+        return _hold(descriptor, cache)
+
+
+def peek_file(path: str) -> Contents:
+    """A file where it lies, of which only what is looked at is read. Never run or keep it."""
+    with _opened(path) as descriptor:
+        if os.fstat(descriptor).st_size >= SHARED_FROM:
+            with contextlib.suppress(OSError, ValueError):  # Some file systems cannot map.
+                return Mapped(descriptor)
+        return _read(descriptor)
+
+
+def _hold(descriptor: int, cache: CachePath) -> Contents:
+    size = os.fstat(descriptor).st_size
+    if size < SHARED_FROM:
+        return _read(descriptor)
+    from inference_engine._util import digests, store
+
+    if is_sealed(descriptor):
+        return Mapped(descriptor)
+    if digests.is_immutable(descriptor):
+        return Mapped(descriptor, functools.partial(digests.file_digest, cache=cache))
+    before = digests.settled_stamp(descriptor)
+    digest = digests.file_digest(descriptor, cache)
+
+    def unchanged() -> str | None:
+        return digest if before == digests.stamp(descriptor) else None
+
+    def write(path: str) -> str:
+        with open(path, "wb") as file:
+            file.writelines(chunks(descriptor, size))
+        with open(path, "rb") as copy:
+            if (unchanged() or hash_file(copy.fileno())) != digest:
+                raise OSError("it changed while it was read")
+        return digest
+
+    public = bool(os.fstat(descriptor).st_mode & stat.S_IROTH)
+    kept = store.find("models", digest, cache)
+    kept = kept or store.add("models", digest, size, write, cache, public=public)
+    if kept and kept.digest == digest:
+        return kept
+    with sealed_file(chunks(descriptor, size)) as copy:
+        return Mapped(copy, unchanged()) if os.fstat(copy).st_size else b""
+
+
+def _read(descriptor: int) -> bytes:
+    return b"".join(chunks(descriptor))
+
+
+def _check(status: os.stat_result) -> None:
+    if not stat.S_ISREG(status.st_mode):
+        raise ModelError("is not a regular file. Give the path of the model file.")
+    check_fits(status.st_size, "the file")
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[int]:
+    with _explained(path):
+        _check(os.stat(path))  # First, since merely opening a device can act on it.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _explained(path: str) -> Iterator[None]:
     try:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):
-            raise ModelError("is not a regular file. Give the path of the model file.")
-        check_fits(status.st_size, "the file")
-        with open(path, "rb") as file:
-            return file.read()
+        yield
+    except MemoryError:
+        raise ModelError(f"{path} needs more memory than is free.") from None
     except ModelError as error:
         raise ModelError(f"{path} {error}") from None
     except FileNotFoundError:

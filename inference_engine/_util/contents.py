@@ -1,0 +1,168 @@
+"""A file's contents, held so that they cannot change: as bytes, or as a mapping that all share."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from inference_engine._util.memory_file import memory_file
+
+#: Below this a private copy costs less than the means to share one.
+SHARED_FROM = 1 << 20
+_CHUNK = 1 << 20
+# From <linux/fcntl.h>. Some builds of Python leave these names out.
+_ADD_SEALS, _GET_SEALS = 1033, 1034
+NO_SHRINKING, FROZEN = 0x2, 0x2 | 0x4 | 0x8
+
+
+class Mapped(mmap.mmap):
+    """A whole file, mapped read-only. It has `len`, indices, slices and the buffer of `bytes`.
+
+    It keeps a `descriptor` of its own. Whoever makes one answers for the file never changing.
+    """
+
+    descriptor: int
+
+    def __new__(cls, descriptor: int, digest: str | Callable[[int], str] | None = None) -> Mapped:
+        return super().__new__(cls, descriptor, 0, access=mmap.ACCESS_READ)
+
+    def __init__(self, descriptor: int, digest: str | Callable[[int], str] | None = None) -> None:
+        self.descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self._digest = digest or hash_file
+
+    @property
+    def digest(self) -> str:
+        if not isinstance(self._digest, str):
+            self._digest = self._digest(self.descriptor)
+        return self._digest
+
+    @property
+    def known_digest(self) -> str | None:
+        return self._digest if isinstance(self._digest, str) else None
+
+    @property
+    def path(self) -> str | None:
+        """A name for this very file, even if it is deleted. None where /proc is not mounted."""
+        path = f"/proc/self/fd/{self.descriptor}"
+        return path if os.path.exists(path) else None
+
+    @functools.cached_property
+    def copied(self) -> bytes:
+        """Kept, because a runtime may hold on to its address."""
+        return self[:]
+
+    def startswith(self, prefix: bytes) -> bool:
+        return self[: len(prefix)] == prefix
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, bytes | Mapped):
+            return NotImplemented
+        return self is other or (len(self) == len(other) and self.digest == digest_of(other))
+
+    def __hash__(self) -> int:
+        return len(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bytes, (self[:],)
+
+
+Contents = bytes | Mapped
+
+
+def as_bytes(contents: Contents) -> bytes:
+    return contents.copied if isinstance(contents, Mapped) else contents
+
+
+def digest_of(contents: Contents) -> str:
+    """The SHA-256, in hex."""
+    if isinstance(contents, Mapped):
+        return contents.digest
+    import hashlib
+
+    return hashlib.sha256(contents).hexdigest()
+
+
+def chunks(descriptor: int, size: int | None = None) -> Iterator[bytes]:
+    """A file in pieces. Unlike a mapping, this survives truncation and adds nothing to our RSS."""
+    offset, end = 0, os.fstat(descriptor).st_size if size is None else size
+    while chunk := os.pread(descriptor, min(_CHUNK, end - offset), offset):
+        offset += len(chunk)
+        yield chunk
+
+
+def hash_file(descriptor: int) -> str:
+    import hashlib
+
+    digest = hashlib.sha256()
+    for chunk in chunks(descriptor):
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def sealed_file(pieces: Iterator[bytes] | Sequence[bytes]) -> Iterator[int]:
+    """The descriptor of an anonymous file of these pieces, which no holder can change."""
+    with open(memory_file("model"), "wb") as file:
+        file.writelines(pieces)
+        file.flush()
+        seal(file.fileno())  # Unsealed, it is copied by whoever distrusts us.
+        yield file.fileno()
+
+
+def seal(descriptor: int, seals: int = FROZEN) -> None:
+    """Forbid these changes to a memory file for good, where the system can."""
+    import fcntl
+
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(descriptor, _ADD_SEALS, seals)
+
+
+def is_sealed(descriptor: int, seals: int = FROZEN) -> bool:
+    import fcntl
+
+    try:
+        return fcntl.fcntl(descriptor, _GET_SEALS) & seals == seals
+    except OSError:
+        return False
+
+
+def shareable(contents: Contents) -> Contents:
+    """The same, with large bytes moved to a file that other processes can map."""
+    if isinstance(contents, Mapped) or len(contents) < SHARED_FROM:
+        return contents
+    with sealed_file([contents]) as descriptor:
+        return Mapped(descriptor)
+
+
+@contextlib.contextmanager
+def sharing(parts: Sequence[Contents]) -> Iterator[tuple[list[Any], list[int]]]:
+    """Plain data and descriptors for `receive`. The first descriptor has all that is not mapped."""
+    layout = [[part.known_digest] if isinstance(part, Mapped) else len(part) for part in parts]
+    with sealed_file([part for part in parts if not isinstance(part, Mapped)]) as small:
+        yield layout, [small, *(part.descriptor for part in parts if isinstance(part, Mapped))]
+
+
+def receive(
+    layout: Sequence[Any],
+    descriptors: Sequence[int],
+    hold: Callable[[int], Contents] | None = None,
+) -> list[Contents]:
+    """What `sharing` was given. With `hold`, nothing that the sender says of a file is trusted."""
+    small = hold(descriptors[0]) if hold else b"".join(chunks(descriptors[0]))
+    mapped, offset = list(descriptors[:0:-1]), 0
+    parts: list[Contents] = []
+    for entry in layout:
+        if not isinstance(entry, int):
+            parts.append(hold(mapped.pop()) if hold else Mapped(mapped.pop(), entry[0]))
+        elif 0 <= entry <= len(small) - offset:
+            parts.append(small[offset : offset + entry])
+            offset += entry
+        else:
+            raise ValueError("the model's files are shorter than was announced")
+    return parts

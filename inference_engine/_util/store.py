@@ -1,0 +1,148 @@
+"""The cache's large files: copies of models, and what runtimes make of them.
+
+An entry is a directory KIND/NAME with one file in it, which is named for its own SHA-256 and never
+written again. The directory's mtime is its last use. Whoever uses the file holds a shared lock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+
+from inference_engine._util.contents import Mapped, hash_file
+from inference_engine._util.digests import file_digest, remember
+from inference_engine._util.files import CachePath, cache_directory, lock, locked_directory
+from inference_engine.errors import ConfigError
+
+_KINDS = ("models", "weights")
+_LIMIT, _DEFAULT_MIB = "INFERENCE_ENGINE_CACHE_MIB", 4096
+#: What is left to others on the cache's disk: this, or a tenth of a smaller disk.
+_RESERVE = 512 << 20
+_DRAFT = ".draft-"
+
+
+def find(kind: str, name: str, cache: CachePath = None) -> Mapped | None:
+    """The entry, if it is there and intact. It is not dropped while the mapping lives."""
+    entry = cache_directory(kind, name, root=cache)
+    try:
+        (digest,) = os.listdir(entry)
+        descriptor = os.open(os.path.join(entry, digest), os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if file_digest(descriptor, cache) != digest:
+                raise ValueError("damaged")
+            found = Mapped(descriptor, digest)
+        finally:
+            os.close(descriptor)
+    except (ValueError, IsADirectoryError, NotADirectoryError):
+        _remove(entry)
+        return None
+    except OSError:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(entry)
+    return found
+
+
+def add(
+    kind: str,
+    name: str,
+    size: int,
+    write: Callable[[str], str | None],
+    cache: CachePath = None,
+    *,
+    public: bool = False,
+) -> Mapped | None:
+    """Make an entry of about `size` bytes. None if the cache is read-only or has no room.
+
+    `write` fills the path that it is given, and returns the SHA-256 if it knows that. Only a
+    `public` entry can be read by other users.
+    """
+    with contextlib.suppress(OSError), _draft(cache_directory(kind, root=cache)) as draft:
+        if not _make_room(size, cache):
+            return None
+        path = os.path.join(draft, "new")
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+        digest = write(path)
+        with open(path, "rb") as file:
+            os.fsync(file)  # After a power cut the times would vouch for blocks never written.
+            digest = digest or hash_file(file.fileno())
+            written = os.fstat(file.fileno()).st_size
+            if written > size and not _make_room(0, cache):
+                return None
+            os.chmod(path, 0o444 if public else 0o400)
+            os.utime(path, (0, 0))  # So that a write within the same tick shows.
+            os.rename(path, os.path.join(draft, digest))
+            remember(file.fileno(), digest, cache)
+        os.rename(draft, cache_directory(kind, name, root=cache))  # The first to finish wins.
+    return find(kind, name, cache)
+
+
+@contextlib.contextmanager
+def _draft(folder: str) -> Iterator[str]:
+    """A directory that is locked while it is filled, so that an abandoned one can be told."""
+    path = os.path.join(folder, _DRAFT + os.urandom(6).hex())
+    with contextlib.ExitStack() as stack:
+        stack.callback(_remove, path)
+        os.makedirs(path)
+        stack.enter_context(locked_directory(path, wait=False))
+        yield path
+
+
+def _make_room(size: int, cache: CachePath) -> bool:
+    """Drop abandoned drafts, and the least recently used entries if that makes `size` fit."""
+    limit = os.environ.get(_LIMIT) or str(_DEFAULT_MIB)
+    if not limit.isdecimal():
+        raise ConfigError(f'{_LIMIT} is "{limit}", not a number of MiB such as {_DEFAULT_MIB}.')
+    total, idle = 0, []
+    for entry in _entries(cache):
+        with contextlib.suppress(OSError):
+            status = entry.stat()
+            files = list(os.scandir(entry))
+            held = sum(file.stat().st_size for file in files)
+            if not entry.name.startswith(_DRAFT):
+                if not any(_in_use(file.path) for file in files):
+                    idle.append((status.st_mtime_ns, held, entry.path))
+            elif files and not _in_use(entry.path):
+                _remove(entry.path)
+                continue
+            total += held
+    disk = os.statvfs(cache_directory(root=cache))
+    spare = disk.f_bavail * disk.f_frsize - min(_RESERVE, disk.f_blocks * disk.f_frsize // 10)
+    excess = size - min((int(limit) << 20) - total, spare)
+    if excess > sum(held for _, held, _ in idle):
+        return False
+    for _, held, path in sorted(idle):
+        if excess > 0:
+            _remove(path)
+            excess -= held
+    return True
+
+
+def _entries(cache: CachePath) -> Iterator[os.DirEntry[str]]:
+    for kind in _KINDS:
+        with contextlib.suppress(OSError):
+            yield from list(os.scandir(cache_directory(kind, root=cache)))
+
+
+def _in_use(path: str) -> bool:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            lock(descriptor, wait=False)
+        finally:
+            os.close(descriptor)
+    except (BlockingIOError, PermissionError):
+        return True
+    return False
+
+
+def _remove(path: str) -> None:
+    import shutil
+
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        os.remove(path)
