@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 Array = np.ndarray[Any, np.dtype[Any]]
+#: The dtype of a string tensor, whose items are `str` or `bytes`.
+STRING = np.dtype(object)
 
 
 @dataclass(frozen=True)
@@ -44,21 +46,33 @@ class Quantization:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One input or output. A dimension of -1 is dynamic: it follows the input."""
+    """One input or output. A dimension of -1 is dynamic: it follows the input.
+
+    A string tensor's `dtype` is `object`, and may be given as "string". With `unknown_rank`, the
+    file does not say how many axes there are: `shape` is (), and any shape is accepted.
+    """
 
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     quantization: Quantization | None = None
+    unknown_rank: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(int(size) for size in self.shape))
         # By name, so that NumPy's aliases and unpickled dtypes become the one canonical object.
-        object.__setattr__(self, "dtype", np.dtype(np.dtype(self.dtype).name))
+        dtype = np.dtype(object if str(self.dtype) == "string" else self.dtype)
+        object.__setattr__(self, "dtype", STRING if dtype.kind in "OSUT" else np.dtype(dtype.name))
+        if self.shape:
+            object.__setattr__(self, "unknown_rank", False)
+
+    @property
+    def is_string(self) -> bool:
+        return self.dtype.kind == "O"
 
     @property
     def dynamic(self) -> bool:
-        return -1 in self.shape
+        return -1 in self.shape or self.unknown_rank
 
     @property
     def smallest_shape(self) -> tuple[int, ...]:
@@ -71,7 +85,7 @@ class TensorSpec:
         return math.prod(self.smallest_shape) * self.dtype.itemsize
 
     def accepts(self, shape: Sequence[int]) -> bool:
-        if shape == self.shape:
+        if shape == self.shape or self.unknown_rank:
             return True
         return len(shape) == len(self.shape) and all(
             wanted in (-1, given) for wanted, given in zip(self.shape, shape, strict=True)
@@ -82,8 +96,9 @@ class TensorSpec:
         return {
             "name": self.name,
             "shape": list(self.shape),
-            "dtype": self.dtype.name,
+            "dtype": type_name(self.dtype),
             "quantization": self.quantization and dict(vars(self.quantization)),
+            **({"unknown_rank": True} if self.unknown_rank else {}),
         }
 
     @classmethod
@@ -96,9 +111,12 @@ class TensorSpec:
             if isinstance(zero_point, list):
                 zero_point = tuple(zero_point)
             quantization = Quantization(scale, zero_point, axis)
-        return cls(data["name"], data["shape"], data["dtype"], quantization)
+        unknown_rank = bool(data.get("unknown_rank"))
+        return cls(data["name"], data["shape"], data["dtype"], quantization, unknown_rank)
 
     def __str__(self) -> str:
+        if self.unknown_rank:
+            return f"{type_name(self.dtype)}[...]"
         return describe(self.dtype, self.shape)
 
 
@@ -143,6 +161,11 @@ class Signature:
     #: The name of the entry point that is the main graph.
     entry: str | None = None
 
+    @property
+    def main(self) -> EntryPoint | None:
+        """The entry point that `inputs` and `outputs` belong to, if the file names one."""
+        return next((each for each in self.entry_points if each.name == self.entry), None)
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""
         return {
@@ -166,4 +189,8 @@ class Signature:
 
 def describe(dtype: np.dtype[Any], shape: Sequence[int]) -> str:
     """A tensor's type as messages show it: uint8[1,224,224,3]."""
-    return f"{dtype.name}[{','.join(map(str, shape))}]"
+    return f"{type_name(dtype)}[{','.join(map(str, shape))}]"
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    return "string" if dtype.kind in "OSUT" else dtype.name

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from inference_engine._util.json_data import plain
+from inference_engine._util.text import printable
 from inference_engine.config import options as opts
 from inference_engine.config.reader import ENVIRONMENT_VARIABLE, SYSTEM_PATH, Config
 from inference_engine.config.syntax import normal_key
@@ -91,6 +92,12 @@ SetOption = Annotated[
     list[str] | None,
     typer.Option("--set", "-s", metavar="KEY=VALUE", help="Override an INI key: -s threads=2."),
 ]
+SignatureOption = Annotated[
+    str | None,
+    typer.Option(
+        "--signature", metavar="NAME", help="Which of the model's signatures; `inspect` lists them."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 MeanOption = Annotated[
     str | None,
@@ -138,7 +145,7 @@ def describe_config(config: Config) -> str:
 
 def say(message: str) -> None:
     """A message, as opposed to a result."""
-    print(message, file=sys.stderr)
+    print(printable(message, keep="\n"), file=sys.stderr)
 
 
 def print_json(data: Any) -> None:
@@ -155,7 +162,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for title in header:
         grid.add_column(title, overflow="fold")
     for row in rows:
-        grid.add_row(*(cell if isinstance(cell, Text) else Text(str(cell)) for cell in row))
+        grid.add_row(*(cell if isinstance(cell, Text) else Text(printable(cell)) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
         console.print(grid)

@@ -43,17 +43,17 @@ _FOREIGN = {
 
 
 def make_model(paths: Sequence[str], contents: Sequence[bytes], formats: Sequence[Format]) -> Model:
-    """The model in these files. `formats` are those that plugins add to the known ones."""
-    path, data = paths[0], contents[0]
-    for each, content in zip(paths, contents, strict=True):
+    """The model in these files, or with no `paths` in these bytes. Plugins add the `formats`."""
+    path, data = paths[0] if paths else "The model", contents[0]
+    for each, content in zip(paths or [path], contents, strict=True):
         _check_real(each, content)
     format = identify(path, data, formats)
     if format is None:
         raise _foreign(path, data, [*KNOWN_FORMATS, *formats])
-    if len(paths) != format.files:
+    if len(contents) != format.files:
         raise ModelError(
             f"{path} is in the {format.name} format, which takes {format.files} "
-            f"file{'s' * (format.files > 1)}, but {len(paths)} given."
+            f"file{'s' * (format.files > 1)}, but {len(contents)} given."
         )
     try:
         signature = format.signature(data) if format.signature else None

@@ -5,13 +5,28 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from inference_engine.models.formats import make_model
 from inference_engine.models.forms import read_form
-from inference_engine.models.source import ModelPath, Source, as_paths
+from inference_engine.models.signatures import choose
+from inference_engine.models.source import ModelPath, Package, Source, as_paths
 from inference_engine.plugin import Format
+from inference_engine.runner import Model
+
+#: What messages, and the INI's [model …] sections, call a model that was given as bytes.
+UNNAMED = "the model"
 
 
-def read_source(model: ModelPath, formats: Sequence[Format] = ()) -> Source:
-    """Read every byte now, so that later changes to the files cannot matter."""
+def read_source(
+    model: ModelPath, formats: Sequence[Format] = (), signature: str | None = None
+) -> Source:
+    """The model as it is now, with `signature`, or the default one, as its main graph."""
+    return choose(read_files(model, formats), signature)
+
+
+def read_files(model: ModelPath, formats: Sequence[Format] = ()) -> Source:
+    """The model as it is stored, with no signature chosen."""
+    if isinstance(model, bytes | bytearray | memoryview):
+        return Source(UNNAMED, (_from_bytes(bytes(model), formats),))
     paths = as_paths(model)
     name = os.path.basename(os.path.normpath(paths[0]))
     if len(paths) == 1 and paths[0].lower().endswith((".yaml", ".yml")):
@@ -19,3 +34,11 @@ def read_source(model: ModelPath, formats: Sequence[Format] = ()) -> Source:
 
         return read_described(paths[0], formats)
     return Source(name, (read_form(paths, formats),))
+
+
+def _from_bytes(data: bytes, formats: Sequence[Format]) -> Model | Package:
+    if data.startswith(b"PK\x03\x04"):
+        from inference_engine.models.nnpackage import read_package
+
+        return read_package(UNNAMED, data, formats)
+    return make_model([], [data], formats)

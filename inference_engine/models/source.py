@@ -12,7 +12,9 @@ from inference_engine.runner import Model
 if TYPE_CHECKING:
     from inference_engine.models.descriptor import Descriptor
 
-ModelPath = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+ModelPath = (
+    str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | bytes | bytearray | memoryview
+)
 
 
 class Port(NamedTuple):
@@ -35,12 +37,14 @@ class Package(NamedTuple):
 class Source(NamedTuple):
     """A model in each of its `forms`, of which a route takes the first that it reads.
 
-    `name` is what a [model …] section of the INI is matched against.
+    `name` is what a [model …] section of the INI is matched against. `files` are the same forms
+    as they are stored, before a signature was chosen.
     """
 
     name: str
     forms: tuple[Model | Package, ...]
     descriptor: Descriptor | None = None
+    files: tuple[Model | Package, ...] = ()
 
 
 def models_of(form: Model | Package) -> tuple[Model, ...]:
@@ -54,5 +58,5 @@ def formats_of(form: Model | Package) -> frozenset[str]:
 def as_paths(model: ModelPath) -> list[str]:
     items = list(model) if isinstance(model, list | tuple) else [model]
     if not items or not all(isinstance(item, str | os.PathLike) for item in items):
-        raise ModelError(f"A model is a path, or a list of paths, not {repr(model)[:60]}.")
+        raise ModelError(f"A model is a path, a list of paths or bytes, not {repr(model)[:60]}.")
     return [os.fspath(item) for item in items]  # type: ignore[arg-type]

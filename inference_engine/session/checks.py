@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from inference_engine._util.text import did_you_mean, listing
 from inference_engine.errors import InputError
-from inference_engine.tensors import Array, Signature, TensorSpec, describe
+from inference_engine.tensors import STRING, Array, Signature, TensorSpec, describe
 
 
 def as_float(spec: TensorSpec) -> TensorSpec:
@@ -34,7 +34,8 @@ def changed_meaning(before: Signature, after: Signature, float_io: bool = False)
         )
     for pair in zip(before.inputs + before.outputs, after.inputs + after.outputs, strict=True):
         old, new = map(as_float, pair) if float_io else pair
-        if (old.dtype, old.smallest_shape) != (new.dtype, new.smallest_shape):
+        ranked = not (old.unknown_rank or new.unknown_rank)
+        if old.dtype != new.dtype or (ranked and old.smallest_shape != new.smallest_shape):
             return f'its "{new.name}" is {new}, not {old}'
         # As text, a scale has six digits: a descriptor's need not be typed to the last bit.
         if str(old.quantization) != str(new.quantization):
@@ -47,19 +48,33 @@ def changed_meaning(before: Signature, after: Signature, float_io: bool = False)
 
 def narrowest(*alike: TensorSpec) -> TensorSpec:
     """The first of these, with a dynamic size only where all of them have one."""
-    shapes = zip(*(spec.shape for spec in alike), strict=True)
-    return replace(alike[0], shape=tuple(map(max, shapes)))
+    ranked = [spec for spec in alike if not spec.unknown_rank] or alike
+    shapes = zip(*(spec.shape for spec in ranked), strict=True)
+    return replace(alike[0], shape=tuple(map(max, shapes)), unknown_rank=ranked[0].unknown_rank)
 
 
-def check_inputs(given: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Array]:
-    """Aligned, contiguous arrays of the model's dtypes, copied only where they have to be."""
+def check_inputs(
+    given: Sequence[Any], specs: Sequence[TensorSpec], names: Collection[str] = ()
+) -> list[Array]:
+    """Aligned, contiguous arrays of the model's dtypes, copied only where they have to be.
+
+    `given` are arrays in order, or one dict by the tensors' names or the signature's `names`.
+    """
     if _is_by_name(given):
-        given = _by_name(given[0], specs)
+        given = _by_name(given[0], specs, names)
     if len(given) != len(specs):
         listed = len(given) == 1 and isinstance(given[0], list | tuple)
         hint = " Pass them as separate arguments: run(*inputs)." if listed and specs else ""
-        raise InputError(f"The model takes {_summary(specs)}, got {len(given)}.{hint}")
+        raise InputError(f"The model takes {_summary(specs, names=names)}, got {len(given)}.{hint}")
     return list(map(_fit, given, specs))
+
+
+def output_names(specs: Sequence[TensorSpec], names: Collection[str] = ()) -> list[str]:
+    """The signature's `names`, else the tensors' where those are distinct, else y0, y1 and on."""
+    keys = list(names or (spec.name for spec in specs))
+    if all(keys) and len(set(keys)) == len(specs):
+        return keys
+    return [f"y{index}" for index in range(len(specs))]
 
 
 def check_out(out: Any, specs: Sequence[TensorSpec], inputs: Sequence[Any]) -> list[Array]:
@@ -102,34 +117,52 @@ def _is_by_name(given: Sequence[Any]) -> bool:
     return len(given) == 1 and type(given[0]) is not np.ndarray and isinstance(given[0], Mapping)
 
 
-def _summary(specs: Sequence[TensorSpec], noun: str = "input") -> str:
+def _summary(specs: Sequence[TensorSpec], noun: str = "input", names: Collection[str] = ()) -> str:
     if not specs:
         return f"no {noun}s"
-    each = ", ".join(f'"{spec.name}" {spec}' for spec in specs)
+    pairs = zip(names or [spec.name for spec in specs], specs, strict=True)
+    each = ", ".join(f'"{name}" {spec}' for name, spec in pairs)
     return f"{len(specs)} {noun}{'s' * (len(specs) > 1)} ({each})"
 
 
-def _by_name(given: Mapping[Any, Any], specs: Sequence[TensorSpec]) -> list[Any]:
-    names = [spec.name for spec in specs]
-    if len(set(names)) < len(names):
+def _by_name(
+    given: Mapping[Any, Any], specs: Sequence[TensorSpec], aliases: Collection[str]
+) -> list[Any]:
+    tensors = [spec.name for spec in specs]
+    names, distinct = list(aliases) or tensors, len(set(tensors)) == len(tensors)
+    if not (distinct or aliases):
         raise InputError("The model's inputs do not have distinct names. Pass them in order.")
-    for name in given:
-        if name not in names:
+    if given.keys() == set(names):
+        return [given[name] for name in names]
+    # Where a name is of both kinds, the signature's meaning wins.
+    positions = {name: i for kind in (tensors * distinct, names) for i, name in enumerate(kind)}
+    values = {}
+    for name, value in given.items():
+        if name not in positions:
             raise InputError(
-                f'The model has no input "{name}".{did_you_mean(str(name), names)} '
-                f"It takes {_summary(specs)}."
+                f'The model has no input "{name}".{did_you_mean(str(name), positions)} '
+                f"It takes {_summary(specs, names=names)}."
             )
-    if missing := [f'"{name}"' for name in names if name not in given]:
-        raise InputError(f"Input {listing(missing)} is missing. The model takes {_summary(specs)}.")
-    return [given[name] for name in names]
+        if (position := positions[name]) in values:
+            raise InputError(
+                f'Input "{names[position]}" is given twice: "{tensors[position]}" is its tensor.'
+            )
+        values[position] = value
+    if missing := [f'"{name}"' for i, name in enumerate(names) if i not in values]:
+        raise InputError(
+            f"Input {listing(missing)} is missing. The model takes {_summary(specs, names=names)}."
+        )
+    return [values[position] for position in range(len(specs))]
 
 
 def _fit(value: Any, spec: TensorSpec) -> Array:
-    if type(value) is np.ndarray and value.dtype is spec.dtype:
+    if type(value) is np.ndarray and value.dtype is spec.dtype is not STRING:
         flags = value.flags
         if flags.c_contiguous and flags.aligned and spec.accepts(value.shape):
             return value
     start = f'input "{spec.name}" needs {spec}, got'
+    if spec.is_string:
+        return _fit_strings(value, spec, start)
     try:
         array = np.asarray(value)
     except Exception as error:  # An object's own __array__ may raise anything.
@@ -149,6 +182,23 @@ def _fit(value: Any, spec: TensorSpec) -> Array:
         array = array.copy(order="C")
     # NumPy has two equal names for int64, and LiteRT takes only the usual one.
     return array if array.dtype is spec.dtype else array.view(spec.dtype)
+
+
+def _fit_strings(value: Any, spec: TensorSpec, start: str) -> Array:
+    try:
+        # Straight to objects: NumPy's own string types would turn 1 into "1" and drop final NULs.
+        array = np.array(value, STRING, order="C")
+        for item in array.flat:
+            if isinstance(item, str):
+                item.encode()
+            elif not isinstance(item, bytes):
+                raise TypeError(f"an item is of type {type(item).__name__}, not str or bytes")
+    except Exception as error:  # An object's own __array__ may raise anything.
+        raise InputError(f"{start} a {type(value).__name__} that is not text: {error}.") from None
+    if not spec.accepts(array.shape):
+        hint = _shape_hint(array.shape, spec) if array.ndim else " Put it in a list."
+        raise InputError(f"{start} {describe(STRING, array.shape)}.{hint}")
+    return array
 
 
 def _is_untyped(value: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from inference_engine.models.tflite.edit import Editor
 from inference_engine.models.tflite.objects import pack
 from inference_engine.models.tflite.read import DTYPES
-from inference_engine.tensors import Quantization
+from inference_engine.tensors import Quantization, TensorSpec, type_name
 
 # Operators whose options table is not simply their own name.
 _OPTIONS = {
@@ -57,9 +57,10 @@ class GraphBuilder:
         dtype: Any = "float32",
         quantization: Quantization | None = None,
     ) -> int:
-        """Add a tensor. A dimension of -1 is dynamic."""
+        """Add a tensor. A dimension of -1 is dynamic, and the dtype "string" is for text."""
         name = f"t{len(self.graph.tensors)}" if name is None else name
-        index = self._editor.add_tensor(shape, np.dtype(dtype).name.upper(), name=name)
+        kind = type_name(TensorSpec(name, (), dtype).dtype).upper()
+        index = self._editor.add_tensor(shape, kind, name=name)
         tensor = self.graph.tensors[index]
         if quantization is not None:
             tensor.quantization = self.schema.QuantizationParametersT()
@@ -103,7 +104,7 @@ class GraphBuilder:
         first = self.graph.tensors[inputs[0]]
         if shape is None:
             shape = first.shapeSignature or first.shape
-        output = self.tensor(name, shape, dtype or DTYPES[first.type], quantization)
+        output = self.tensor(name, shape, dtype or DTYPES.get(first.type, "string"), quantization)
         self.operator(type, inputs, [output], **options)
         return output
 
@@ -125,11 +126,31 @@ class GraphBuilder:
             setattr(operator.builtinOptions, key, value)
         self.graph.operators.append(operator)
 
-    def build(self, outputs: Sequence[int]) -> bytes:
-        self.graph.outputs = list(outputs)
+    def subgraph(self, name: str) -> int:
+        """Start another graph, which the methods fill from now on, and return its number."""
+        self.graph = Editor.new(self.format, name).graph
+        self.model.subgraphs.append(self.graph)
+        return len(self.model.subgraphs) - 1
+
+    def signature(self, name: str, inputs: Mapping[str, int], outputs: Mapping[str, int]) -> None:
+        """Make the graph an entry point with these outputs, and these names for its tensors."""
+        entry = self.schema.SignatureDefT()
+        entry.signatureKey, entry.subgraphIndex = name, self.model.subgraphs.index(self.graph)
+        entry.inputs, entry.outputs = [], []
+        for maps, tensors in ((entry.inputs, inputs), (entry.outputs, outputs)):
+            for key, index in sorted(tensors.items()):
+                maps.append(self.schema.TensorMapT())
+                maps[-1].name, maps[-1].tensorIndex = key, index
+        self.graph.outputs = list(outputs.values())
+        self.model.signatureDefs = [*(self.model.signatureDefs or ()), entry]
+
+    def build(self, outputs: Sequence[int] | None = None) -> bytes:
+        """The model. `outputs` are those of the latest graph, unless `signature` gave them."""
+        if outputs is not None:
+            self.graph.outputs = list(outputs)
         return pack(self.model, self.format)
 
-    def save(self, path: str | os.PathLike[str], outputs: Sequence[int]) -> str:
+    def save(self, path: str | os.PathLike[str], outputs: Sequence[int] | None = None) -> str:
         """Write the model, and return its path."""
         with open(path, "wb") as file:
             file.write(self.build(outputs))

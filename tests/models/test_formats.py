@@ -44,8 +44,8 @@ def test_a_bad_path_is_a_model_error_that_says_which(tmp_path, add):
         "does not exist.$": tmp_path / "no" / "folder",
         "not a regular file": tmp_path / "pipe",
         "takes 1 file, but 2 given": [add, add],
-        "A model is a path": MODEL,
-        "or a list of paths": [],
+        "A model is a path": 7,
+        "a list of paths or bytes": [],
     }
     for words, path in cases.items():
         with pytest.raises(ie.ModelError, match=words):

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from inference_engine.models.tflite.flatbuffer import Bytes
 from inference_engine.models.tflite.objects import operator_name, pack, schema, unpack
 from inference_engine.models.tflite.read import builtin_code
-from inference_engine.tensors import Array
+from inference_engine.tensors import Array, type_name
 
 VERSIONS = {"tflite": 3, "circle": 0}
 
@@ -34,7 +35,7 @@ class Editor:
             tensor.shape = integers(tensor.shape)
 
     @classmethod
-    def open(cls, data: bytes, format: str = "tflite") -> Editor:
+    def open(cls, data: Bytes, format: str = "tflite") -> Editor:
         """The main graph of a model."""
         return cls(unpack(data, format), format)
 
@@ -83,7 +84,8 @@ class Editor:
 
     def add_buffer(self, value: Array) -> int:
         buffer = self.schema.BufferT()
-        buffer.data = np.frombuffer(value.tobytes(), np.uint8)
+        data = _strings(value) if value.dtype.kind in "OSUT" else value.tobytes()
+        buffer.data = np.frombuffer(data, np.uint8)
         self.tree.buffers.append(buffer)
         return len(self.tree.buffers) - 1
 
@@ -101,7 +103,7 @@ class Editor:
         return len(self.tensors) - 1
 
     def add_constant(self, value: Array, name: str | None = None) -> int:
-        return self.add_tensor(value.shape, value.dtype.name.upper(), value, name)
+        return self.add_tensor(value.shape, type_name(value.dtype).upper(), value, name)
 
     def new_operator(
         self, kind: str, inputs: Sequence[int], outputs: Sequence[int], options: Any = None
@@ -138,6 +140,13 @@ def code_number(code: Any) -> int:
 def integers(vector: Any) -> list[int]:
     """One of the schema's vectors, which may be an array or missing, as a list."""
     return [] if vector is None else [int(value) for value in vector]
+
+
+def _strings(value: Array) -> bytes:
+    """A string tensor as it is stored: the count, where each item starts and the end, the items."""
+    items = [item.encode() if isinstance(item, str) else item for item in value.ravel().tolist()]
+    offsets = np.cumsum([4 * (len(items) + 2), *map(len, items)])
+    return np.array([len(items), *offsets], "<i4").tobytes() + b"".join(items)
 
 
 def _custom_name(code: Any) -> str:

@@ -6,43 +6,73 @@ to import than the whole dispatcher, so they are kept for rewriting a model (see
 
 from __future__ import annotations
 
+import math
 import struct
 from typing import Any
+
+Bytes = bytes | memoryview
+
+#: As in FlatBuffers' own verifier.
+MOST_TABLES = 1_000_000
+_MOST_SLOTS = 16
 
 
 class TruncatedError(Exception):
     """An offset or a length leads outside the file."""
 
 
+class RepeatedError(Exception):
+    """The file lists the same parts so often that reading them is out of proportion to its size."""
+
+
+class _File:
+    """The bytes, and how many more `bytes` and `tables` may be listed in them."""
+
+    __slots__ = ("bytes", "data", "tables")
+
+    def __init__(self, data: Bytes) -> None:
+        self.data = data
+        # Some writers store equal shapes and names once, and some parts are looked at twice.
+        self.bytes: float = 8 * len(data) + 65536
+        self.tables: float = min(len(data) // 2, MOST_TABLES)
+
+
 class Table:
     """One table. A slot is a field's position in the schema, from 0."""
 
-    __slots__ = ("_data", "_fields", "_position")
+    __slots__ = ("_data", "_fields", "_file", "position")
 
-    def __init__(self, data: bytes, position: int) -> None:
+    def __init__(self, file: _File, position: int) -> None:
+        self._file, self.position = file, position
+        self._data = data = file.data
         vtable = position - _unpack("<i", data, position)[0]
-        count = max(_unpack("<H", data, vtable)[0] - 4, 0) // 2
-        self._data = data
-        self._position = position
+        count = min(max(_unpack("<H", data, vtable)[0] - 4, 0) // 2, _MOST_SLOTS)
         self._fields = _unpack(f"<{count}H", data, vtable + 4)
 
     @classmethod
-    def root(cls, data: bytes) -> Table:
-        return cls(data, _unpack("<I", data, 0)[0])
+    def root(cls, data: Bytes) -> Table:
+        return cls(_File(data), _unpack("<I", data, 0)[0])
+
+    def trust(self) -> None:
+        """Stop counting what is read from this file, now that all of it has been gone through."""
+        self._file.bytes = self._file.tables = math.inf
 
     def scalar(self, slot: int, code: str, default: int = 0) -> Any:
         """The number in a slot. `code` is its type in the struct module's letters."""
-        position = self._locate(slot)
+        position = self.locate(slot)
         return _unpack("<" + code, self._data, position)[0] if position else default
 
     def table(self, slot: int) -> Table | None:
-        position = self._follow(slot)
-        return Table(self._data, position) if position else None
+        position = self.follow(slot)
+        return Table(self._file, position) if position else None
 
     def tables(self, slot: int) -> list[Table]:
         start, count = self.span(slot, 4)
+        self._file.tables -= count
+        if self._file.tables < 0:
+            raise RepeatedError
         offsets = _unpack(f"<{count}I", self._data, start)
-        return [Table(self._data, start + 4 * i + offset) for i, offset in enumerate(offsets)]
+        return [Table(self._file, start + 4 * i + offset) for i, offset in enumerate(offsets)]
 
     def vector(self, slot: int, code: str) -> tuple[Any, ...]:
         start, count = self.span(slot, struct.calcsize(code))
@@ -50,28 +80,33 @@ class Table:
 
     def text(self, slot: int) -> str:
         start, count = self.span(slot, 1)
-        return self._data[start : start + count].decode(errors="replace")
+        return str(self._data[start : start + count], errors="replace")
 
     def span(self, slot: int, itemsize: int) -> tuple[int, int]:
         """Where a vector's items start, and how many there are."""
-        position = self._follow(slot)
+        position = self.follow(slot)
         if not position:
             return 0, 0
         count = _unpack("<I", self._data, position)[0]
         if position + 4 + count * itemsize > len(self._data):
             raise TruncatedError
+        self._file.bytes -= count * itemsize
+        if self._file.bytes < 0:
+            raise RepeatedError
         return position + 4, count
 
-    def _locate(self, slot: int) -> int:
+    def locate(self, slot: int) -> int:
+        """Where a field lies in the file, or 0 if it is left out."""
         offset: int = self._fields[slot] if slot < len(self._fields) else 0
-        return offset and self._position + offset
+        return offset and self.position + offset
 
-    def _follow(self, slot: int) -> int:
-        position = self._locate(slot)
+    def follow(self, slot: int) -> int:
+        """Where the table, vector or text of a field lies, or 0."""
+        position = self.locate(slot)
         return position and position + int(_unpack("<I", self._data, position)[0])
 
 
-def _unpack(layout: str, data: bytes, position: int) -> tuple[Any, ...]:
+def _unpack(layout: str, data: Bytes, position: int) -> tuple[Any, ...]:
     if position < 0:
         raise TruncatedError
     try:

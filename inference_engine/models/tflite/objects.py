@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from inference_engine.errors import ModelError
+from inference_engine.models.tflite.flatbuffer import Bytes
 
 IDENTIFIERS = {"tflite": b"TFL3", "circle": b"CIR0"}
 
@@ -43,7 +44,7 @@ def schema(format: str) -> Any:
     return types.SimpleNamespace(**members)
 
 
-def unpack(data: bytes, format: str) -> Any:
+def unpack(data: Bytes, format: str) -> Any:
     """The model as a tree of editable objects (the schema's ModelT)."""
     try:
         tree = schema(format).ModelT.InitFromPackedBuf(data, 0)

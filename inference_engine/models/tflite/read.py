@@ -5,14 +5,21 @@ Circle extends the TFLite schema and keeps its slots for everything read here.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from inference_engine.errors import ModelError
-from inference_engine.models.tflite.flatbuffer import Table, TruncatedError
-from inference_engine.tensors import Quantization, Signature, TensorSpec
+from inference_engine.models.tflite.flatbuffer import (
+    MOST_TABLES,
+    Bytes,
+    RepeatedError,
+    Table,
+    TruncatedError,
+)
+from inference_engine.tensors import STRING, EntryPoint, Quantization, Signature, TensorSpec
 
 #: The schema's TensorType numbers that NumPy can hold.
 DTYPES = {
@@ -20,9 +27,12 @@ DTYPES = {
     8: "complex64", 9: "int8", 10: "float64", 11: "complex128", 12: "uint64", 15: "uint32",
     16: "uint16",
 }  # fmt: skip
-_OTHER_TYPES = {5: "string", 13: "resource", 14: "variant", 17: "int4", 18: "bfloat16"}
+_OTHER_TYPES = {13: "resource", 14: "variant", 17: "int4", 18: "bfloat16"}
 _ITEM_SIZES = {code: np.dtype(name).itemsize for code, name in DTYPES.items()}
-_ASSIGN_VARIABLE = 144
+_STRING = 5
+_CUSTOM, _ASSIGN_VARIABLE = 32, 144
+#: NumPy's limit.
+_MOST_AXES = 64
 
 
 class Tensor(NamedTuple):
@@ -35,6 +45,11 @@ class Tensor(NamedTuple):
     @property
     def name(self) -> str:
         return self.table.text(3)
+
+    @property
+    def has_rank(self) -> bool:
+        """Whether the file says that an empty `shape` is a scalar's. Older ones never do."""
+        return bool(self.table.scalar(8, "B"))
 
     @property
     def quantized(self) -> bool:
@@ -62,7 +77,7 @@ class Subgraph(NamedTuple):
     outputs: tuple[int, ...]
 
 
-def read_outline(data: bytes) -> list[Subgraph]:
+def read_outline(data: Bytes) -> list[Subgraph]:
     """Every subgraph, the main one first. A file that does not hold together is a ModelError."""
     try:
         root = Table.root(data)
@@ -74,15 +89,22 @@ def read_outline(data: bytes) -> list[Subgraph]:
         root.text(3)
         for metadata in root.tables(6):
             metadata.text(0)
-        subgraphs = [_subgraph(table, codes, filled) for table in root.tables(2)]
+        graphs = root.tables(2)
+        listed = sum(graph.span(slot, 4)[1] for graph in graphs for slot in (0, 3))
+        if listed > min(len(data) // 2, MOST_TABLES):
+            raise RepeatedError
+        subgraphs = [_subgraph(table, codes, filled, data[4:8] == b"TFL3") for table in graphs]
+        root.trust()
     except TruncatedError:
         raise _truncated(data) from None
+    except RepeatedError:
+        raise _repeated(data) from None
     if not subgraphs:
         raise _damaged("it holds no graph")
     return subgraphs
 
 
-def read_signature(data: bytes) -> Signature:
+def read_signature(data: Bytes) -> Signature:
     """The main graph's tensors. Refuses a model whose tensors could never be allocated."""
     from inference_engine.models.files import check_fits
 
@@ -93,17 +115,24 @@ def read_signature(data: bytes) -> Signature:
             check_fits(largest.nbytes, f'its tensor "{largest.name}"')
     check_fits(_peak_bytes(main), "its tensors together")
     try:
-        inputs = tuple(_spec(main.tensors[index]) for index in main.inputs)
-        outputs = tuple(_spec(main.tensors[index]) for index in main.outputs)
+        inputs, outputs = _ports(main)
+        entry_points = _entry_points(data, subgraphs, {0: (inputs, outputs)})
     except TruncatedError:
         raise _truncated(data) from None
+    except RepeatedError:
+        raise _repeated(data) from None
     stateful = any(
         any(tensor.variable for tensor in graph.tensors)
         or any(operator.code == _ASSIGN_VARIABLE for operator in graph.operators)
         for graph in subgraphs
     )
     return Signature(
-        inputs=inputs, outputs=outputs, stateful=stateful, operators=len(main.operators)
+        inputs=inputs,
+        outputs=outputs,
+        stateful=stateful,
+        operators=len(main.operators),
+        entry_points=entry_points,
+        entry=next((entry.name for entry in entry_points if entry.graph == 0), None),
     )
 
 
@@ -120,16 +149,34 @@ def _has_data(buffer: Table, file_size: int) -> bool:
     return bool(buffer.span(0, 1)[1] or (offset > 1 and size))
 
 
-def _subgraph(table: Table, codes: list[tuple[int, str]], filled: list[bool]) -> Subgraph:
+def _check_tensor(tensor: Table) -> None:
+    """Count what the schema's own classes would unpack, since they check nothing."""
+    if max(tensor.span(0, 4)[1], tensor.span(7, 4)[1]) > _MOST_AXES:
+        raise _damaged(f"a tensor has more than {_MOST_AXES} axes")
+    tensor.span(3, 1)
+    if quantization := tensor.table(4):
+        for slot, itemsize in ((0, 4), (1, 4), (2, 4), (3, 8)):
+            quantization.span(slot, itemsize)
+    if sparsity := tensor.table(6):
+        sparsity.tables(2)
+    if tensor.locate(9):
+        tensor.tables(9)
+
+
+def _subgraph(
+    table: Table, codes: list[tuple[int, str]], filled: list[bool], tflite: bool
+) -> Subgraph:
     tensors = []
     for entry in table.tables(0):
         buffer = entry.scalar(2, "I")
         if buffer and buffer >= len(filled):
             raise _damaged(f"a tensor names buffer {buffer} of {len(filled)}")
-        entry.span(3, 1)
-        if quantization := entry.table(4):
-            quantization.span(2, 4)
-            quantization.span(3, 8)
+        if tflite and entry.scalar(10, "I"):  # Circle has another field in this slot.
+            raise ModelError(
+                f'keeps the weights of "{entry.text(3)}" in another file (external_buffer), which '
+                "is not supported. Export the model with its weights inside it."
+            )
+        _check_tensor(entry)
         constant = buffer < len(filled) and filled[buffer]
         variable = bool(entry.scalar(5, "B"))
         tensors.append(
@@ -149,6 +196,7 @@ def _subgraph(table: Table, codes: list[tuple[int, str]], filled: list[bool]) ->
             raise _damaged(f"an operator has type {index} of {len(codes)}")
         entry.table(4)
         entry.span(5, 1)
+        entry.span(8, 4)
         code, custom = codes[index]
         operators.append(Operator(code, custom, indices(entry, 1, -1), indices(entry, 2, -1)))
     return Subgraph(table.text(4), tensors, operators, indices(table, 1, 0), indices(table, 2, 0))
@@ -177,19 +225,72 @@ def _peak_bytes(graph: Subgraph) -> int:
     return peak
 
 
-def _spec(tensor: Tensor) -> TensorSpec:
-    if tensor.type not in DTYPES:
+_Ports = tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]
+
+
+def _ports(graph: Subgraph) -> _Ports:
+    """An empty shape is a scalar's, unless a custom operator sets it or the file marks ranks."""
+    ports = {*graph.inputs, *graph.outputs}
+    unranked = {i for i in ports if not (graph.tensors[i].shape or graph.tensors[i].has_rank)}
+    if unranked and not any(tensor.has_rank for tensor in graph.tensors):
+        unranked &= {i for op in graph.operators if op.code == _CUSTOM for i in op.outputs}
+    specs = {index: _spec(graph.tensors[index], index in unranked) for index in sorted(ports)}
+    return tuple(specs[i] for i in graph.inputs), tuple(specs[i] for i in graph.outputs)
+
+
+def _entry_points(
+    data: Bytes, graphs: list[Subgraph], ports: dict[int, _Ports]
+) -> tuple[EntryPoint, ...]:
+    entries, allowance = {}, MOST_TABLES // 10
+    for table in Table.root(data).tables(7):
+        name, number = table.text(2), table.scalar(4, "I")
+        if number >= len(graphs):
+            raise _damaged(f'the signature "{name}" is graph {number} of {len(graphs)}')
+        graph = graphs[number]
+        if (allowance := allowance - len(graph.inputs) - len(graph.outputs)) < 0:
+            raise RepeatedError
+        # One that NumPy cannot call is left out, so that the others can be used.
+        with contextlib.suppress(ModelError):
+            if number not in ports:
+                ports[number] = _ports(graph)
+            entries[name] = EntryPoint(
+                name=name,
+                inputs=_named(table.tables(0), graph.inputs, ports[number][0]),
+                outputs=_named(table.tables(1), graph.outputs, ports[number][1]),
+                graph=number,
+            )
+    return tuple(entries.values())
+
+
+def _named(
+    maps: list[Table], indices: tuple[int, ...], specs: tuple[TensorSpec, ...]
+) -> dict[str, TensorSpec]:
+    """In the graph's order. A tensor that the signature does not name goes by its own name."""
+    names: dict[int, list[str]] = {}
+    for entry in reversed(maps):
+        names.setdefault(entry.scalar(1, "I"), []).append(entry.text(0))
+    named: dict[str, TensorSpec] = {}
+    for position, (index, spec) in enumerate(zip(indices, specs, strict=True)):
+        name = names[index].pop() if names.get(index) else spec.name
+        while name in named:
+            name += f"#{position}"
+        named[name] = spec
+    return named
+
+
+def _spec(tensor: Tensor, unknown_rank: bool) -> TensorSpec:
+    if tensor.type not in DTYPES and tensor.type != _STRING:
         kind = _OTHER_TYPES.get(tensor.type, f"number {tensor.type}")
         raise ModelError(
-            f'has an input or output, "{tensor.name}", of type {kind}, which is not a NumPy number '
-            "type. Export the model with numeric or bool inputs and outputs."
+            f'has an input or output, "{tensor.name}", of type {kind}, which NumPy cannot hold. '
+            "Export the model with numeric, bool or string inputs and outputs."
         )
     shape = tensor.table.vector(7, "i") or tensor.shape
     if min(shape, default=0) < -1:
         raise _damaged(f'tensor "{tensor.name}" has the shape {list(shape)}')
-    dtype = np.dtype(DTYPES[tensor.type])
+    dtype = np.dtype(DTYPES.get(tensor.type, STRING))
     quantization = _quantization(tensor.table.table(4)) if dtype.kind in "iu" else None
-    return TensorSpec(tensor.name, shape, dtype, quantization)
+    return TensorSpec(tensor.name, shape, dtype, quantization, unknown_rank)
 
 
 def _quantization(table: Table | None) -> Quantization | None:
@@ -204,7 +305,11 @@ def _quantization(table: Table | None) -> Quantization | None:
     return Quantization(scales, zero_points, table.scalar(6, "i"))
 
 
-def _truncated(data: bytes) -> ModelError:
+def _repeated(data: Bytes) -> ModelError:
+    return _damaged(f"it lists more parts than {len(data):,} bytes can hold, or over a million")
+
+
+def _truncated(data: Bytes) -> ModelError:
     return ModelError(
         f"is truncated or damaged: it refers to data outside its {len(data):,} bytes. "
         "Copy or download it again."
