@@ -56,7 +56,8 @@ class TensorSpec:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     quantization: Quantization | None = None
-    unknown_rank: bool = False
+    # Not in the repr, which results files have a digest of.
+    unknown_rank: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(int(size) for size in self.shape))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
+from inference_engine._util.contents import Contents
 from inference_engine._util.text import listing
 from inference_engine.errors import InferenceEngineError, ModelError
 from inference_engine.models import onnx
@@ -25,7 +27,12 @@ KNOWN_FORMATS = (
         extensions=[".circle"],
         signature=tflite.read_signature,
     ),
-    Format(name="onnx", sniff=onnx.sniff, extensions=[".onnx"], signature=onnx.read_signature),
+    Format(
+        name="onnx",
+        sniff=onnx.sniff,
+        extensions=[".onnx"],
+        signature=lambda data: onnx.read_signature(data[:]),
+    ),
 )
 
 _FOREIGN = {
@@ -42,7 +49,9 @@ _FOREIGN = {
 }
 
 
-def make_model(paths: Sequence[str], contents: Sequence[bytes], formats: Sequence[Format]) -> Model:
+def make_model(
+    paths: Sequence[str], contents: Sequence[Contents], formats: Sequence[Format]
+) -> Model:
     """The model in these files, or with no `paths` in these bytes. Plugins add the `formats`."""
     path, data = paths[0] if paths else "The model", contents[0]
     for each, content in zip(paths or [path], contents, strict=True):
@@ -56,7 +65,7 @@ def make_model(paths: Sequence[str], contents: Sequence[bytes], formats: Sequenc
             f"file{'s' * (format.files > 1)}, but {len(contents)} given."
         )
     try:
-        signature = format.signature(data) if format.signature else None
+        signature = format.signature(_view(data, format)) if format.signature else None
     except ModelError as error:
         raise ModelError(f"{path} {error}") from None
     except InferenceEngineError:
@@ -72,30 +81,35 @@ def make_model(paths: Sequence[str], contents: Sequence[bytes], formats: Sequenc
     )
 
 
-def identify(path: str, data: bytes, formats: Sequence[Format]) -> Format | None:
+def identify(path: str, data: Contents, formats: Sequence[Format]) -> Format | None:
     """By content first, and by extension only among formats that have no known magic."""
     candidates = [*KNOWN_FORMATS, *formats]
     for format in candidates:
         try:
-            if format.sniff is not None and format.sniff(data):
+            if format.sniff is not None and format.sniff(_view(data, format)):
                 return format
         except Exception:  # One plugin's faulty test must not hide every format after it.
             continue
     return next((f for f in candidates if f.sniff is None and _named_for(path, f)), None)
 
 
+def _view(data: Contents, format: Format) -> Any:
+    """Our own readers take a mapped file as it is. A plugin's were promised bytes."""
+    return data if format in KNOWN_FORMATS else data[:]
+
+
 def _named_for(path: str, format: Format) -> bool:
     return os.path.splitext(path)[1].lower() in format.extensions
 
 
-def _check_real(path: str, data: bytes) -> None:
+def _check_real(path: str, data: Contents) -> None:
     if not data:
         raise ModelError(f"{path} is empty. Copy or download it again.")
     if data.startswith(b"version https://git-lfs"):
         raise ModelError(f"{path} is a Git LFS pointer, not the model. Fetch it with: git lfs pull")
 
 
-def _foreign(path: str, data: bytes, formats: Sequence[Format]) -> ModelError:
+def _foreign(path: str, data: Contents, formats: Sequence[Format]) -> ModelError:
     kind = next((k for magic, k in _FOREIGN.items() if data[:64].lstrip().startswith(magic)), None)
     if kind is None and len(data) < 8 and any(_named_for(path, format) for format in formats):
         return ModelError(f"{path} is truncated, at {len(data)} bytes. Copy or download it again.")

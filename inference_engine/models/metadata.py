@@ -104,7 +104,6 @@ def from_properties(properties: Mapping[str, str], title: str) -> Metadata:
 
 
 def _onnx_properties(model: Model) -> dict[str, str]:
-    """Parsed as a message with this one field, so that the graph is not built a second time."""
     import onnx
 
     entries = onnx.load_model_from_string(bytes(model.buffer)).metadata_props

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from inference_engine.models.files import Opener, hold_file
 from inference_engine.models.formats import make_model
 from inference_engine.models.forms import read_form
 from inference_engine.models.signatures import choose
@@ -17,13 +18,18 @@ UNNAMED = "the model"
 
 
 def read_source(
-    model: ModelPath, formats: Sequence[Format] = (), signature: str | None = None
+    model: ModelPath,
+    formats: Sequence[Format] = (),
+    signature: str | None = None,
+    opener: Opener = hold_file,
 ) -> Source:
     """The model as it is now, with `signature`, or the default one, as its main graph."""
-    return choose(read_files(model, formats), signature)
+    return choose(read_files(model, formats, opener), signature)
 
 
-def read_files(model: ModelPath, formats: Sequence[Format] = ()) -> Source:
+def read_files(
+    model: ModelPath, formats: Sequence[Format] = (), opener: Opener = hold_file
+) -> Source:
     """The model as it is stored, with no signature chosen."""
     if isinstance(model, bytes | bytearray | memoryview):
         return Source(UNNAMED, (_from_bytes(bytes(model), formats),))
@@ -33,7 +39,7 @@ def read_files(model: ModelPath, formats: Sequence[Format] = ()) -> Source:
         from inference_engine.models.descriptor import read_described
 
         return read_described(paths[0], formats)
-    return Source(name, (read_form(paths, formats),))
+    return Source(name, (read_form(paths, formats, opener),))
 
 
 def _from_bytes(data: bytes, formats: Sequence[Format]) -> Model | Package:

@@ -68,11 +68,11 @@ def test_tensors_larger_than_memory_are_refused(tmp_path):
         ie.load(graph.save(tmp_path / "m.tflite", [graph.op("RELU", [x]) for _ in range(70)]))
 
 
-def test_a_string_input_is_refused(tmp_path):
+def test_an_input_that_numpy_cannot_hold_is_refused(tmp_path):
     graph = GraphBuilder()
     text = graph.input("text", [1])
-    graph.graph.tensors[text].type = graph.schema.TensorType.STRING
-    with pytest.raises(ie.ModelError, match='"text", of type string'):
+    graph.graph.tensors[text].type = graph.schema.TensorType.VARIANT
+    with pytest.raises(ie.ModelError, match='"text", of type variant'):
         ie.load(graph.save(tmp_path / "m.tflite", [text]))
 
 

@@ -7,10 +7,11 @@ to import than the whole dispatcher, so they are kept for rewriting a model (see
 from __future__ import annotations
 
 import math
+import mmap
 import struct
 from typing import Any
 
-Bytes = bytes | memoryview
+Bytes = bytes | memoryview | mmap.mmap
 
 #: As in FlatBuffers' own verifier.
 MOST_TABLES = 1_000_000
@@ -81,6 +82,11 @@ class Table:
     def text(self, slot: int) -> str:
         start, count = self.span(slot, 1)
         return str(self._data[start : start + count], errors="replace")
+
+    def count(self, slot: int) -> int:
+        """How many items a vector claims to have."""
+        position = self.follow(slot)
+        return position and int(_unpack("<I", self._data, position)[0])
 
     def span(self, slot: int, itemsize: int) -> tuple[int, int]:
         """Where a vector's items start, and how many there are."""

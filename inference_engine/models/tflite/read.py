@@ -90,7 +90,7 @@ def read_outline(data: Bytes) -> list[Subgraph]:
         for metadata in root.tables(6):
             metadata.text(0)
         graphs = root.tables(2)
-        listed = sum(graph.span(slot, 4)[1] for graph in graphs for slot in (0, 3))
+        listed = sum(graph.count(slot) for graph in graphs for slot in (0, 3))
         if listed > min(len(data) // 2, MOST_TABLES):
             raise RepeatedError
         subgraphs = [_subgraph(table, codes, filled, data[4:8] == b"TFL3") for table in graphs]
@@ -151,8 +151,9 @@ def _has_data(buffer: Table, file_size: int) -> bool:
 
 def _check_tensor(tensor: Table) -> None:
     """Count what the schema's own classes would unpack, since they check nothing."""
-    if max(tensor.span(0, 4)[1], tensor.span(7, 4)[1]) > _MOST_AXES:
+    if max(tensor.count(0), tensor.count(7)) > _MOST_AXES:
         raise _damaged(f"a tensor has more than {_MOST_AXES} axes")
+    tensor.span(7, 4)
     tensor.span(3, 1)
     if quantization := tensor.table(4):
         for slot, itemsize in ((0, 4), (1, 4), (2, 4), (3, 8)):
