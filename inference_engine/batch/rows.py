@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from inference_engine._util.contents import digest_of
 from inference_engine._util.json_data import plain
 from inference_engine.batch.inputs import read_inputs
 from inference_engine.batch.scores import DEFAULT_TOP, is_scores, label_mismatch, top_scores
@@ -24,7 +25,10 @@ from inference_engine.tensors import Array, TensorSpec
 from inference_engine.vision.preprocess import SETTINGS, Preprocess
 
 #: Options that cannot change a result, so that a run may be resumed with others.
-_PACE = {"threads", "timeout", "load_timeout", "give_up_after", "isolation"}
+_PACE = {
+    "threads", "timeout", "load_timeout", "give_up_after", "isolation", "retry_after", "spot_check",
+    "cpus", "nice", "memory_limit", "cache", "service_priority",
+}  # fmt: skip
 
 
 class Row(NamedTuple):
@@ -66,14 +70,18 @@ class Recipe:
         contents: list[object] = []
         for form in self.source.forms:
             for model in models_of(form):
-                contents += [hashlib.sha256(b).digest() for b in (model.data, *model.companions)]
+                files = (*model.contents, *(model.external[n] for n in sorted(model.external)))
+                contents += [bytes.fromhex(digest_of(each)) for each in files]
                 if model.signature:  # A descriptor's can change while the file does not.
                     contents += [model.signature.inputs, model.signature.outputs]
             if isinstance(form, Package):
                 contents += [form.inputs, form.outputs, form.edges]
         options = sorted((k, as_text(v)) for k, v in self.options.items() if k not in _PACE)
         request = [as_text(value).lower().replace(" ", "") for value in (self.backend, self.device)]
-        settings = [request, options, list(vars(self.preprocess).values()), self.top, self.labels]
+        steps = list(vars(self.preprocess).values())
+        if steps[4:] == list(vars(Preprocess()).values())[4:]:
+            del steps[4:]  # Release 0.1.0 knew only the first four.
+        settings = [request, options, steps, self.top, self.labels]
         return "-".join(
             hashlib.sha256(ascii(part).encode()).hexdigest()[:8]
             for part in (contents, self.directory, settings)

@@ -1,17 +1,18 @@
-"""A YAML file that stands for a model: its files, labels, preprocessing and signature."""
+"""A YAML file that stands for a model: its files, labels, signature, and how to use it."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from inference_engine._util.text import did_you_mean, listing
-from inference_engine.errors import ModelError
+from inference_engine.errors import InputError, ModelError
 from inference_engine.models import yaml_nodes
-from inference_engine.models.files import read_file
+from inference_engine.models.files import Opener, hold_file, read_file
 from inference_engine.models.formats import identify, make_model
 from inference_engine.models.forms import read_form
 from inference_engine.models.labels import read_labels
@@ -21,16 +22,22 @@ from inference_engine.models.yaml_nodes import Value
 from inference_engine.plugin import Format
 from inference_engine.runner import Model
 from inference_engine.tensors import Quantization, Signature, TensorSpec
+from inference_engine.vision.decode import Decode, task_name
 from inference_engine.vision.preprocess import Preprocess
 
-_KEYS = ("model", "labels", "preprocess", "inputs", "outputs", "name", "description")
+_KEYS = (
+    "model", "labels", "task", "preprocess", "decode", "inputs", "outputs", "name", "description",
+)  # fmt: skip
 _ALIASES = {
     "models": "model", "file": "model", "files": "model", "label": "labels", "classes": "labels",
     "preprocessing": "preprocess", "input": "inputs", "output": "outputs", "colour": "color",
-    "color_order": "color", "colour_order": "color", "channel_order": "color", "resize": "size",
+    "color_order": "color", "colour_order": "color", "channel_order": "color",
     "stddev": "std", "type": "dtype", "zeropoint": "zero_point", "dims": "shape",
+    "postprocess": "decode", "interpolation": "resample", "iou": "overlap", "conf": "threshold",
+    "confidence": "threshold", "score_threshold": "threshold", "iou_threshold": "overlap",
 }  # fmt: skip
 _UNKNOWN_SIZES = ("?", "none", "null", "n", "batch")
+_Made = TypeVar("_Made")
 
 
 @dataclass(frozen=True)
@@ -40,9 +47,13 @@ class Descriptor:
     path: str
     labels: tuple[str, ...]
     preprocess: Preprocess
+    task: str | None = None
+    decode: Decode = field(default_factory=Decode)
+    #: Itself and its label file, if it has one. The models have their own `paths`.
+    files: tuple[str, ...] = ()
 
 
-def read_described(path: str, formats: Sequence[Format]) -> Source:
+def read_described(path: str, formats: Sequence[Format], opener: Opener = hold_file) -> Source:
     name, data = os.path.basename(path), read_file(path)
     if identify(path, data, formats):  # A model is told by its content, whatever it is called.
         return Source(name, (make_model([path], [data], formats),))
@@ -51,10 +62,13 @@ def read_described(path: str, formats: Sequence[Format]) -> Source:
     if "model" not in fields or not fields["model"].items():
         raise root.error('names no model. Add a line such as "model: detector.tflite".')
     directory = os.path.dirname(path)
-    labels = _labels(fields["labels"], directory) if "labels" in fields else ()
+    labels, files = _labels(fields["labels"], directory) if "labels" in fields else ((), ())
+    task = _checked(fields["task"], task_name, fields["task"].text()) if "task" in fields else None
+    decode = _decode(fields["decode"]) if "decode" in fields else Decode()
     preprocess = _preprocess(fields["preprocess"]) if "preprocess" in fields else Preprocess()
     signature = _signature(root, fields)
-    forms = tuple(_form(entry, directory, formats, signature) for entry in fields["model"].items())
+    entries = fields["model"].items()
+    forms = tuple(_form(entry, directory, formats, signature, opener) for entry in entries)
     for form in forms:
         if isinstance(form, Model) and form.signature and preprocess.size:
             fits = [preprocess.fits(spec) for spec in form.signature.inputs]
@@ -63,7 +77,7 @@ def read_described(path: str, formats: Sequence[Format]) -> Source:
                 raise fields["preprocess"].error(f"has a size that {form.name} ({shapes}) lacks.")
     if signature and not any(isinstance(f, Model) and f.signature is signature for f in forms):
         raise fields["inputs"].error("would be ignored: the model's file has its own. Remove it.")
-    return Source(name, forms, Descriptor(path, labels, preprocess))
+    return Source(name, forms, Descriptor(path, labels, preprocess, task, decode, (path, *files)))
 
 
 def _located(value: Value, directory: str) -> str:
@@ -72,7 +86,11 @@ def _located(value: Value, directory: str) -> str:
 
 
 def _form(
-    entry: Value, directory: str, formats: Sequence[Format], signature: Signature | None
+    entry: Value,
+    directory: str,
+    formats: Sequence[Format],
+    signature: Signature | None,
+    opener: Opener,
 ) -> Model | Package:
     if entry.is_list or ".so" in os.path.splitext(entry.text().rstrip(".0123456789"))[1:]:
         raise entry.error(
@@ -81,7 +99,7 @@ def _form(
         )
     path = _located(entry, directory)
     try:
-        form = read_form([path], formats)
+        form = read_form([path], formats, opener)
     except ModelError as error:
         raise entry.error(f"cannot be used: {error}") from None
     if isinstance(form, Model) and form.signature is None:
@@ -89,9 +107,10 @@ def _form(
     return form
 
 
-def _labels(value: Value, directory: str) -> tuple[str, ...]:
+def _labels(value: Value, directory: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The labels, and the file that they came from."""
     if value.is_list:
-        return tuple(item.text() for item in value.items())
+        return tuple(item.text() for item in value.items()), ()
     if value.is_mapping:
         by_index: dict[int, str] = {}
         for key, label in value.pairs():
@@ -100,16 +119,18 @@ def _labels(value: Value, directory: str) -> tuple[str, ...]:
             by_index[index] = label.text()
         if max(by_index, default=0) > 100 * len(by_index) + 1000:
             raise value.error("has indices far beyond its number of labels.")
-        return tuple(by_index.get(index, "") for index in range(max(by_index, default=-1) + 1))
+        return tuple(by_index.get(index, "") for index in range(max(by_index, default=-1) + 1)), ()
     path = _located(value, directory)
     try:
-        return read_labels(path)
+        return read_labels(path), (path,)
     except ModelError as error:
         raise value.error(f"must be a list or a file: {error}") from None
 
 
 def _preprocess(value: Value) -> Preprocess:
-    fields = value.fields(("size", "color", "mean", "std"), _ALIASES)
+    keys = ("size", "color", "mean", "std", "fit", "fill", "resample")
+    # People write both "resize: 224" and "resize: letterbox".
+    fields = value.fields(keys, _ALIASES | {"resize": "fit" if _resize_is_fit(value) else "size"})
     color = fields["color"].text().lower() if "color" in fields else "rgb"
     if color not in ("rgb", "bgr", "gray", "grey", "grayscale", "greyscale"):
         raise fields["color"].error(f'= "{color}" is not a colour order. Use RGB, BGR or grey.')
@@ -119,12 +140,50 @@ def _preprocess(value: Value) -> Preprocess:
             raise fields[key].error("must be one number, or one for each channel.")
     if 0 in numbers.get("std", ()):
         raise fields["std"].error("cannot be 0: pixels are divided by it.")
-    return Preprocess(
+    steps = Preprocess(
         size=_size(fields["size"]) if "size" in fields else None,
         color=color,
         mean=numbers.get("mean"),
         std=numbers.get("std"),
     )
+    for key in fields.keys() & {"fit", "resample"}:
+        steps = _checked(fields[key], replace, steps, **{key: fields[key].text()})
+    if "fill" in fields:
+        steps = _checked(fields["fill"], replace, steps, fill=_number(fields["fill"]))
+    return steps
+
+
+def _resize_is_fit(section: Value) -> bool:
+    return section.is_mapping and any(
+        key.text().lower() == "resize"
+        and not (value.is_list or value.is_mapping)
+        and value.text().isalpha()
+        for key, value in section.pairs()
+    )
+
+
+def _decode(value: Value) -> Decode:
+    decode = Decode()
+    for key, entry in value.fields(vars(decode), _ALIASES | {"type": "kind"}).items():
+        given = entry.text() if key in ("kind", "box_order", "units") else _number(entry)
+        decode = _checked(entry, replace, decode, **{key: given})
+    return decode
+
+
+def _number(value: Value) -> float:
+    """One number, which may be repeated for each channel."""
+    number, *others = set(value.numbers())
+    if others:
+        raise value.error("must be one number.")
+    return int(number) if number.is_integer() else number
+
+
+def _checked(value: Value, make: Callable[..., _Made], *arguments: Any, **settings: Any) -> _Made:
+    """Settings check themselves. This adds the file and the line."""
+    try:
+        return make(*arguments, **settings)
+    except InputError as error:
+        raise value.error(f"cannot be used: {error}") from None
 
 
 def _size(value: Value) -> tuple[int, int]:

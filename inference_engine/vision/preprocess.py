@@ -3,31 +3,53 @@
 from __future__ import annotations
 
 import contextlib
-import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from inference_engine._util.text import did_you_mean, listing
 from inference_engine.errors import InputError
 from inference_engine.tensors import Array, TensorSpec
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-_CHANNELS = (1, 3, 4)
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_ORIENTATION = 0x0112
 #: The `code` of an error in the settings, which no other picture would escape.
 SETTINGS = "preprocess settings"
+FITS = ("stretch", "letterbox", "crop")
+RESAMPLINGS = ("linear", "antialias")
 
 
-class _Geometry(NamedTuple):
+class Geometry(NamedTuple):
+    """How an input holds a picture. A side of -1 is dynamic."""
+
     height: int
     width: int
     channels: int
     #: The axes of the tensor, from N, H, W and C.
     layout: str
+
+    @classmethod
+    def of(cls, spec: TensorSpec) -> Geometry:
+        layouts = {4: ("NHWC", "NCHW"), 3: ("HWC", "CHW", "NHW"), 2: ("HW",)}
+        for layout in layouts.get(len(spec.shape), ()) if spec.dtype.kind in "iuf" else ():
+            sizes = {"N": 1, "C": 1} | dict(zip(layout, spec.shape, strict=True))
+            flat = layout == "HW" and sizes["H"] in (1, -1)
+            if sizes["N"] in (1, -1) and sizes["C"] in (1, 3, 4) and not flat:
+                return cls(sizes["H"], sizes["W"], sizes["C"], layout)
+        raise InputError(
+            f'Input "{spec.name}" is {spec}, which is not the shape of one picture.',
+            advice="Give it an .npy or a raw file.",
+        )
+
+    def arranged(self, values: Array) -> Array:
+        """Values of [height, width] or [height, width, channels], in the input's layout."""
+        if self.layout.endswith("CHW"):
+            values = values[None] if values.ndim == 2 else values.transpose(2, 0, 1)
+        elif "C" not in self.layout:
+            values = values.reshape(values.shape[:2])
+        elif values.ndim == 2:
+            values = values[..., None]
+        return np.ascontiguousarray(values[None] if self.layout[0] == "N" else values)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,58 +59,75 @@ class Preprocess:
     A quantised input gets those real values, quantised. With neither `mean` nor `std` it gets the
     pixels as they are (less 128 for int8). `size` is (width, height), by default the model's.
     `color` is rgb, bgr or grey; an input of one channel gets grey in any case.
+
+    `fit` is stretch, letterbox (centred between bars of the grey `fill`) or crop (the middle).
+    `resample` is antialias, Pillow's bilinear filter, or linear, OpenCV's. Left out, it is linear
+    in a Predictor and antialias elsewhere.
     """
 
     size: tuple[int, int] | None = None
     color: str = "rgb"
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    fit: str = "stretch"
+    fill: int = 114
+    resample: str | None = None
 
     def __post_init__(self) -> None:
-        color = str(self.color).lower().replace("gray", "grey").replace("greyscale", "grey")
+        color = color_name(self.color)
         if color not in ("rgb", "bgr", "grey"):
             raise InputError(f"color={self.color!r} is not a colour order. Use rgb, bgr or grey.")
         object.__setattr__(self, "color", color)
         for name in ("size", "mean", "std"):
             if (given := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _numbers(name, given))
+        object.__setattr__(self, "fit", choice("fit", self.fit, FITS))
+        if self.resample is not None:
+            object.__setattr__(self, "resample", choice("resample", self.resample, RESAMPLINGS))
+        if not (np.isscalar(self.fill) and self.fill in range(256)):
+            raise InputError(f"fill={self.fill!r} is not valid. Give one number from 0 to 255.")
+        object.__setattr__(self, "fill", int(self.fill))
 
     def apply(self, picture: Any, spec: TensorSpec) -> tuple[Array, str]:
-        """The tensor, and the steps taken. `picture` is a path, a PIL image or RGB uint8 pixels."""
-        from PIL.Image import Resampling
+        """The tensor, and the steps taken.
 
-        geometry = _geometry(spec)
-        image, steps = _upright(picture)
-        size = self._size(geometry, image.size, spec)
-        image = _in_mode(image, _MODES[geometry.channels], steps)
-        if self.color == "grey":
-            image = image.convert("LA" if image.mode == "RGBA" else "L").convert(image.mode)
-        if image.size != size:
-            steps.append(
-                f"resized from {image.width}x{image.height} to {size[0]}x{size[1]} (bilinear)"
-            )
-            image = image.resize(size, Resampling.BILINEAR)
-        pixels = np.asarray(image).reshape(1, size[1], size[0], geometry.channels)
+        `picture` is a path, encoded bytes, a PIL image or RGB uint8 pixels.
+        """
+        from inference_engine.vision.fitting import padded, place, resized
+        from inference_engine.vision.pictures import read_picture
+
+        geometry, steps = Geometry.of(spec), list[str]()
+        is_rgb = type(picture) is np.ndarray and picture.shape[2:] == (3,) and picture.size > 0
+        if is_rgb and picture.dtype == np.uint8 and geometry.channels == 3 and self.color != "grey":
+            size = picture.shape[1::-1]
+        else:
+            picture, _, steps = read_picture(picture, geometry.channels)
+            if self.color == "grey":
+                mode = picture.mode
+                picture = picture.convert("LA" if mode == "RGBA" else "L").convert(mode)
+            size = picture.size
+        placement = place(size, self.canvas(spec, size), self.fit)
+        if size != placement.canvas:
+            how = {"antialias": "bilinear", "linear": "linear"}[self.resample or "antialias"]
+            how += "" if self.fit == "stretch" else f", {self.fit}"
+            steps.append("resized from {}x{} to {}x{} ({})".format(*size, *placement.canvas, how))
+        pixels = resized(picture, placement, self.resample or "antialias")
+        pixels = np.atleast_3d(padded(pixels, placement, self.fill))
         if geometry.channels > 1 and self.color == "bgr":
             pixels = pixels[..., [2, 1, 0, 3][: geometry.channels]]
-        grey = geometry.channels == 1 or self.color == "grey"
-        order = "grey" if grey else self.color.upper() + image.mode[3:]
-        steps.append(f"{order}, {geometry.layout}")
-        values = self._values(pixels, spec, steps)
-        axes = [*geometry.layout, *(axis for axis in "NHWC" if axis not in geometry.layout)]
-        values = values.transpose(["NHWC".index(axis) for axis in axes])
-        return np.ascontiguousarray(values.reshape(values.shape[: len(spec.shape)])), ", ".join(
-            steps
-        )
+        steps.append(f"{self.order(geometry)}, {geometry.layout}")
+        return geometry.arranged(self.values(pixels, spec, steps)), ", ".join(steps)
 
     def fits(self, spec: TensorSpec) -> bool:
         """Whether this input takes a picture, and one of this size."""
         try:
-            return bool(self._size(_geometry(spec), (1, 1), spec))
+            return bool(self.canvas(spec, (1, 1)))
         except InputError:
             return False
 
-    def _size(self, geometry: _Geometry, own: tuple[int, int], spec: TensorSpec) -> tuple[int, int]:
+    def canvas(self, spec: TensorSpec, own: tuple[int, int]) -> tuple[int, int]:
+        """The width and height that this input gets of a picture of its `own` size."""
+        geometry = Geometry.of(spec)
         fixed = (geometry.width, geometry.height)
         width, height = (f if f > 0 else s for f, s in zip(fixed, self.size or own, strict=True))
         if self.size not in (None, (width, height)):
@@ -99,7 +138,19 @@ class Preprocess:
             )
         return width, height
 
-    def _values(self, pixels: Array, spec: TensorSpec, steps: list[str]) -> Array:
+    def order(self, geometry: Geometry) -> str:
+        """The input's channels: grey, RGB, BGR, RGBA or BGRA."""
+        if geometry.channels == 1 or self.color == "grey":
+            return "grey"
+        return self.color.upper() + ("A" if geometry.channels == 4 else "")
+
+    def table(self, spec: TensorSpec, steps: list[str]) -> Array:
+        """What each pixel value becomes, as [256, 1, channels]."""
+        ramp = np.arange(256, dtype=np.uint8).repeat(Geometry.of(spec).channels)
+        return self.values(ramp.reshape(256, 1, -1), spec, steps)
+
+    def values(self, pixels: Array, spec: TensorSpec, steps: list[str]) -> Array:
+        """Pixels as new values of the input's type. It adds what it did to `steps`."""
         if self.mean is None and self.std is None:
             if spec.dtype == np.int8:
                 steps.append("pixel - 128")
@@ -121,7 +172,7 @@ class Preprocess:
         real: Array = (pixels - np.array(mean, np.float32)) / np.array(std, np.float32)
         steps.append(f"(pixel - {_shown(mean)}) / {_shown(std)}")
         if spec.dtype.kind == "f":
-            return real.astype(spec.dtype)
+            return real.astype(spec.dtype, copy=False)
         if spec.quantization is None:
             raise InputError(
                 f'Input "{spec.name}" is {spec} with no quantisation, so it cannot hold normalised '
@@ -144,6 +195,18 @@ def is_picture(path: str) -> bool:
         return True
 
 
+def color_name(typed: object) -> str:
+    return str(typed).lower().replace("gray", "grey").replace("greyscale", "grey")
+
+
+def choice(name: str, typed: object, known: Sequence[str] | Mapping[str, Any]) -> str:
+    """A setting that is one of a few words, in any letter case."""
+    if (word := str(typed).strip().lower()) not in known:
+        hint = did_you_mean(word, known)
+        raise InputError(f"{name}={typed!r} is not valid.{hint} Use {listing(known, 'or')}.")
+    return word
+
+
 def _numbers(name: str, given: Any) -> tuple[float, ...]:
     """A field of Preprocess as a tuple. One number may stand for all."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
@@ -153,54 +216,6 @@ def _numbers(name: str, given: Any) -> tuple[float, ...]:
             return size
     wanted = "(width, height), both above 0" if name == "size" else "one number, or one a channel"
     raise InputError(f"{name}={given!r} is not valid. Give {wanted}.")
-
-
-def _geometry(spec: TensorSpec) -> _Geometry:
-    layouts = {4: ("NHWC", "NCHW"), 3: ("HWC", "CHW", "NHW"), 2: ("HW",)}.get(len(spec.shape), ())
-    for layout in layouts if spec.dtype.kind in "iuf" else ():
-        sizes = {"N": 1, "C": 1} | dict(zip(layout, spec.shape, strict=True))
-        flat = layout == "HW" and sizes["H"] in (1, -1)
-        if sizes["N"] in (1, -1) and sizes["C"] in _CHANNELS and not flat:
-            return _Geometry(sizes["H"], sizes["W"], sizes["C"], layout)
-    raise InputError(
-        f'Input "{spec.name}" is {spec}, which is not the shape of one picture. '
-        "Give it an .npy or a raw file."
-    )
-
-
-def _upright(picture: Any) -> tuple[Image, list[str]]:
-    from PIL import Image, ImageOps
-
-    is_path = isinstance(picture, str | os.PathLike)
-    try:
-        if isinstance(picture, np.ndarray):
-            if picture.dtype != np.uint8:
-                raise ValueError(f"its pixels are {picture.dtype}, not uint8")
-            picture = Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture)
-        given = isinstance(picture, Image.Image)
-        with contextlib.nullcontext(picture) if given else Image.open(picture) as image:
-            turned = image.getexif().get(_ORIENTATION, 1) != 1
-            return ImageOps.exif_transpose(image), ["turned upright (EXIF)"] * turned
-    except Exception as error:  # Each of Pillow's decoders has its own ways to fail.
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(
-            f"{picture if is_path else 'The picture'} cannot be read: {reason}."
-        ) from None
-
-
-def _in_mode(image: Image, mode: str, steps: list[str]) -> Image:
-    from PIL import Image
-
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit values rather than scale them.
-        steps.append("reduced from 16 bits to 8")
-        image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-    if image.has_transparency_data and mode != "RGBA":
-        steps.append("transparency laid on white")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    try:
-        return image.convert(mode)
-    except ValueError as error:
-        raise InputError(f"A picture in {image.mode} colours cannot be used: {error}.") from None
 
 
 def _shown(numbers: tuple[float, ...]) -> str:

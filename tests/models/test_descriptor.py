@@ -7,6 +7,7 @@ from inference_engine.dispatch.loader import Loader
 from inference_engine.models.labels import read_labels
 from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
+from inference_engine.vision.decode import Decode
 from inference_engine.vision.preprocess import Preprocess
 from tests.doubles.stand_in import write_model
 from tests.support import DIGITS, add_model
@@ -179,3 +180,47 @@ def test_a_bare_question_mark_is_a_dynamic_size(read, tmp_path):
     tensor = "{shape: [?, 3], dtype: uint8}"
     (form,) = read(f"model: m.tvn\ninputs: {tensor}\noutputs: {tensor}").forms
     assert form.signature.inputs[0].shape == (-1, 3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "task: detect\npreprocess: {fit: letterbox, fill: 0, resample: linear}\n"
+        "decode: {kind: yolov8, threshold: 0.25, overlap: 0.5, box order: xyxy, top: 3}",
+        "Task: Detection\npreprocess: {resize: Letterbox, fill: [0, 0, 0], resample: LINEAR}\n"
+        "postprocess: {type: YOLO11, conf: .25, iou: 1/2, box_order: XYXY, top: 3.0}",
+    ],
+)
+def test_a_descriptor_says_how_to_fit_a_picture_and_read_the_outputs(read, text):
+    descriptor = read(f"model: add.tflite\n{text}").descriptor
+    assert descriptor.task == "detect"
+    assert descriptor.preprocess == Preprocess(fit="letterbox", fill=0, resample="linear")
+    decode = Decode(kind="yolov8", threshold=0.25, overlap=0.5, box_order="xyxy", top=3)
+    assert descriptor.decode == decode
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("task: detekt", "task .*Did you mean detect"),
+        ("preprocess: {fit: pad}", "preprocess.fit .*Use stretch, letterbox or crop"),
+        ("preprocess: {fill: 256}", "preprocess.fill .*from 0 to 255"),
+        ("preprocess: {fill: [1, 2, 3]}", "preprocess.fill must be one number"),
+        ("preprocess: {resample: cubic}", "preprocess.resample .*Use linear or antialias"),
+        ("decode: {threshold: 25}", "decode.threshold .*from 0 to 1"),
+        ("decode: {top: 0.5}", "decode.top .*whole number from 1"),
+        ("decode: {treshold: 0.5}", "decode.treshold is not a known key. Did you mean threshold"),
+    ],
+)
+def test_a_wrong_vision_setting_gives_its_line(read, line, words):
+    with pytest.raises(ie.ModelError, match=f"d.yaml:2: {words}"):
+        read(f"model: add.tflite\n{line}")
+
+
+def test_resize_may_still_be_a_size(read):
+    assert read("model: add.tflite\npreprocess: {resize: 8x8}").descriptor.preprocess.size == (8, 8)
+
+
+def test_a_descriptor_lists_the_files_that_it_read():
+    files = Loader().read(DIGITS / "digits.yaml").descriptor.files
+    assert files == (str(DIGITS / "digits.yaml"), str(DIGITS / "labels.txt"))

@@ -1,10 +1,17 @@
+import io
+import struct
+import zlib
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import inference_engine as ie
 from inference_engine.tensors import Quantization, TensorSpec
 from inference_engine.vision.preprocess import Preprocess
+from tests.support import python, shared
 
 RGB = TensorSpec("image", (1, 2, 2, 3), "uint8")
 ORANGE = Image.new("RGB", (5, 7), (200, 100, 0))
@@ -111,3 +118,110 @@ def test_settings_may_be_written_loosely():
 def test_a_setting_that_means_nothing_is_refused(setting):
     with pytest.raises(ie.InputError, match=f"^{next(iter(setting))}="):
         Preprocess(**setting)
+
+
+def encoded(image, kind, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview, io.BytesIO])
+def test_encoded_bytes_are_a_picture(kind):
+    array, _ = Preprocess().apply(kind(encoded(ORANGE, "png")), RGB)
+    assert array[0, 0, 0].tolist() == [200, 100, 0]
+
+
+def test_bytes_are_never_a_path_or_a_program(tmp_path):
+    ORANGE.save(tmp_path / "p.png")
+    with pytest.raises(ie.InputError, match="not a kind of picture"):
+        Preprocess().apply(bytes(tmp_path / "p.png"), RGB)
+    with pytest.raises(ie.InputError, match="PostScript"):
+        Preprocess().apply(encoded(ORANGE, "eps"), RGB)
+
+
+@pytest.mark.parametrize("picture", [None, 3, [[1, 2]], {}])
+def test_another_type_is_told_the_accepted_ones(picture):
+    with pytest.raises(ie.InputError, match="a path, encoded bytes, a PIL image or a NumPy array"):
+        Preprocess().apply(picture, RGB)
+
+
+@pytest.mark.parametrize(
+    ("values", "pixels"),
+    [
+        (np.float32([0.2, 1]), [51, 255]),
+        (np.float32([3.4, 200]), [3, 200]),
+        (np.int32([3, 200]), [3, 200]),
+        (np.int32([257, 65535]), [1, 255]),
+        (np.float32([0, 1.5]), None),
+        (np.float32([-1, 1]), None),
+        (np.float32([0, np.nan]), None),
+        (np.int32([0, 1000]), None),
+        (np.int32([0, 2**30]), None),
+    ],
+)
+def test_a_32_bit_tiff_shows_its_content_or_is_refused(values, pixels):
+    tiff, spec = encoded(Image.fromarray(values[None]), "tiff"), TensorSpec("x", (1, 1, 2, 1), "B")
+    if pixels:
+        assert Preprocess().apply(tiff, spec)[0].ravel().tolist() == pixels
+    else:
+        with pytest.raises(ie.InputError, match="unclear which is white"):
+            Preprocess().apply(tiff, spec)
+
+
+def test_the_field_cases_of_a_float_tiff_and_a_letterbox():
+    case = shared("cases/field/float-tiff")
+    assert ie.load(case / "model.tflite").preprocess(case / "picture.tif").max() > 200
+    case = shared("cases/field/letterbox")
+    array = ie.load(case / "model.yaml").preprocess(case / "picture.png")
+    assert array.tolist() == np.load(case / "data.npz")["out_preprocessed"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("fit", "rows"),
+    [("letterbox", [[9] * 4, [1, 2, 3, 4], [5, 6, 7, 8], [9] * 4]), ("crop", [[2, 3], [6, 7]])],
+)
+@pytest.mark.parametrize("resample", ["linear", "antialias"])
+def test_a_picture_can_keep_its_aspect_ratio(fit, rows, resample):
+    spec = TensorSpec("x", (1, len(rows), len(rows), 1), "uint8")
+    pixels = np.uint8([[1, 2, 3, 4], [5, 6, 7, 8]])
+    array, _ = Preprocess(fit=fit, fill=9, resample=resample).apply(pixels, spec)
+    assert array[0, ..., 0].tolist() == rows
+
+
+@given(st.tuples(*[st.integers(1, 300)] * 4))
+def test_a_frame_gets_exactly_the_pixels_of_pillows_bilinear_resize(sizes):
+    frame = np.random.default_rng(0).integers(0, 256, (*sizes[:2], 3), np.uint8)[::-1]
+    array, _ = Preprocess().apply(frame, TensorSpec("x", (*sizes[2:], 3), "uint8"))
+    expected = Image.fromarray(frame).resize(sizes[:1:-1], Image.Resampling.BILINEAR)
+    assert np.array_equal(array, expected)
+    assert not np.shares_memory(array, frame)
+
+
+@pytest.mark.parametrize("size", [(13_000, 13_000), (20_000, 20_000), (1, 1_000_000)])
+def test_a_huge_picture_is_refused_within_a_cap_on_memory_and_time(tmp_path, size):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = chunk(b"IHDR" + struct.pack(">IIBBBBB", *size, 1, 0, 0, 0, 0))
+    rows = zlib.compress(bytes((1 + (size[0] + 7) // 8) * size[1]), 1)
+    png = b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT" + rows) + chunk(b"IEND")
+    (tmp_path / "p.png").write_bytes(png)
+    code = """if True:
+        import resource, sys, time, PIL.Image, inference_engine as ie
+        steps, spec = ie.Preprocess(), ie.TensorSpec("x", (1, 224, 224, 3), "uint8")
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20),) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 2,) * 2)
+        steps.apply(sys.argv[1], spec)
+    """
+    assert "the limit is 67,108,864 pixels" in python(code, tmp_path / "p.png").stderr
+
+
+def test_a_jpeg_past_the_limit_is_decoded_smaller_unless_it_is_progressive(monkeypatch):
+    monkeypatch.setattr("inference_engine.vision.pictures.MAX_PIXELS", 1000)
+    photo = Image.new("RGB", (64, 48), "white")
+    array, steps = Preprocess().apply(encoded(photo, "jpeg"), RGB)
+    assert (array.min(), "decoded at 32x24" in steps) == (255, True)
+    with pytest.raises(ie.InputError, match="is 64x48 pixels"):
+        Preprocess().apply(encoded(photo, "jpeg", progressive=True), RGB)
