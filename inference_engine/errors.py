@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from typing import Self  # A worker may run on Python 3.10, which lacks it.
 
-_SHORTAGES = {errno.EAGAIN, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC}
+_SHORTAGES = {
+    errno.EAGAIN, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC,
+}  # fmt: skip
 
 
 class InferenceEngineError(Exception):
@@ -52,7 +54,7 @@ class InferenceEngineError(Exception):
     @property
     def transient(self) -> bool:
         """Whether the machine was short of something, so that the same call may work later."""
-        return self._transient or is_shortage(self.__cause__ or self.__context__)
+        return is_shortage(self)
 
     def fields(self) -> dict[str, Any]:
         """The constructor's keywords, as plain data."""
@@ -64,13 +66,25 @@ class InferenceEngineError(Exception):
         return type(self)(reason, **self.fields() | changes)
 
 
+def causes(error: BaseException | None) -> list[BaseException]:
+    """An exception and those that led to it."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
 def is_shortage(error: BaseException | None) -> bool:
-    """Whether an exception says that memory, disk space, processes or descriptors ran out."""
-    if isinstance(error, InferenceEngineError):
-        return error.transient
-    if isinstance(error, OSError):
-        return error.errno in _SHORTAGES
-    return isinstance(error, MemoryError)
+    """Whether memory, disk space, threads or descriptors ran out, here or among its causes."""
+    return any(
+        isinstance(cause, MemoryError)
+        or (isinstance(cause, InferenceEngineError) and cause._transient)
+        or (isinstance(cause, OSError) and cause.errno in _SHORTAGES)
+        # Python gives this one no class or number of its own.
+        or (isinstance(cause, RuntimeError) and str(cause) == "can't start new thread")
+        for cause in causes(error)
+    )
 
 
 class ConfigError(InferenceEngineError):
@@ -102,4 +116,4 @@ class BackendCrashError(InferenceError):
 
 
 class RouteGivenUpError(BackendCrashError):
-    """A worker failed too often in a row, so no new one is started. The message has the history."""
+    """A worker failed too often in a row, and waits for `retry after`. The message has the history."""

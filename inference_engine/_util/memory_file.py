@@ -2,7 +2,18 @@
 
 import os
 
+_CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
+
 
 def memory_file(name: str) -> int:
-    """A new one's descriptor, for the caller to close. `name` shows only in /proc."""
-    return os.memfd_create(name)
+    """A new one's descriptor, for the caller to close. It can be sealed. `name` shows in /proc."""
+    flags = _CLOSE_ON_EXEC | _ALLOW_SEALING
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name, flags)
+    # conda-forge builds Python against a C library that is older than the function.
+    import ctypes
+
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(os.fsencode(name), flags)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

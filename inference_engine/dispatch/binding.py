@@ -12,6 +12,7 @@ from inference_engine.plugin import Probe
 from inference_engine.runner import Model, Runner, RunnerSpec, open_runner
 
 if TYPE_CHECKING:
+    from inference_engine.worker.sharing import SharedProcess
     from inference_engine.worker.supervisor import Worker
 
 #: How long a driver that has a deadline of its own gets to report it, before its worker is killed.
@@ -23,12 +24,16 @@ NOT_INSTALLED = "not-installed"
 class Binding:
     """Raises BackendUnavailableError, with what to install, where the route's runtime is absent."""
 
+    #: Where this is set, all its workers live in that one process.
+    shared: SharedProcess | None = None
+
     def __init__(self, route: Route, registry: Registry) -> None:
         self.route, self.label = route, route.label
         self.backend = registry.get(route.runtime)
         self._plugin = registry.get(route.plugin)
         self._registry = registry
-        self._options = dict(route.options)
+        own = route.runtime_options
+        self._options = dict(own)
         shadowed = [
             k for k in registry.options(route.plugin) if f"{route.plugin}.{k}" in route.options
         ]
@@ -36,7 +41,7 @@ class Binding:
         relayed = route.framework == table.MLAPI
         # Where only the platform's filter may serve, our own plugin for the runtime has no say.
         self._builtin = not relayed or self._options.get("provider") != "platform"
-        self.probe = registry.probe(route.runtime, route.options) if self._builtin else Probe()
+        self.probe = registry.probe(route.runtime, own) if self._builtin else Probe()
         self._missing = self.probe.unavailable and self._unavailable(self.probe.unavailable)
         if relayed:
             # The platform's ML API may have a filter for a runtime that we lack.
@@ -44,7 +49,7 @@ class Binding:
                 "isolation": route.isolation,
                 "filter": route.runtime,
                 "builtin": self.backend.runner,
-                "builtin_options": {key: route.options[key] for key in shadowed},
+                "builtin_options": {key: own[key] for key in shadowed},
                 "builtin_unavailable": self._missing,
             }
             if reason := registry.probe(route.plugin, self._options).unavailable:
@@ -60,9 +65,9 @@ class Binding:
 
     def spec(self, model: Model) -> RunnerSpec:
         """What to open for this model, after the plugin has rewritten it for its runtime."""
-        if self.backend.prepare is not None and self._builtin and not self._missing:
+        if self.backend.prepare is not None:
             try:
-                model = self.backend.prepare(model, self.route.device, self.route.options)
+                model = self.backend.prepare(model, self.route.device, self.route.runtime_options)
             except InferenceEngineError:
                 raise
             except Exception as error:
@@ -73,6 +78,7 @@ class Binding:
 
     def worker(self, **overrides: Any) -> Worker:
         """A new worker with this route's interpreter and limits, for the caller to close."""
+        from inference_engine.worker.limits import Limits
         from inference_engine.worker.supervisor import Worker
 
         options = self.route.options
@@ -83,7 +89,14 @@ class Binding:
             "load_timeout": options["load_timeout"],
             "grace": GRACE if self.backend.enforces_timeout else 0.0,
             "give_up_after": options["give_up_after"],
+            "retry_after": options["retry_after"],
+            "limits": Limits(options["cpus"], options["nice"], options["memory_limit"]),
+            "environment": options["environment"] or (),
         }
+        if self.shared is not None:
+            from inference_engine.worker.sharing import SharingWorker
+
+            return SharingWorker(self.label, self.shared, **settings | overrides)
         return Worker(self.label, **settings | overrides)
 
     def open(self, model: Model) -> Runner:

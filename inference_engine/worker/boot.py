@@ -4,10 +4,14 @@ Under another Python it makes only this project's packages and the plugins impor
 rest of the app's environment, so that interpreter keeps its own NumPy and its own runtimes.
 """
 
+import contextlib
 import json
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
+
+#: The environment variable that tells a worker all it needs. Its arguments are only for `ps`.
+SETUP = "INFERENCE_ENGINE_WORKER"
 
 
 class _PackageFinder:
@@ -21,7 +25,9 @@ class _PackageFinder:
 def main() -> None:
     if sys.version_info < (3, 10):  # noqa: UP036
         sys.exit("A worker needs Python 3.10 or later, and this is " + sys.version.split()[0])
-    setup = json.loads(sys.argv[1])
+    setup = json.loads(os.environ.pop(SETUP))
+    with contextlib.suppress(OSError), open("/proc/self/comm", "wb") as name:
+        name.write(setup["name"].encode(errors="replace"))
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = setup["path"] or [place for place in sys.path if os.path.realpath(place) != here]
     sys.meta_path.insert(0, _PackageFinder(setup["homes"]))

@@ -26,8 +26,12 @@ from inference_engine.tensors import Array, Signature
 HEADER = struct.Struct("<II")
 DONE = HEADER.pack(0, 0)
 ALIGNMENT = 64
+#: A worker's tensors start here in its region. Byte 0 is set while it has a request in hand.
+TENSORS = ALIGNMENT
 
 Layout = list[tuple[str, tuple[int, ...]]]
+#: The position and shape of each string tensor.
+Strings = list[tuple[int, tuple[int, ...]]]
 
 
 def post(mailbox: int, number: int, message: dict[str, Any], blobs: Sequence[bytes] = ()) -> bytes:
@@ -86,11 +90,8 @@ def decode_spec(fields: dict[str, Any], blobs: Sequence[bytes]) -> RunnerSpec:
 def encode_error(error: Exception) -> dict[str, Any]:
     """One of our errors with its fields, or any other exception as its words."""
     if not isinstance(error, errors.InferenceEngineError):
-        reason, fields = (
-            f"{type(error).__name__}: {error}",
-            {"transient": errors.is_shortage(error)},
-        )
-        return {"error": None, "reason": reason, "fields": fields}
+        reason = f"{type(error).__name__}: {error}".removesuffix(": ")
+        return {"error": None, "reason": reason, "fields": {"transient": errors.is_shortage(error)}}
     kind = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
     return {"error": kind.__name__, "reason": error.reason or str(error), "fields": error.fields()}
 
@@ -106,6 +107,39 @@ def decode_error(message: dict[str, Any], label: str, printed: str) -> errors.In
 
 def layout_of(arrays: Sequence[Array]) -> Layout:
     return [(array.dtype.name, array.shape) for array in arrays]
+
+
+def pack_strings(arrays: Sequence[Array]) -> tuple[list[Array], Strings]:
+    """The arrays with each string tensor as a uint8 one, and what `unpack_strings` needs.
+
+    That holds an int64 length for each item, inverted for a `str`, and then the items' bytes.
+    """
+    packed, strings = list(arrays), []
+    for position, array in enumerate(arrays):
+        if array.dtype == object:
+            lengths, texts = [], []
+            for item in array.flat:
+                is_str = isinstance(item, str)
+                texts.append(item.encode(errors="surrogatepass") if is_str else item)
+                lengths.append(~len(texts[-1]) if is_str else len(item))
+            data = b"".join([np.array(lengths, "<i8").tobytes(), *texts])
+            packed[position] = np.frombuffer(data, np.uint8)
+            strings.append((position, array.shape))
+    return packed, strings
+
+
+def unpack_strings(packed: Sequence[Array], strings: Strings) -> list[Array]:
+    arrays = list(packed)
+    for position, shape in strings:
+        data, count = packed[position].tobytes(), math.prod(shape)
+        lengths = np.frombuffer(data, "<i8", count).tolist()
+        items, end = np.empty(count, object), 8 * count
+        for index, length in enumerate(lengths):
+            start, end = end, end + (~length if length < 0 else length)
+            text = data[start:end]
+            items[index] = text.decode(errors="surrogatepass") if length < 0 else text
+        arrays[position] = items.reshape(shape)
+    return arrays
 
 
 class Region:
@@ -127,8 +161,11 @@ class Region:
             end += -(-math.prod(shape) * np.dtype(dtype).itemsize // ALIGNMENT) * ALIGNMENT
         if self._map is None or len(self._map) < end:
             # Doubling keeps the mappings few; pages that are never touched cost nothing.
-            size = max(1 << end.bit_length(), mmap.PAGESIZE, os.fstat(self._descriptor).st_size)
-            os.ftruncate(self._descriptor, size)
+            size = max(1 << end.bit_length(), mmap.PAGESIZE)
+            if (room := os.fstat(self._descriptor).st_size) >= max(end, 1):
+                size = min(size, room)  # The file may be sealed against growing.
+            else:
+                os.ftruncate(self._descriptor, size)
             self._map = mmap.mmap(self._descriptor, size)
         return [
             np.ndarray(shape, dtype, self._map, offset)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import os
+import signal
 from typing import Any
 
 from inference_engine.runner import Runner, open_runner
 from inference_engine.tensors import Array, Signature
 from inference_engine.worker import channel
+from inference_engine.worker.limits import Limits, shortage
 
 
 class _Hosted:
@@ -25,6 +28,7 @@ class _Hosted:
 class _Child:
     def __init__(self, mailbox: int, region: int) -> None:
         self._mailbox = mailbox
+        self._in_hand = memoryview(mmap.mmap(region, 1))
         self._region = channel.Region(region)
         #: By the request that means "run again".
         self._hosted: dict[bytes, _Hosted] = {}
@@ -32,8 +36,9 @@ class _Child:
     def serve(self, requests: int, replies: int) -> None:
         # The usual call is spelled out here: after a process switch, a frame costs a microsecond.
         read, write, size, done = os.read, os.write, channel.HEADER.size, channel.DONE
-        usual = self._hosted.get
+        usual, in_hand = self._hosted.get, self._in_hand
         while request := read(requests, size):
+            in_hand[0] = 1
             try:
                 hosted = usual(request)
                 if hosted is None:
@@ -53,7 +58,9 @@ class _Child:
                         reply = self._deliver(hosted, results)
                     del results  # Or two runs' outputs would be in memory at once.
             except Exception as error:
-                reply = channel.post(self._mailbox, 0, channel.encode_error(error))
+                report = {"short of": shortage(error)} | channel.encode_error(error)
+                reply = channel.post(self._mailbox, 0, report)
+            in_hand[0] = 0
             write(replies, reply)
 
     def close(self) -> None:
@@ -68,9 +75,12 @@ class _Child:
         if message["do"] != "run":
             return channel.post(self._mailbox, 0, self._manage(key, message, blobs))
         hosted = self._hosted[key]
-        hosted.inputs, hosted.inputs_end = self._region.views(message["layout"])
+        hosted.inputs, hosted.inputs_end = self._region.views(message["layout"], channel.TENSORS)
         hosted.outputs = hosted.only_output = None
-        return self._deliver(hosted, hosted.runner.run(hosted.inputs))
+        inputs = channel.unpack_strings(hosted.inputs, message["strings"])
+        if message["entry"] is not None:
+            return self._deliver(hosted, hosted.runner.run_entry(message["entry"], inputs))
+        return self._deliver(hosted, hosted.runner.run(inputs))
 
     def _deliver(self, hosted: _Hosted, results: list[Array]) -> bytes:
         views = hosted.outputs
@@ -82,16 +92,19 @@ class _Child:
             else:
                 return channel.DONE
         hosted.outputs = hosted.only_output = None
+        results, strings = channel.pack_strings(results)
         layout = channel.layout_of(results)
         views, _ = self._region.views(layout, hosted.inputs_end)
         for view, result in zip(views, results, strict=True):
             view[...] = result
-        reply = channel.post(self._mailbox, 0, {"layout": layout})
-        hosted.outputs, hosted.only_output = views, views[0] if len(views) == 1 else None
+        reply = channel.post(self._mailbox, 0, {"layout": layout, "strings": strings})
+        if not strings:
+            hosted.outputs, hosted.only_output = views, views[0] if len(views) == 1 else None
         return reply
 
     def _manage(self, key: bytes, message: dict[str, Any], blobs: list[bytes]) -> dict[str, Any]:
         if message["do"] in ("open", "host"):
+            notes = Limits(**message["limits"]).apply()
             if message["do"] == "open":
                 runner = open_runner(channel.decode_spec(message["spec"], blobs))
             else:
@@ -102,7 +115,7 @@ class _Child:
             signature = Signature(
                 inputs=tuple(runner.inputs), outputs=tuple(runner.outputs), stateful=runner.stateful
             )
-            return {"signature": signature.to_dict(), "info": dict(runner.info)}
+            return {"signature": signature.to_dict(), "info": dict(runner.info), "notes": notes}
         if message["do"] == "reset":
             self._hosted[key].runner.reset()
         else:
@@ -114,6 +127,7 @@ def serve(requests: int, replies: int, mailbox: int, region: int) -> None:
     """Answer requests until the supervisor closes its end."""
     for descriptor in (requests, replies, mailbox, region):
         os.set_inheritable(descriptor, False)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An app's SIG_IGN is inherited.
     child = _Child(mailbox, region)
     try:
         child.serve(requests, replies)

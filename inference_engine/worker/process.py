@@ -14,14 +14,20 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Mapping
 
 from inference_engine._util import forks
 from inference_engine._util.files import sweep_scratch
-from inference_engine.errors import BackendUnavailableError
+from inference_engine._util.memory_file import memory_file
+from inference_engine.errors import BackendUnavailableError, is_shortage
 from inference_engine.worker import channel
+from inference_engine.worker.boot import SETUP
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
+#: The `code` of the error that no process could be started.
+NOT_STARTED = "not-started"
+_REAPER = "inference-engine-reaper"
 _KEPT_BYTES = 8192
 _KEPT_LINES = 12
 _LONGEST_POLL = 86_400.0
@@ -34,6 +40,10 @@ class DiedError(Exception):
     """The process ended without answering."""
 
 
+class DiedIdleError(DiedError):
+    """It ended before it took the request."""
+
+
 class LateError(Exception):
     """The deadline passed without an answer."""
 
@@ -41,7 +51,15 @@ class LateError(Exception):
 class Process:
     """A fresh interpreter, never a fork, and everything that connects us to it."""
 
-    def __init__(self, python: str | None, packages: Iterable[str]) -> None:
+    finalizer: weakref.finalize[..., object]
+
+    def __init__(
+        self,
+        title: tuple[str, str],
+        python: str | None,
+        packages: Iterable[str],
+        environment: Mapping[str, str],
+    ) -> None:
         #: True from a request until its reply has been dealt with. Found true between calls, it
         #: means that one was cut short, and that the next reply would be a stale one.
         self.busy = False
@@ -52,39 +70,51 @@ class Process:
         self._lock = threading.RLock()
         self._descriptors: list[int] = []
         self._popen: subprocess.Popen[bytes] | None = None
+        self._reaper: threading.Thread | None = None
         forks.watch(self)
         try:
-            self._start(python, packages)
+            self._start(title, python, packages, environment)
         except BaseException as error:
             self.stop()
-            if not isinstance(error, OSError):
+            if not isinstance(error, OSError | MemoryError):
                 raise
+            cause = getattr(error, "strerror", None) or "memory ran out"
             raise BackendUnavailableError(
-                f"A worker cannot be started with {python or sys.executable}: {error.strerror}.",
-                advice="Correct the `python` option." if python else "",
+                f"A worker cannot be started with {python or sys.executable}: {cause}.",
+                advice="Correct the `python` option." if python and not is_shortage(error) else "",
+                code=NOT_STARTED,
             ) from None
 
-    def _start(self, python: str | None, packages: Iterable[str]) -> None:
+    def _start(
+        self,
+        title: tuple[str, str],
+        python: str | None,
+        packages: Iterable[str],
+        additions: Mapping[str, str],
+    ) -> None:
         # We keep the requests' reading end too, so that a write can never raise SIGPIPE.
         their_requests, self._requests = self._own(*os.pipe())
         self._replies, their_replies = self._own(*os.pipe())
         self._output, their_output = self._own(*os.pipe())
         lifeline, _ = self._own(*os.pipe())
-        (self.mailbox,) = self._own(os.memfd_create("inference-engine-mailbox"))
-        (region,) = self._own(os.memfd_create("inference-engine-tensors"))
-        self.region = channel.Region(region)
+        (self.mailbox,) = self._own(memory_file("inference-engine-mailbox"))
+        (self._region,) = self._own(memory_file("inference-engine-tensors"))
+        os.ftruncate(self._region, channel.TENSORS)
+        self.region = channel.Region(self._region)
 
-        theirs = [their_requests, their_replies, self.mailbox, region]
+        theirs = [their_requests, their_replies, self.mailbox, self._region]
         setup = {
             "descriptors": theirs,
+            "name": ":".join(title),
             "path": None if python else [place for place in sys.path if isinstance(place, str)],
             "homes": _homes(packages if python else ()),
         }
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
         for name in ("PYTHONHOME", "PYTHONPATH") if python else ():
             environment.pop(name, None)
+        environment |= {**additions, SETUP: json.dumps(setup)}
         self._popen = subprocess.Popen(
-            [python or sys.executable, "-u", _BOOT, json.dumps(setup)],
+            [python or sys.executable, "-u", _BOOT, "inference-engine-worker", *title],
             stdin=subprocess.DEVNULL,
             stdout=their_output,
             stderr=their_output,
@@ -123,9 +153,13 @@ class Process:
             if self._replies in ready:
                 if reply := os.read(self._replies, 8):
                     return reply
-                raise DiedError
+                raise DiedError if os.pread(self._region, 1, 0)[0] else DiedIdleError
             if (seconds := deadline - time.monotonic()) <= 0:
                 raise LateError
+
+    def ended(self) -> bool:
+        """Whether an idle process has died."""
+        return bool(events := self._poll.poll(0)) and self._replies in dict(events)
 
     def printed(self, *, this_call: bool) -> str:
         """The last lines that the runtime printed, worded to end an error message."""
@@ -154,14 +188,39 @@ class Process:
             with self._lock:
                 self.kill()
                 popen, self._popen = self._popen, None
-            status = _reap(popen, patience) if popen is not None else None
+            status = self._reap(popen, patience) if popen is not None else ""
             if popen is not None and hasattr(self, "_poll"):
                 self._drain()
             self._release()
         if popen is not None and status != 0:
             sweep_scratch()
-        self.signal = -status if status is not None and status < 0 else None
+        self.signal = -status if isinstance(status, int) and status < 0 else None
         return _ending(status)
+
+    def wait_until_gone(self, seconds: float) -> None:
+        """Wait for a process that `stop` did not see end."""
+        if self._reaper is not None:
+            self._reaper.join(min(seconds, _LONGEST_POLL))
+
+    def _reap(self, popen: subprocess.Popen[bytes], patience: float) -> int | str:
+        """Its return code, or words for why there is none."""
+        # Not `popen.wait`, which makes up a status of 0 where another has taken the real one.
+        deadline, pause = time.monotonic() + patience, 0.0002
+        try:
+            while not (ending := os.waitpid(popen.pid, os.WNOHANG))[0]:
+                if time.monotonic() > deadline:
+                    # Stuck in a driver, or slow to give back its memory. The caller must not wait.
+                    reaper = threading.Thread(None, popen.wait, _REAPER, daemon=True)
+                    with contextlib.suppress(RuntimeError):
+                        reaper.start()
+                        self._reaper = reaper
+                    return "stopped answering"
+                time.sleep(pause := min(2 * pause, 0.01))
+        except ChildProcessError:
+            popen.returncode = 0
+            return "died (how is unknown, because the app ignores SIGCHLD or reaps every child)"
+        popen.returncode = os.waitstatus_to_exitcode(ending[1])
+        return popen.returncode
 
     def _ask_to_leave(self) -> None:
         self._close(self._requests)
@@ -225,19 +284,9 @@ def _homes(import_strings: Iterable[str]) -> dict[str, str]:
     return homes
 
 
-def _reap(popen: subprocess.Popen[bytes], patience: float) -> int | None:
-    try:
-        return popen.wait(patience)
-    except subprocess.TimeoutExpired:
-        # Stuck in a driver, or slow to give back its memory. The caller must not wait for that.
-        with contextlib.suppress(RuntimeError):
-            threading.Thread(target=popen.wait, name="inference-engine-reaper", daemon=True).start()
-        return None
-
-
-def _ending(status: int | None) -> str:
-    if status is None:
-        return "stopped answering"
+def _ending(status: int | str) -> str:
+    if isinstance(status, str):
+        return status
     if status >= 0:
         return f"exited with status {status}"
     name = next((s.name for s in signal.Signals if s == -status), f"signal {-status}")

@@ -1,39 +1,32 @@
-"""A supervised worker, and the Runner that stands in for each runner it holds."""
+"""A supervised worker: a process that holds runners, and is replaced when it fails."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import signal
 import time
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn, Self
+from collections.abc import Iterable
+from typing import Any, NoReturn, Self
 
-from inference_engine import errors
 from inference_engine.errors import (
     BackendCrashError,
     InferenceEngineError,
     InferenceError,
     InferenceTimeoutError,
-    RouteGivenUpError,
 )
-from inference_engine.runner import Runner, RunnerSpec, deliver
-from inference_engine.tensors import Array, Signature
+from inference_engine.runner import RunnerSpec
 from inference_engine.worker import channel
+from inference_engine.worker.limits import Limits
 from inference_engine.worker.process import DiedError, LateError, Process
+from inference_engine.worker.proxy import EXHAUSTED, Opening, WorkerRunner
+from inference_engine.worker.recovery import Recovery
 
 #: How long a call that has already timed out waits for its killed worker to be gone.
 _PATIENCE_WHEN_LATE = 0.03
-
-
-class _Opening(NamedTuple):
-    """The request that loads a runner. `name` is what a message calls its model."""
-
-    name: str
-    message: dict[str, Any]
-    blobs: Sequence[bytes]
+#: How often a pause before a restart looks whether the worker has been closed.
+_GLANCE = 0.02
 
 
 class Worker:
@@ -41,8 +34,11 @@ class Worker:
 
     One thread at a time may use a worker and its runners, apart from `interrupt`. `packages` are
     import strings whose packages another `python` must be able to see. After `give_up_after`
-    failures in a row no new process is started; None never gives up.
+    failures in a row no new process is started for `retry_after` seconds; None means never, for
+    both. `model` names the process in `ps`, where the first runner's own model should not.
     """
+
+    process: Process | None = None
 
     def __init__(
         self,
@@ -54,35 +50,49 @@ class Worker:
         load_timeout: float | None = None,
         grace: float = 0.0,
         give_up_after: int | None = None,
+        retry_after: float | None = None,
+        limits: Limits | None = None,
+        environment: Iterable[tuple[str, str]] = (),
+        model: str | None = None,
     ) -> None:
         self.label = label
         self.timeout = timeout or math.inf
         self.load_timeout = load_timeout or math.inf
         self.grace = grace
-        self.process: Process | None = None
-        self.failures: list[str] = []
+        #: A good run of an `owner` clears its failures. Other runners' user calls `succeeded`.
+        self.recovery = Recovery(label, give_up_after, retry_after)
         self.calling = False
         self._python, self._packages = python, tuple(packages)
-        self._give_up_after = give_up_after or math.inf
+        self._limits, self._environment = limits or Limits(), dict(environment)
+        self._model = model
+        #: How the last process ended, until another has started.
+        self._ending: str | None = None
         self._numbers = itertools.count()
         self._closed = False
+        #: The process ends when this is collected, or else this worker.
+        self._keeper: object = None
 
     def open(self, spec: RunnerSpec, *, owner: bool = False) -> WorkerRunner:
         """Load a runner in the worker. The worker ends with an `owner`, opened or not."""
         fields, blobs = channel.encode_spec(spec)
-        return self._open(_Opening(spec.model.name, {"do": "open", "spec": fields}, blobs), owner)
+        return self._open(Opening(spec.model.name, {"do": "open", "spec": fields}, blobs), owner)
 
     def host(self, name: str, factory: str, argument: bytes) -> WorkerRunner:
         """Call one of our own import strings in the worker, for a Runner that then owns it."""
-        return self._open(_Opening(name, {"do": "host", "factory": factory}, [argument]), True)
+        return self._open(Opening(name, {"do": "host", "factory": factory}, [argument]), True)
 
-    def _open(self, opening: _Opening, owner: bool) -> WorkerRunner:
+    def _open(self, opening: Opening, owner: bool) -> WorkerRunner:
+        opening.message["limits"] = self._limits._asdict()
+        self._model = self._model or opening.name
         try:
-            return WorkerRunner(self, next(self._numbers), opening, owner)
+            return self._runner(opening, owner)
         except BaseException:
             if owner:
                 self.close()
             raise
+
+    def _runner(self, opening: Opening, owner: bool) -> WorkerRunner:
+        return WorkerRunner(self, next(self._numbers), opening, owner)
 
     def interrupt(self) -> None:
         """End whatever is running, for good. Any thread may call this."""
@@ -104,23 +114,39 @@ class Worker:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def failures(self) -> list[str]:
+        return self.recovery.failures
+
+    @failures.setter
+    def failures(self, failures: list[str]) -> None:
+        self.recovery.failures = [text.partition("\n")[0] for text in failures]
+
+    def back_off(self) -> None:
+        """Wait until a restart is due."""
+        while not self._closed and (seconds := self.recovery.restart_at() - time.monotonic()) > 0:
+            time.sleep(min(seconds, _GLANCE))
+
     def ready(self) -> Process:
         """A process that is free to take a request: the present one, or a new one."""
         if self.process is not None and self.process.busy:
+            self._ending = "A call was interrupted."
             self.discard()
-        if len(self.failures) >= self._give_up_after:
-            history = (f"  {n}. {text.splitlines()[0]}" for n, text in enumerate(self.failures, 1))
-            raise RouteGivenUpError(
-                f"{self.label} was given up after {len(self.failures)} failures in a row. Load the "
-                "model again to retry it, or declare a fallback.\n" + "\n".join(history)
-            )
+        self.recovery.check()
         if self.process is None and not self._closed:
-            process = Process(self._python, self._packages)
-            self._finalizer = weakref.finalize(self, process.stop)
-            self.process = process
+            self.process = self._start()
         if self._closed or self.process is None:
             raise InferenceError(f"The {self.label} worker is closed.")
+        if (ending := self._ending) is not None:
+            self._ending = None
+            self.recovery.report("restart", ending)
         return self.process
+
+    def _start(self) -> Process:
+        title = (self.label, self._model or "")
+        process = Process(title, self._python, self._packages, self._environment)
+        process.finalizer = weakref.finalize(self._keeper or self, process.stop)
+        return process
 
     def discard(self, **patience: float) -> str:
         """End the present process, if there is one, and say how it ended."""
@@ -130,7 +156,11 @@ class Worker:
         try:
             return process.stop(**patience)
         finally:
-            self._finalizer.detach()
+            process.finalizer.detach()
+
+    def bury(self) -> None:
+        """Deal with a process that died between calls. No call failed, so it is not counted."""
+        self._tell("crash", f"The {self.label} worker {self.discard()} while idle.")
 
     def fail(self, process: Process, cause: BaseException, doing: str, key: str) -> NoReturn:
         """Deal with an exchange that brought no reply. `key` is the limit that it was under."""
@@ -148,184 +178,47 @@ class Worker:
         elif isinstance(cause, DiedError):
             error = BackendCrashError(
                 f"The {self.label} worker {self.discard()} while {doing}.",
+                advice=self._limits.advice() if process.signal != signal.SIGKILL else "",
                 printed=process.printed(this_call=False),
                 signal=process.signal,
                 # SIGKILL comes from outside, as it does when memory is short.
                 transient=process.signal == signal.SIGKILL,
             )
         else:  # Ctrl-C, or an exception from a signal handler.
+            self._ending = "A call was interrupted."
             self.discard()
             raise cause
-        self.failures = [*self.failures[-1023:], str(error)]
-        raise error from None
+        raise self._counted(error) from None
 
     def read_reply(self, process: Process, reply: bytes) -> dict[str, Any]:
         """The message that a reply announces."""
         return channel.collect(process.mailbox, channel.HEADER.unpack(reply)[1])[0]
 
-    def error_in(self, process: Process, message: dict[str, Any]) -> InferenceEngineError:
-        return channel.decode_error(message, self.label, process.printed(this_call=True))
+    def error_in(self, process: Process, reply: dict[str, Any], doing: str) -> InferenceEngineError:
+        """The error that a reply reports. A process that has run out of something is ended."""
+        error = channel.decode_error(reply, self.label, process.printed(this_call=True))
+        if not (lacking := reply["short of"]):
+            return error
+        self.discard()
+        kind = BackendCrashError if isinstance(error, InferenceError) else type(error)
+        return self._counted(
+            kind(
+                f"The {self.label} worker ran out of {lacking} while {doing}, so it was ended "
+                f"({reply['reason'].rstrip('.')}).",
+                advice=self._limits.advice(),
+                printed=error.printed,
+                code=EXHAUSTED,
+                transient=True,
+            )
+        )
 
+    def _counted(self, error: InferenceEngineError) -> InferenceEngineError:
+        self._tell("timeout" if error.limit else "crash", error.reason)
+        if not self._closed:
+            self.recovery.failed(error)
+        return error
 
-class WorkerRunner(Runner):
-    """A runner in a worker. After a crash it loads again, from the same bytes, at the next call."""
-
-    isolated = True
-
-    def __init__(self, worker: Worker, number: int, opening: _Opening, owner: bool) -> None:
-        self.worker = worker
-        self._number, self._opening, self._owner = number, opening, owner
-        self._again = channel.HEADER.pack(number, 0)
-        self._limit = worker.timeout + worker.grace
-        self._detach()
-        reply = self._load()
-        signature = Signature.from_dict(reply["signature"])
-        self.inputs, self.outputs = signature.inputs, signature.outputs
-        self.stateful, self.info = signature.stateful, reply["info"]
-
-    def run(
-        self,
-        inputs: Sequence[Array],
-        out: Sequence[Array] | None = None,
-        deadline: float | None = None,
-        limit: str = "timeout",
-    ) -> list[Array]:
-        worker, process = self.worker, self._process
-        if process is None or process is not worker.process or process.busy:
-            process = self._loaded()
-        seconds = self._limit
-        if deadline is not None:
-            seconds = max(deadline + worker.grace - time.monotonic(), 0.0)
-        try:
-            process.busy = worker.calling = True
-            # One input of the last call's shape is spelled out: loops show in so short a call.
-            if inputs and inputs[0].shape == self._only_shape:
-                self._inputs[0][...] = inputs[0]
-                reply = process.exchange(self._again, seconds)
-            else:
-                reply = process.exchange(self._put(process, inputs), seconds)
-            error = None if reply == channel.DONE else self._take_news(process, reply)
-            process.busy = False
-        except BaseException as cause:
-            self._detach()
-            worker.fail(process, cause, f"running {self._opening.name}", limit)
-        finally:
-            worker.calling = False
-        if error is not None:
-            raise worker.error_in(process, error)
-        if worker.failures:
-            worker.failures = []
-        if out is not None:
-            return deliver(self._outputs, out)
-        views = self._outputs
-        return [views[0].copy()] if len(views) == 1 else [view.copy() for view in views]
-
-    def run_until(
-        self,
-        deadline: float,
-        inputs: Sequence[Array],
-        out: Sequence[Array] | None = None,
-        limit: str = "timeout",
-    ) -> list[Array]:
-        return self.run(inputs, out, deadline, limit)
-
-    def ready(self) -> None:
-        self._loaded()
-
-    def _loaded(self) -> Process:
-        """Load again if the worker was replaced. That comes under `load timeout`, not `timeout`."""
-        if self.worker.calling:
-            raise InferenceError("A signal handler cannot use the session that it interrupted.")
-        if not self._attached():
-            self._detach()
-            if self.stateful and not self._fresh:
-                raise InferenceError(
-                    f"{self._opening.name} lost its state when its {self.worker.label} worker "
-                    "ended. Call reset(), and start the sequence again."
-                )
-            try:
-                self._load()
-            except (errors.ModelError, errors.BackendUnavailableError) as error:
-                self.worker.failures.append(str(error))
-                raise
-        assert self._process is not None
-        return self._process
-
-    def reset(self) -> None:
-        if not self._attached():
-            self._fresh = True
-        elif self.stateful:
-            self._ask({"do": "reset"}, "resetting")
-
-    def interrupt(self) -> None:
-        self.worker.interrupt()
-
-    def close(self) -> None:
-        if self._owner:
-            self.worker.close()
-        elif self._attached():
-            with contextlib.suppress(InferenceEngineError):
-                self._ask({"do": "close"}, "closing")
-        self._detach()
-
-    @property
-    def pids(self) -> tuple[int, ...]:  # type: ignore[override]
-        return self.worker.pids
-
-    def _attached(self) -> bool:
-        process = self._process
-        return process is not None and process is self.worker.process and not process.busy
-
-    def _detach(self) -> None:
-        self._process: Process | None = None
-        self._outputs: list[Array] = []
-        self._forget_inputs()
-
-    def _forget_inputs(self) -> None:
-        self._inputs: list[Array] = []
-        self._shapes: list[tuple[int, ...]] | None = None
-        self._only_shape: tuple[int, ...] | None = None
-
-    def _load(self) -> dict[str, Any]:
-        reply: dict[str, Any] = self._ask(self._opening.message, "loading", self._opening.blobs)
-        self._process, self._fresh = self.worker.process, False
-        return reply
-
-    def _ask(self, message: dict[str, Any], doing: str, blobs: Sequence[bytes] = ()) -> Any:
-        worker = self.worker
-        process = worker.ready()
-        try:
-            request = channel.post(process.mailbox, self._number, message, blobs)
-        except (TypeError, OSError) as error:
-            raise errors.ModelError(f"{self._opening.name} cannot be sent: {error}") from None
-        try:
-            reply = worker.read_reply(process, process.exchange(request, worker.load_timeout))
-            process.busy = False
-        except BaseException as cause:
-            self._detach()
-            worker.fail(process, cause, f"{doing} {self._opening.name}", "load timeout")
-        if "error" in reply:
-            raise worker.error_in(process, reply)
-        return reply
-
-    def _put(self, process: Process, inputs: Sequence[Array]) -> bytes:
-        """Copy the inputs into the region, and return the request that runs them."""
-        request, shapes = self._again, [array.shape for array in inputs]
-        if shapes != self._shapes:
-            layout = channel.layout_of(inputs)
-            self._inputs, self._inputs_end = process.region.views(layout)
-            self._shapes, self._only_shape = shapes, shapes[0] if len(shapes) == 1 else None
-            request = channel.post(process.mailbox, self._number, {"do": "run", "layout": layout})
-        # No local holds a view, or a traceback would keep the shared memory mapped.
-        for position, array in enumerate(inputs):
-            self._inputs[position][...] = array
-        return request
-
-    def _take_news(self, process: Process, reply: bytes) -> dict[str, Any] | None:
-        """Follow outputs that have moved, or return the report of an error."""
-        message = self.worker.read_reply(process, reply)
-        if "error" in message:
-            self._forget_inputs()  # The child may have failed before it took the layout.
-            return message
-        self._outputs, _ = process.region.views(message["layout"], self._inputs_end)
-        return None
+    def _tell(self, event: str, cause: str) -> None:
+        self._ending = cause
+        if not self._closed:  # `interrupt` ends a process on purpose.
+            self.recovery.report(event, cause)

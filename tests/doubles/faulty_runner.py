@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import threading
 import time
 
 import numpy as np
@@ -23,7 +24,11 @@ CODES = {
     "raise": -1009,
     "slow": -1010,
     "own deadline": -1011,
+    "leak": -1012,
+    "no thread": -1013,
+    "exit 0": -1014,
 }
+_LEAKED = []
 _NAMES = {code: name for name, code in CODES.items()}
 
 #: Wrong kernels, as changes to the right output.
@@ -67,6 +72,14 @@ def misbehave(name, timeout=None):
             os.write(2, b"chatter chatter\n" * 4096)
     elif name == "raise":
         raise RuntimeError("status 1")
+    elif name == "exit 0":
+        os._exit(0)
+    elif name == "leak":
+        while True:
+            _LEAKED.append(np.empty(1 << 20, np.uint8))
+    elif name == "no thread":
+        threading.stack_size(1 << 30)
+        threading.Thread(target=print).start()
     elif name == "slow":
         time.sleep(1)
     elif name == "own deadline":

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 
 import inference_engine as ie
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
 
 X = np.array([[1, 2, 3, 4]], np.float32)
 Y = [[3, 4, 5, 6]]
@@ -17,6 +19,16 @@ session = ie.load(sys.argv[1], "faulty", isolation="process")
 
 def load(model, backend="faulty", **options):
     return ie.load(model, backend, api_framework="mlapi", **options)
+
+
+def watched(model, shared=None, **options):
+    """A faulty runner in a worker, and the list that takes the name of each event it reports."""
+    loader, reported = Loader(), []
+    binding = loader.bind(Request("faulty", options={"isolation": "process", **options}))
+    binding.shared = shared
+    runner = binding.open(loader.read(model).forms[0])
+    runner.reporter = lambda event, cause: reported.append(event)
+    return runner, reported
 
 
 def holdings():

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.usefixtures("faulty")
         ("segfault", "died of SIGSEGV"),
         ("abort", "died of SIGABRT"),
         ("exit", "exited with status 3"),
+        ("exit 0", "exited with status 0"),
         ("sys.exit", "exited with status 4"),
     ],
 )
@@ -220,10 +221,7 @@ os.closerange(0, 3)
 {APP}
 os.kill(session.worker_pids[0], signal.SIGKILL)
 time.sleep(0.2)
-try:
-    session.run([[1, 2, 3, 4]])
-except ie.BackendCrashError:
-    log.write(str(session.run([[1, 2, 3, 4]])[0]))
+log.write(str(session.run([[1, 2, 3, 4]])[0]))
 """)
     (tmp_path / "numpy.py").write_text("raise SystemExit('the working directory was searched')")
     subprocess.run([sys.executable, "-P", script, add], cwd=tmp_path, check=True)
