@@ -2,24 +2,28 @@
 
 The pipes carry only 8-byte headers, which never block a writer. Anything longer lies in the
 mailbox, and tensors in the region. Both are anonymous memory files, which the kernel frees when
-the last process that has them ends, however it ends.
+the last process that has them ends, however it ends. A model is not copied: its open files pass
+through the hatch, which is a socket.
 """
 
 from __future__ import annotations
 
+import _socket  # `socket` takes milliseconds to import, and gevent patches it.
+import contextlib
+import errno
 import json
 import math
 import mmap
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from inference_engine import errors
 from inference_engine.runner import Model, RunnerSpec
-from inference_engine.tensors import Array, Signature
+from inference_engine.tensors import Array
 
 #: A runner's number, and the length of the message in the mailbox. Without a message, a request
 #: means "run, on inputs laid out as last time", and a reply "done, outputs laid out as last time".
@@ -28,6 +32,8 @@ DONE = HEADER.pack(0, 0)
 ALIGNMENT = 64
 #: A worker's tensors start here in its region. Byte 0 is set while it has a request in hand.
 TENSORS = ALIGNMENT
+#: The kernel's limit for one message, SCM_MAX_FD.
+_MOST_DESCRIPTORS = 253
 
 Layout = list[tuple[str, tuple[int, ...]]]
 #: The position and shape of each string tensor.
@@ -53,30 +59,60 @@ def collect(mailbox: int, length: int) -> tuple[dict[str, Any], list[bytes]]:
     return message, blobs
 
 
-def encode_spec(spec: RunnerSpec) -> tuple[dict[str, Any], list[bytes]]:
-    model = spec.model
-    fields = {
-        "runner": spec.runner,
-        "device": spec.device,
-        "options": dict(spec.options),
-        "path_options": [k for k, value in spec.options.items() if isinstance(value, os.PathLike)],
-        "format": model.format,
-        "paths": model.paths,
-        "operator_numbers": list(model.operator_numbers),
-        "signature": model.signature and model.signature.to_dict(),
-    }
-    return fields, [model.data, *model.companions]
+def send_descriptors(hatch: int, descriptors: Sequence[int]) -> None:
+    """Leave copies of open files in a datagram socket, for its other end to collect."""
+    with _as_socket(hatch) as socket:
+        for start in range(0, len(descriptors), _MOST_DESCRIPTORS):
+            numbers = np.array(descriptors[start : start + _MOST_DESCRIPTORS], np.intc)
+            rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, numbers.tobytes())
+            socket.sendmsg([b"."], [rights], _socket.MSG_DONTWAIT)
 
 
-def decode_spec(fields: dict[str, Any], blobs: Sequence[bytes]) -> RunnerSpec:
-    model = Model(
-        format=fields["format"],
-        data=blobs[0],
-        paths=tuple(fields["paths"]),
-        signature=fields["signature"] and Signature.from_dict(fields["signature"]),
-        companions=tuple(blobs[1:]),
-        operator_numbers=tuple(fields["operator_numbers"]),
-    )
+@contextlib.contextmanager
+def received_descriptors(hatch: int, count: int) -> Iterator[list[int]]:
+    """What `send_descriptors` left. They are closed on exit."""
+    descriptors: list[int] = []
+    room = _socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
+    try:
+        with _as_socket(hatch) as socket:
+            for _ in range(0, count, _MOST_DESCRIPTORS):
+                for _, _, numbers in socket.recvmsg(1, room, _socket.MSG_CMSG_CLOEXEC)[1]:
+                    descriptors += np.frombuffer(numbers, np.intc).tolist()
+        if len(descriptors) < count:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        yield descriptors
+    finally:
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _as_socket(descriptor: int) -> Iterator[_socket.socket]:
+    socket = _socket.socket(fileno=descriptor)
+    try:
+        yield socket
+    finally:
+        socket.detach()
+
+
+@contextlib.contextmanager
+def encoded_spec(spec: RunnerSpec) -> Iterator[tuple[dict[str, Any], list[int]]]:
+    """Plain data, and the descriptors of the model's files, which are open until exit."""
+    with spec.model.shared() as (model, descriptors):
+        fields = {
+            "runner": spec.runner,
+            "device": spec.device,
+            "options": dict(spec.options),
+            "path_options": [k for k, v in spec.options.items() if isinstance(v, os.PathLike)],
+            "model": model,
+            "descriptors": len(descriptors),
+        }
+        yield fields, descriptors
+
+
+def decode_spec(fields: dict[str, Any], hatch: int) -> RunnerSpec:
+    with received_descriptors(hatch, fields["descriptors"]) as descriptors:
+        model = Model.from_shared(fields["model"], descriptors)
     options = fields["options"]
     for key in fields["path_options"]:
         from pathlib import Path

@@ -26,8 +26,8 @@ class _Hosted:
 
 
 class _Child:
-    def __init__(self, mailbox: int, region: int) -> None:
-        self._mailbox = mailbox
+    def __init__(self, mailbox: int, region: int, hatch: int) -> None:
+        self._mailbox, self._hatch = mailbox, hatch
         self._in_hand = memoryview(mmap.mmap(region, 1))
         self._region = channel.Region(region)
         #: By the request that means "run again".
@@ -104,9 +104,11 @@ class _Child:
 
     def _manage(self, key: bytes, message: dict[str, Any], blobs: list[bytes]) -> dict[str, Any]:
         if message["do"] in ("open", "host"):
+            # First, so that no failure can leave this model's files in the hatch for the next.
+            spec = message.get("spec") and channel.decode_spec(message["spec"], self._hatch)
             notes = Limits(**message["limits"]).apply()
-            if message["do"] == "open":
-                runner = open_runner(channel.decode_spec(message["spec"], blobs))
+            if spec:
+                runner = open_runner(spec)
             else:
                 import pkgutil
 
@@ -123,12 +125,12 @@ class _Child:
         return {}
 
 
-def serve(requests: int, replies: int, mailbox: int, region: int) -> None:
+def serve(requests: int, replies: int, mailbox: int, region: int, hatch: int) -> None:
     """Answer requests until the supervisor closes its end."""
-    for descriptor in (requests, replies, mailbox, region):
+    for descriptor in (requests, replies, mailbox, region, hatch):
         os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An app's SIG_IGN is inherited.
-    child = _Child(mailbox, region)
+    child = _Child(mailbox, region, hatch)
     try:
         child.serve(requests, replies)
     except SystemExit as exit:  # Leave at once: a runtime's threads could hold up a normal exit.

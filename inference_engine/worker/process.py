@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import fcntl
 import importlib.util
@@ -92,17 +93,19 @@ class Process:
         packages: Iterable[str],
         additions: Mapping[str, str],
     ) -> None:
-        # We keep the requests' reading end too, so that a write can never raise SIGPIPE.
+        # We keep the requests' and the hatch's other ends too, so that a write cannot fail.
         their_requests, self._requests = self._own(*os.pipe())
         self._replies, their_replies = self._own(*os.pipe())
         self._output, their_output = self._own(*os.pipe())
         lifeline, _ = self._own(*os.pipe())
+        sockets = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_DGRAM)
+        self.hatch, their_hatch = self._own(*(socket.detach() for socket in sockets))
         (self.mailbox,) = self._own(memory_file("inference-engine-mailbox"))
         (self._region,) = self._own(memory_file("inference-engine-tensors"))
         os.ftruncate(self._region, channel.TENSORS)
         self.region = channel.Region(self._region)
 
-        theirs = [their_requests, their_replies, self.mailbox, self._region]
+        theirs = [their_requests, their_replies, self.mailbox, self._region, their_hatch]
         setup = {
             "descriptors": theirs,
             "name": ":".join(title),

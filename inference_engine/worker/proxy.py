@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from inference_engine import errors
 from inference_engine._util.log import warn
 from inference_engine.errors import InferenceEngineError, InferenceError
-from inference_engine.runner import Runner, deliver
+from inference_engine.runner import Runner, RunnerSpec, deliver
 from inference_engine.tensors import Array, Signature
 from inference_engine.worker import channel
 from inference_engine.worker.process import NOT_STARTED, DiedIdleError, Process
@@ -27,7 +27,8 @@ class Opening(NamedTuple):
 
     name: str
     message: dict[str, Any]
-    blobs: Sequence[bytes]
+    blobs: Sequence[bytes] = ()
+    spec: RunnerSpec | None = None
 
 
 class WorkerRunner(Runner):
@@ -202,21 +203,23 @@ class WorkerRunner(Runner):
         self._only_shape: tuple[int, ...] | None = None
 
     def _load(self) -> dict[str, Any]:
-        reply: dict[str, Any] = self._ask(self._opening.message, "loading", self._opening.blobs)
+        reply: dict[str, Any] = self._ask(self._opening.message, "loading")
         #: Fresh means that it has no state to lose.
         self._process, self._fresh = self.worker.process, True
         return reply
 
-    def _ask(self, message: dict[str, Any], doing: str, blobs: Sequence[bytes] = ()) -> Any:
+    def _ask(self, message: dict[str, Any], doing: str) -> Any:
         worker, doing = self.worker, f"{doing} {self._opening.name}"
         earlier = worker.process
         process = worker.ready() if message["do"] != "close" else earlier
         assert process is not None
         try:
-            request = channel.post(process.mailbox, self._number, message, blobs)
+            request = self._post(process, message)
         except (TypeError, OSError, MemoryError) as error:
             cause = str(error) or "memory ran out"
-            raise errors.ModelError(f"{self._opening.name} cannot be sent: {cause}") from None
+            raise errors.ModelError(
+                f"{self._opening.name} cannot be sent: {cause}", code=NOT_STARTED
+            ) from None
         try:
             reply = worker.read_reply(process, process.exchange(request, worker.load_timeout))
             process.busy = False
@@ -229,6 +232,18 @@ class WorkerRunner(Runner):
         if "error" in reply:
             raise worker.error_in(process, reply, doing)
         return reply
+
+    def _post(self, process: Process, message: dict[str, Any]) -> bytes:
+        _, opening, blobs, spec = self._opening
+        if message is not opening:
+            return channel.post(process.mailbox, self._number, message)
+        if spec is None:
+            return channel.post(process.mailbox, self._number, message, blobs)
+        with channel.encoded_spec(spec) as (fields, descriptors):
+            request = channel.post(process.mailbox, self._number, {**message, "spec": fields})
+            process.busy = True
+            channel.send_descriptors(process.hatch, descriptors)
+        return request
 
     def _put(self, process: Process, inputs: Sequence[Array]) -> bytes:
         """Copy the inputs into the region, and return the request that runs them."""

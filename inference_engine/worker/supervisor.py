@@ -74,8 +74,7 @@ class Worker:
 
     def open(self, spec: RunnerSpec, *, owner: bool = False) -> WorkerRunner:
         """Load a runner in the worker. The worker ends with an `owner`, opened or not."""
-        fields, blobs = channel.encode_spec(spec)
-        return self._open(Opening(spec.model.name, {"do": "open", "spec": fields}, blobs), owner)
+        return self._open(Opening(spec.model.name, {"do": "open"}, spec=spec), owner)
 
     def host(self, name: str, factory: str, argument: bytes) -> WorkerRunner:
         """Call one of our own import strings in the worker, for a Runner that then owns it."""
