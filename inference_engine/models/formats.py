@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from inference_engine._util.contents import Contents
 from inference_engine._util.text import listing
 from inference_engine.errors import InferenceEngineError, ModelError
 from inference_engine.models import onnx
+from inference_engine.models.files import Opener
 from inference_engine.models.tflite import read as tflite
 from inference_engine.plugin import Format
 from inference_engine.runner import Model
@@ -27,12 +28,7 @@ KNOWN_FORMATS = (
         extensions=[".circle"],
         signature=tflite.read_signature,
     ),
-    Format(
-        name="onnx",
-        sniff=onnx.sniff,
-        extensions=[".onnx"],
-        signature=lambda data: onnx.read_signature(data[:]),
-    ),
+    Format(name="onnx", sniff=onnx.sniff, extensions=[".onnx"], signature=onnx.read_signature),
 )
 
 _FOREIGN = {
@@ -50,9 +46,16 @@ _FOREIGN = {
 
 
 def make_model(
-    paths: Sequence[str], contents: Sequence[Contents], formats: Sequence[Format]
+    paths: Sequence[str],
+    contents: Sequence[Contents],
+    formats: Sequence[Format],
+    opener: Opener | None = None,
+    external: Mapping[str, Contents] | None = None,
 ) -> Model:
-    """The model in these files, or with no `paths` in these bytes. Plugins add the `formats`."""
+    """The model in these files, or with no `paths` in these bytes. Plugins add the `formats`.
+
+    A file that the model itself names must be among `external`, unless an `opener` may read it.
+    """
     path, data = paths[0] if paths else "The model", contents[0]
     for each, content in zip(paths or [path], contents, strict=True):
         _check_real(each, content)
@@ -72,13 +75,15 @@ def make_model(
         raise
     except Exception as error:
         raise ModelError(f"{path} is not a sound {format.name} file: {error}") from error
-    return Model(
+    model = Model(
         format=format.name,
         data=data,
         paths=tuple(paths),
         signature=signature,
         companions=tuple(contents[1:]),
+        external=external or {},
     )
+    return onnx.with_external_data(model, opener) if format.name == "onnx" else model
 
 
 def identify(path: str, data: Contents, formats: Sequence[Format]) -> Format | None:

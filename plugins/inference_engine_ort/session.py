@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,14 @@ import onnxruntime as ort
 
 from inference_engine.errors import (
     BackendUnavailableError,
+    InferenceEngineError,
     InferenceError,
     InputError,
     ModelError,
 )
 from inference_engine.runner import Model, Runner, deliver
-from inference_engine.tensors import Array
+from inference_engine.tensors import Array, TensorSpec
+from inference_engine_ort import gpu
 
 _LEVELS = {
     "none": "ORT_DISABLE_ALL",
@@ -24,71 +28,125 @@ _LEVELS = {
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
-_CPU = "CPUExecutionProvider"
-_GPUS = [f"{name}ExecutionProvider" for name in ("CUDA", "MIGraphX", "ROCM", "WebGpu")]
-_WAY_OUT = 'Ask for the CPU, or allow it with device="gpu,cpu".'
 _FATAL_ONLY = 4
-_STATUS = ort.capi.onnxruntime_pybind11_state
+
+# Its exceptions' classes do not tell these causes apart, so its words must.
+_SHORTAGE = re.compile(
+    "bad_alloc|Failed to allocate memory|Cannot allocate memory|pthread_create failed|"
+    "Too many open files|system error number (12|23|24)\\b"
+)
+_DAMAGE = re.compile(
+    "INVALID_PROTOBUF|is not a graph input, initializer, or output|does not exist in the graph|"
+    "not acyclic|Duplicate definition|does not match expected|size does not match|Missing opset"
+)
+_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:|/onnxr\S+ ")
 
 
 class OnnxRuntimeRunner(Runner):
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         super().__init__(model, device, options)
-        if model.signature is None:
-            raise BackendUnavailableError(
-                f"Reading the tensors of {model.name} takes the onnx package.",
-                advice="Run: pip install onnx",
-            )
-        settings = ort.SessionOptions()
-        settings.intra_op_num_threads = options.get("threads") or 0
-        level = _LEVELS[options.get("optimization") or "all"]
-        settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
-        settings.log_severity_level = _FATAL_ONLY  # It would print each error that it raises.
-        provider = _CPU
+        self._model = model  # ONNX Runtime reads external data where it lies.
+        self._threads = options.get("threads") or 0
+        self._level = _LEVELS[options.get("optimization") or "all"]
+        self._provider = gpu.choose_provider() if device == "gpu" else gpu.CPU
+        try:
+            self._session = self._open()
+        except (InferenceEngineError, MemoryError, OSError):
+            raise
+        except Exception as error:
+            if device == "gpu" and isinstance(error, RuntimeError):
+                raise _error(BackendUnavailableError, "cannot start the GPU", error) from None
+            raise _error(ModelError, f"cannot load {model.name}", error) from None
+        notes = [f"ONNX Runtime optimises at {self._level}."]
+        self.info = {"version": f"ONNX Runtime {ort.__version__}", "notes": notes}
         if device == "gpu":
-            provider = _gpu_provider()
-            settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        self._name = model.name
-        # From a path, because it keeps bytes for as long as it lives.
-        with model.as_files() as paths:
-            try:
-                self._session = ort.InferenceSession(
-                    paths[0], settings, [provider], enable_fallback=False
-                )
-            except Exception as error:
-                raise ModelError(
-                    f"ONNX Runtime cannot load {model.name}: {_reason(error)}"
-                ) from None
-        if provider not in self._session.get_providers():
-            raise BackendUnavailableError(f"{provider} did not start.", advice=_WAY_OUT)
+            notes.append(gpu.check_placement(self._session, self._provider, model.name))
+        found = {output.name: output.shape for output in self._session.get_outputs()}
+        self.outputs = tuple(_refined(spec, found[spec.name]) for spec in self.outputs)
         self._inputs = [spec.name for spec in self.inputs]
         self._outputs = [spec.name for spec in self.outputs]
-        self.info = {
-            "version": f"ONNX Runtime {ort.__version__}",
-            "notes": [f"ONNX Runtime optimises at {level}."],
-        }
+        self._strings = [spec.name for spec in self.inputs if spec.is_string]
+        self._repeats = len(set(self._outputs)) < len(self._outputs)
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
+        names = self._inputs
+        feed = {names[0]: inputs[0]} if len(names) == 1 else dict(zip(names, inputs, strict=True))
+        for name in self._strings:
+            feed[name] = _as_text(name, feed[name])
         try:
-            results = self._session.run(self._outputs, dict(zip(self._inputs, inputs, strict=True)))
+            results: list[Array] = self._session.run(self._outputs, feed)
         except Exception as error:
-            kind = InputError if isinstance(error, _STATUS.InvalidArgument) else InferenceError
-            raise kind(f"ONNX Runtime failed on {self._name}: {_reason(error)}") from None
-        return deliver([np.array(result) for result in results], out)
+            if not type(error).__module__.startswith("onnxruntime"):
+                raise
+            kind = InputError if type(error).__name__ == "InvalidArgument" else InferenceError
+            raise _error(kind, f"failed on {self._model.name}", error) from None
+        if self._repeats:
+            results = [result.copy() for result in results]
+        return results if out is None else deliver(results, out)
 
     def close(self) -> None:
         self._session = None
+        vars(self).pop("_model", None)
+
+    def _open(self) -> Any:
+        model = self._model
+        if not model.external:
+            # By path where there is one, because it keeps bytes for as long as it lives.
+            return self._start(model.mapped_path or model.data, self._settings())
+        settings, files = self._settings(), model.external
+        settings.add_session_config_entry(
+            "session.use_external_initializer_file_buffers_directly", "1"
+        )
+        settings.add_external_initializers_from_files_in_memory(
+            list(files), list(files.values()), list(map(len, files.values()))
+        )
+        # It takes only the main graph's weights from memory, and looks for others on disk, where
+        # it follows no links. So it finds none in the first folder, and copies in the second.
+        alone = replace(model, external={})
+        with alone.as_files(copy=True) as paths, contextlib.suppress(Exception):
+            return self._start(paths[0], settings)
+        with model.as_files(copy=True) as paths:
+            return self._start(paths[0], self._settings())
+
+    def _settings(self) -> Any:
+        settings = ort.SessionOptions()
+        settings.intra_op_num_threads = self._threads
+        settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, self._level)
+        settings.log_severity_level = _FATAL_ONLY  # It would print each error that it raises.
+        if self._provider != gpu.CPU:
+            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        return settings
+
+    def _start(self, source: str | bytes, settings: Any) -> Any:
+        # Left to itself it answers a provider's failure, at load or in a run, by using the CPU.
+        providers = [(self._provider, gpu.PROVIDERS.get(self._provider, {}))]
+        return ort.InferenceSession(
+            source, settings, providers, enable_fallback=0, read_config_from_model=0
+        )
 
 
-def _gpu_provider() -> str:
-    available = ort.get_available_providers()
-    if provider := next((name for name in _GPUS if name in available), None):
-        return provider
-    raise BackendUnavailableError(
-        f"ONNX Runtime {ort.__version__} was built without a GPU execution provider.",
-        advice=f"Install onnxruntime-gpu in its place. {_WAY_OUT}",
+def _refined(spec: TensorSpec, found: Sequence[int | str | None]) -> TensorSpec:
+    """An output's shape, where the file gives none or one that ONNX Runtime finds outdated."""
+    shape = tuple(size if isinstance(size, int) else -1 for size in found)
+    if spec.unknown_rank or len(shape) != len(spec.shape):
+        return replace(spec, shape=shape, unknown_rank=not shape)
+    pairs = zip(spec.shape, shape, strict=True)
+    return replace(spec, shape=tuple(old if old == new else -1 for old, new in pairs))
+
+
+def _as_text(name: str, array: Array) -> Array:
+    """ONNX Runtime would read b"a" as the four characters of its repr."""
+    try:
+        items = [(x if isinstance(x, bytes) else x.encode()).decode() for x in array.flat]
+    except UnicodeError as error:
+        raise InputError(f'input "{name}" must be UTF-8 text, as ONNX requires: {error}.') from None
+    return np.array(items, object).reshape(array.shape)
+
+
+def _error(kind: type[InferenceEngineError], what: str, error: Exception) -> InferenceEngineError:
+    text = " ".join(str(error).split())
+    return kind(
+        f"ONNX Runtime {what}: {_NOISE.sub('', text)}",
+        code="damaged" if kind is ModelError and _DAMAGE.search(text) else None,
+        transient=bool(_SHORTAGE.search(text)),
     )
-
-
-def _reason(error: Exception) -> str:
-    return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))

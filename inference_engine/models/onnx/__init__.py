@@ -1,0 +1,13 @@
+"""ONNX files: their signature, their metadata and their external data."""
+
+from inference_engine.models.onnx.external import inlined, with_external_data
+from inference_engine.models.onnx.read import operator_types, properties, read_signature, sniff
+
+__all__ = [
+    "inlined",
+    "operator_types",
+    "properties",
+    "read_signature",
+    "sniff",
+    "with_external_data",
+]

@@ -1,0 +1,99 @@
+"""Weights that an ONNX model keeps in other files, which must lie in the model's own folder."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from inference_engine.errors import ModelError
+from inference_engine.models.files import Opener
+from inference_engine.models.onnx.wire import Message, damaged, read_model
+from inference_engine.runner import Model
+
+_EXTERNAL = 1
+#: Protobuf's limit on one message.
+_LARGEST_FILE = 2**31 - 1
+
+
+class _Place(NamedTuple):
+    file: str
+    offset: int
+    #: None means to the end of the file.
+    length: int | None
+
+
+def with_external_data(model: Model, opener: Opener | None) -> Model:
+    """The model with every file that it names. Without an `opener`, it must have them already."""
+    files = dict(model.external)
+    try:
+        for tensor in read_model(model.buffer).tensors(containing=b"location"):
+            if (place := _place(tensor)) is None:
+                continue
+            if place.file not in files:
+                if opener is None or not model.paths:
+                    raise ModelError(
+                        f"keeps weights in {place.file!r}, which did not come with it. "
+                        "Load it by its path."
+                    )
+                files[place.file] = opener(_beside(model.paths[0], place.file))
+            size, needed = len(files[place.file]), place.offset + (place.length or 0)
+            if size < needed:
+                raise ModelError(
+                    f"needs {needed:,} bytes of {place.file!r}, which has {size:,}. Copy or "
+                    "download that file again; with Git LFS, run: git lfs pull"
+                )
+    except ModelError as error:
+        raise error.reworded(f"{(*model.paths, 'The model')[0]} {error.reason}") from None
+    return replace(model, external=files) if files else model
+
+
+def inlined(model: Model) -> Model:
+    """The model as one file. Given less, a runtime would look in the working directory."""
+
+    def inline(tensor: Message) -> list[Any]:
+        if (place := _place(tensor)) is None:
+            return tensor.replaced()
+        data = memoryview(model.external[place.file])[place.offset :][: place.length]
+        return tensor.replaced(raw_data=[[data]], external_data=[], data_location=[])
+
+    pieces = read_model(model.buffer).packed(inline)
+    if sum(map(len, pieces)) > _LARGEST_FILE:
+        raise ModelError(
+            f"{model.name} is over 2 GB with its external data, and this backend takes a model "
+            "only as one file.",
+            advice="Use another backend.",
+        )
+    return replace(model, data=b"".join(pieces), external={})
+
+
+def _place(tensor: Message) -> _Place | None:
+    if tensor.integer("data_location") != _EXTERNAL:
+        return None
+    keys = tensor.pairs("external_data")
+    file, offset, length = keys.get("location"), keys.get("offset", "0"), keys.get("length")
+    numbers = (offset, length or "0")
+    if not file or "\0" in file or not all(n.isdecimal() and len(n) < 20 for n in numbers):
+        raise damaged(f"it does not say where the tensor {tensor.text('name')!r} is kept")
+    if os.path.isabs(file) or os.pardir in file.split("/"):
+        raise _outside(file)
+    return _Place(file, int(offset), int(length or 0) or None)
+
+
+def _beside(model: str, name: str) -> str:
+    """A model that is a link, as in Hugging Face's cache, has its target's folder too."""
+    folders = [os.path.realpath(os.path.dirname(model)), os.path.dirname(os.path.realpath(model))]
+    for folder in folders:
+        path = os.path.realpath(os.path.join(folder, name))
+        if not any(os.path.commonpath([path, each]) == each for each in folders):
+            raise _outside(name)
+        if os.path.isfile(path):
+            return path
+    raise ModelError(f"keeps weights in {name!r}, which is not beside it. Copy that file too.")
+
+
+def _outside(name: str) -> ModelError:
+    return ModelError(
+        f"keeps weights in {name!r}, which leads out of its folder. Save the model again with "
+        "that file beside it."
+    )
