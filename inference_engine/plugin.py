@@ -90,8 +90,13 @@ class Backend:
     #: The runtime copes with constant, repeated and passed-through outputs, and unused inputs.
     #: Where it does not, such .tflite and .circle graphs are rewritten before it sees them.
     takes_irregular_graphs: bool = False
+    #: The runner finds an ONNX model's external data in `model.external`, or through `as_files`.
+    #: Otherwise the core writes it into the model first, which is possible up to 2 GB.
+    takes_external_data: bool = False
     #: The command or step that installs the runtime.
     install: str = ""
+    #: The newest Python, such as (3, 12), for which the runtime can be installed. None: any.
+    newest_python: tuple[int, int] | None = None
     #: Given the options, says whether the runtime is here. It runs in the app's process, so it
     #: must not load the runtime. It is not called where the `python` option names an interpreter.
     probe: Callable[[Mapping[str, Any]], Probe] | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from inference_engine.dispatch import table
@@ -65,6 +66,10 @@ class Binding:
 
     def spec(self, model: Model) -> RunnerSpec:
         """What to open for this model, after the plugin has rewritten it for its runtime."""
+        if model.external and not self.backend.takes_external_data:
+            from inference_engine.models import onnx
+
+            model = onnx.inlined(model)
         if self.backend.prepare is not None:
             try:
                 model = self.backend.prepare(model, self.route.device, self.route.runtime_options)
@@ -107,5 +112,16 @@ class Binding:
         return self.worker().open(spec, owner=True)
 
     def _unavailable(self, reason: str) -> str:
-        install = f" To install it: {self.backend.install}" if self.backend.install else ""
-        return f"{self.backend.name} is unavailable: {reason.rstrip('.')}.{install}"
+        install, newest = self.backend.install, self.backend.newest_python
+        if newest and sys.version_info[:2] > newest:
+            version = "{}.{}".format(*newest)
+            install = (
+                f"It has no build for Python {sys.version_info[0]}.{sys.version_info[1]}. Give its "
+                f"worker an environment of Python {version}, with `python = /path/to/bin/python` "
+                f"under [{self.backend.name.upper()}] in the INI, and install NumPy and the "
+                f"runtime there: {install}"
+            )
+        elif install:
+            where = " where the app is built" if getattr(sys, "frozen", False) else ""
+            install = f"To install it{where}: {install}"
+        return f"{self.backend.name} is unavailable: {reason.rstrip('.')}. {install}".rstrip()

@@ -12,6 +12,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 
 #: The environment variable that tells a worker all it needs. Its arguments are only for `ps`.
 SETUP = "INFERENCE_ENGINE_WORKER"
+#: Whether this is a frozen app that turns into a worker when it is started as one.
+hooked = False
 
 
 class _PackageFinder:
@@ -28,13 +30,30 @@ def main() -> None:
     setup = json.loads(os.environ.pop(SETUP))
     with contextlib.suppress(OSError), open("/proc/self/comm", "wb") as name:
         name.write(setup["name"].encode(errors="replace"))
+    # What a host such as uWSGI left open, its listening sockets among them, is not ours to hold.
+    for entry in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
+        with contextlib.suppress(OSError):
+            if int(entry) not in (0, 1, 2, *setup["descriptors"]) and os.get_inheritable(
+                int(entry)
+            ):
+                os.close(int(entry))
+    for descriptor in setup["descriptors"]:
+        os.set_inheritable(descriptor, False)
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = setup["path"] or [place for place in sys.path if os.path.realpath(place) != here]
     sys.meta_path.insert(0, _PackageFinder(setup["homes"]))
 
     from inference_engine.worker.child import serve
 
-    serve(*setup["descriptors"])
+    serve(*setup["descriptors"][:-1])  # The last is the lifeline, which only has to stay open.
+
+
+def divert() -> None:
+    """Called before a frozen app's own script. In a worker it never returns."""
+    global hooked
+    hooked = True
+    if SETUP in os.environ:
+        main()
 
 
 if __name__ == "__main__":

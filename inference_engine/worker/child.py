@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-import signal
 from typing import Any
 
 from inference_engine.runner import Runner, open_runner
@@ -127,9 +126,6 @@ class _Child:
 
 def serve(requests: int, replies: int, mailbox: int, region: int, hatch: int) -> None:
     """Answer requests until the supervisor closes its end."""
-    for descriptor in (requests, replies, mailbox, region, hatch):
-        os.set_inheritable(descriptor, False)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # An app's SIG_IGN is inherited.
     child = _Child(mailbox, region, hatch)
     try:
         child.serve(requests, replies)

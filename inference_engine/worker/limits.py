@@ -43,9 +43,6 @@ class Limits(NamedTuple):
                 for thread in _threads():
                     with contextlib.suppress(ProcessLookupError):
                         os.setpriority(os.PRIO_PROCESS, thread, self.nice)
-                # A worker has a session of its own, and with autogroups only those compete.
-                with contextlib.suppress(OSError), open("/proc/self/autogroup", "w") as group:
-                    group.write(str(self.nice))
             except PermissionError:
                 notes.append(
                     f"Its worker stays at nice {os.getpriority(os.PRIO_PROCESS, 0)}, because "

@@ -5,27 +5,23 @@ from __future__ import annotations
 import _socket
 import contextlib
 import fcntl
-import importlib.util
-import json
 import logging
 import os
 import select
 import signal
-import subprocess
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from typing import NoReturn
 
 from inference_engine._util import forks
 from inference_engine._util.files import sweep_scratch
 from inference_engine._util.memory_file import memory_file
 from inference_engine.errors import BackendUnavailableError, is_shortage
 from inference_engine.worker import channel
-from inference_engine.worker.boot import SETUP
+from inference_engine.worker.launch import Launch
 
-_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot.py")
 #: The `code` of the error that no process could be started.
 NOT_STARTED = "not-started"
 _REAPER = "inference-engine-reaper"
@@ -54,13 +50,7 @@ class Process:
 
     finalizer: weakref.finalize[..., object]
 
-    def __init__(
-        self,
-        title: tuple[str, str],
-        python: str | None,
-        packages: Iterable[str],
-        environment: Mapping[str, str],
-    ) -> None:
+    def __init__(self, launch: Launch) -> None:
         #: True from a request until its reply has been dealt with. Found true between calls, it
         #: means that one was cut short, and that the next reply would be a stale one.
         self.busy = False
@@ -70,29 +60,24 @@ class Process:
         self._printed = 0
         self._lock = threading.RLock()
         self._descriptors: list[int] = []
-        self._popen: subprocess.Popen[bytes] | None = None
+        #: Whether there is a process that is ours to kill and to wait for.
+        self._ours = False
         self._reaper: threading.Thread | None = None
         forks.watch(self)
         try:
-            self._start(title, python, packages, environment)
+            self._start(launch)
         except BaseException as error:
             self.stop()
             if not isinstance(error, OSError | MemoryError):
                 raise
-            cause = getattr(error, "strerror", None) or "memory ran out"
+            python, cause = launch.python, getattr(error, "strerror", None) or "memory ran out"
             raise BackendUnavailableError(
                 f"A worker cannot be started with {python or sys.executable}: {cause}.",
                 advice="Correct the `python` option." if python and not is_shortage(error) else "",
                 code=NOT_STARTED,
             ) from None
 
-    def _start(
-        self,
-        title: tuple[str, str],
-        python: str | None,
-        packages: Iterable[str],
-        additions: Mapping[str, str],
-    ) -> None:
+    def _start(self, launch: Launch) -> None:
         # We keep the requests' and the hatch's other ends too, so that a write cannot fail.
         their_requests, self._requests = self._own(*os.pipe())
         self._replies, their_replies = self._own(*os.pipe())
@@ -106,26 +91,7 @@ class Process:
         self.region = channel.Region(self._region)
 
         theirs = [their_requests, their_replies, self.mailbox, self._region, their_hatch]
-        setup = {
-            "descriptors": theirs,
-            "name": ":".join(title),
-            "path": None if python else [place for place in sys.path if isinstance(place, str)],
-            "homes": _homes(packages if python else ()),
-        }
-        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
-        for name in ("PYTHONHOME", "PYTHONPATH") if python else ():
-            environment.pop(name, None)
-        environment |= {**additions, SETUP: json.dumps(setup)}
-        self._popen = subprocess.Popen(
-            [python or sys.executable, "-u", _BOOT, "inference-engine-worker", *title],
-            stdin=subprocess.DEVNULL,
-            stdout=their_output,
-            stderr=their_output,
-            pass_fds=[*theirs, lifeline],
-            env=environment,
-            start_new_session=True,  # Ctrl-C is for the app to handle.
-        )
-        self.pid = self._popen.pid
+        self.pid, self._ours = launch.spawn(theirs, lifeline, their_output), True
         # When the app ends, even by SIGKILL, its end of the lifeline closes and the kernel kills
         # the worker's group. PR_SET_PDEATHSIG would fire when the loading *thread* ends, and a
         # watchdog thread could not run while a hung runtime holds the GIL.
@@ -149,16 +115,17 @@ class Process:
         while True:
             events = self._poll.poll(1e3 * (seconds if seconds < _LONGEST_POLL else _LONGEST_POLL))
             if events == self._answered:
-                return os.read(self._replies, 8)
+                return os.read(self._replies, 8) or self._died()  # gevent reports no POLLHUP.
             ready = dict(events)
             if self._output in ready:
                 self._drain()
             if self._replies in ready:
-                if reply := os.read(self._replies, 8):
-                    return reply
-                raise DiedError if os.pread(self._region, 1, 0)[0] else DiedIdleError
+                return os.read(self._replies, 8) or self._died()
             if (seconds := deadline - time.monotonic()) <= 0:
                 raise LateError
+
+    def _died(self) -> NoReturn:
+        raise DiedError if os.pread(self._region, 1, 0)[0] else DiedIdleError
 
     def ended(self) -> bool:
         """Whether an idle process has died."""
@@ -174,8 +141,8 @@ class Process:
     def kill(self) -> None:
         """End the process and all that it started. Any thread may call this."""
         with self._lock, contextlib.suppress(OSError):
-            if self._popen is not None:
-                os.killpg(self._popen.pid, signal.SIGKILL)
+            if self._ours:
+                os.killpg(self.pid, signal.SIGKILL)
 
     def stop(self, patience: float = _TIME_TO_CLOSE) -> str:
         """End the process, free everything, and say how it ended, if it has within `patience`.
@@ -184,18 +151,18 @@ class Process:
         not released.
         """
         try:
-            if self._popen is not None and not self.busy and hasattr(self, "_poll"):
+            if self._ours and not self.busy and hasattr(self, "_poll"):
                 self._ask_to_leave()
         finally:
             self.busy = True
             with self._lock:
                 self.kill()
-                popen, self._popen = self._popen, None
-            status = self._reap(popen, patience) if popen is not None else ""
-            if popen is not None and hasattr(self, "_poll"):
+                ours, self._ours = self._ours, False
+            status = self._reap(patience) if ours else ""
+            if ours and hasattr(self, "_poll"):
                 self._drain()
             self._release()
-        if popen is not None and status != 0:
+        if ours and status != 0:
             sweep_scratch()
         self.signal = -status if isinstance(status, int) and status < 0 else None
         return _ending(status)
@@ -205,25 +172,22 @@ class Process:
         if self._reaper is not None:
             self._reaper.join(min(seconds, _LONGEST_POLL))
 
-    def _reap(self, popen: subprocess.Popen[bytes], patience: float) -> int | str:
+    def _reap(self, patience: float) -> int | str:
         """Its return code, or words for why there is none."""
-        # Not `popen.wait`, which makes up a status of 0 where another has taken the real one.
         deadline, pause = time.monotonic() + patience, 0.0002
         try:
-            while not (ending := os.waitpid(popen.pid, os.WNOHANG))[0]:
+            while not (ending := os.waitpid(self.pid, os.WNOHANG))[0]:
                 if time.monotonic() > deadline:
                     # Stuck in a driver, or slow to give back its memory. The caller must not wait.
-                    reaper = threading.Thread(None, popen.wait, _REAPER, daemon=True)
+                    reaper = threading.Thread(None, _wait_for, _REAPER, [self.pid], daemon=True)
                     with contextlib.suppress(RuntimeError):
                         reaper.start()
                         self._reaper = reaper
                     return "stopped answering"
                 time.sleep(pause := min(2 * pause, 0.01))
         except ChildProcessError:
-            popen.returncode = 0
             return "died (how is unknown, because the app ignores SIGCHLD or reaps every child)"
-        popen.returncode = os.waitstatus_to_exitcode(ending[1])
-        return popen.returncode
+        return os.waitstatus_to_exitcode(ending[1])
 
     def _ask_to_leave(self) -> None:
         self._close(self._requests)
@@ -265,26 +229,13 @@ class Process:
             self.region.release()
 
     def _inherited(self) -> None:
-        if self._popen is not None:
-            self._popen.returncode = 0  # It is not this process's child, to wait for or warn of.
-        self._popen, self._lock, self.busy = None, threading.RLock(), True
+        self._ours, self._lock, self.busy = False, threading.RLock(), True
         self._release()
 
 
-def _homes(import_strings: Iterable[str]) -> dict[str, str]:
-    """The directory that holds each top-level package, ours included."""
-    homes = {}
-    for name in {
-        "inference_engine",
-        *(s.partition(":")[0].partition(".")[0] for s in import_strings),
-    }:
-        with contextlib.suppress(ImportError, ValueError):
-            spec = importlib.util.find_spec(name)
-            if spec is not None and (
-                places := spec.submodule_search_locations or [spec.origin or ""]
-            ):
-                homes[name] = os.path.dirname(next(iter(places)))
-    return homes
+def _wait_for(pid: int) -> None:
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
 
 
 def _ending(status: int | str) -> str:

@@ -18,6 +18,7 @@ from inference_engine.errors import (
 )
 from inference_engine.runner import RunnerSpec
 from inference_engine.worker import channel
+from inference_engine.worker.launch import Launch
 from inference_engine.worker.limits import Limits
 from inference_engine.worker.process import DiedError, LateError, Process
 from inference_engine.worker.proxy import EXHAUSTED, Opening, WorkerRunner
@@ -143,7 +144,7 @@ class Worker:
 
     def _start(self) -> Process:
         title = (self.label, self._model or "")
-        process = Process(title, self._python, self._packages, self._environment)
+        process = Process(Launch(title, self._python, self._packages, self._environment))
         process.finalizer = weakref.finalize(self._keeper or self, process.stop)
         return process
 
