@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inference_engine.errors import InputError
+from inference_engine.models.labels import count_mismatch
 from inference_engine.session.checks import dequantize
 from inference_engine.tensors import Array, TensorSpec, describe
 
@@ -22,7 +23,7 @@ class Score(NamedTuple):
 
 def is_scores(array: Array) -> bool:
     """Whether this is one row of scores, whatever axes of size 1 are around it."""
-    return array.dtype.kind != "c" and array.size == max(array.shape, default=1) > 0
+    return array.dtype.kind in "biuf" and array.size == max(array.shape, default=1) > 0
 
 
 def top_scores(
@@ -40,9 +41,4 @@ def top_scores(
 
 
 def label_mismatch(array: Array, labels: Sequence[str]) -> str | None:
-    if not labels or len(labels) == array.size:
-        return None
-    hint = ' Does the model have a "background" class first?' * (array.size == len(labels) + 1)
-    return (
-        f"There are {len(labels)} labels for {array.size} scores, so they may be misplaced.{hint}"
-    )
+    return count_mismatch(len(labels), array.size)

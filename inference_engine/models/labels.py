@@ -1,58 +1,196 @@
-"""Reads a label file: one label a line, in the order of the scores."""
+"""Reads the names of a model's classes from a file, and fits them to its scores."""
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from inference_engine._util.log import warn
 from inference_engine.config.syntax import decode
 from inference_engine.errors import ModelError
+from inference_engine.models import label_forms as forms
 from inference_engine.models.files import read_file
 from inference_engine.tensors import TensorSpec
 
-_LARGEST_INDEX = 1_000_000
-
-
-def read_labels(path: str) -> tuple[str, ...]:
-    """Where every line starts with its own index, as in `0 person`, those indices count."""
-    text = decode(read_file(path)).removeprefix("\ufeff").rstrip("\x1a")
-    if "\0" in text:
-        raise ModelError(f"{path} is binary data, not a list of labels.")
-    lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text.rstrip())]
-    if not any(lines):
-        raise ModelError(f"{path} holds no labels. Write one on each line.")
-    numbered = [re.fullmatch(r"(\d{1,9})(?:\s*[:,]\s*|\s+)(\S.*)", line) for line in lines if line]
-    by_index = {int(match[1]): match[2] for match in numbered if match}
-    if len(by_index) == len(numbered) and min(by_index) == 0 and max(by_index) < _LARGEST_INDEX:
-        return tuple(by_index.get(index, "") for index in range(max(by_index) + 1))
-    return tuple(lines)
-
-
 LARGEST_FILE = 8 << 20
-LABEL_KEYS = ("names", "id2label", "labels", "classes", "class_names")
+_LARGEST_INDEX = 1_000_000
+_NUMBERED = re.compile(r"(\d{1,9})(?:\.0)?(?:\s*[:,;=|]\s*|[.)]?\s+)(\S.*)")
+_NUMBER_LAST = re.compile(r"(.*[^\s:,;=])[\s:,;=]{1,40}(\d{1,9})")
+#: WordNet's synsets and Freebase's ids, before a name.
+_IDENTIFIED = re.compile(r"(?:n\d{8}|/[mgt]/\w+)[\s:,;]+(\S.*)")
 
 
-def parse_labels(data: bytes, title: str, packed: bool = False) -> tuple[str, ...]:
-    return tuple(line.strip() for line in data.decode(errors="replace").rstrip().splitlines())
+class Labels(tuple[str, ...]):
+    """Names by class. A class that has none has ""."""
+
+    #: Every way to read the file, best first. The number of scores decides: see `fit_labels`.
+    readings: Sequence[tuple[str, ...]] = ()
+    #: Why the reading may be wrong, unless that number confirms it.
+    doubt = ""
+    #: Whether the file counts from 1, which leaves class 0 without a name.
+    from_one = False
+    _text = ""
+
+    @property
+    def released(self) -> tuple[str, ...]:
+        """What release 0.1.0 made of the same file. Its results files hold a digest of that."""
+        if not self._text:
+            return tuple(self)
+        lines = _lines(self._text)
+        rows = [re.fullmatch(r"(\d{1,9})(?:\s*[:,]\s*|\s+)(\S.*)", line) for line in lines if line]
+        names = {int(row[1]): row[2] for row in rows if row}
+        numbered = len(names) == len(rows) and min(names) == 0 and max(names) < _LARGEST_INDEX
+        return _spread(names) if numbered else tuple(lines)
 
 
-def parse_mapping(data: bytes, title: str) -> dict[object, object]:
-    return {}
+def read_labels(path: str) -> Labels:
+    if os.path.isfile(path) and os.path.getsize(path) > LARGEST_FILE:
+        raise ModelError(f"{path} is over {LARGEST_FILE >> 20} MiB, too large for labels.")
+    return parse_labels(read_file(path), path)
 
 
-def parse_property(text: str, title: str) -> tuple[str, ...]:
-    return ()
+def parse_labels(data: bytes, name: str) -> Labels:
+    """The form is told by the content, and by the extension of `name` where that is not enough."""
+    text = decode(data).removeprefix("\ufeff").rstrip("\x1a")
+    if "\0" in text:
+        raise ModelError(f"{name} is binary data, not labels. Save it as text, CSV, JSON or YAML.")
+    plain = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
+    names = forms.parse(plain, name)
+    if names is None:
+        labels = _from_lines(_lines(plain), name)
+    else:
+        labels = _indexed(names, name) if isinstance(names, dict) else _either(names)
+    if not any(labels):
+        raise ModelError(f"{name} holds no labels. Write one on each line.")
+    labels._text = text
+    return labels
+
+
+def fit_labels(labels: Sequence[str], count: int | None) -> tuple[str, ...]:
+    """The reading of a file that has `count` classes. Without a count, a doubt is a warning."""
+    if not isinstance(labels, Labels):
+        return tuple(labels)
+    if count is None:
+        if labels.doubt:
+            warn(labels.doubt)
+            labels.doubt = ""
+        return labels
+    fitting = (reading for reading in labels.readings if len(reading) == count)
+    fitted = Labels(next(fitting, labels.readings[0]))
+    vars(fitted).update(vars(labels), doubt="", from_one=labels.from_one and not fitted[0])
+    return fitted
+
+
+def class_count(outputs: Sequence[TensorSpec]) -> int | None:
+    """The number of scores, where a model's one output is a row of them for each sample."""
+    shape = outputs[0].shape if len(outputs) == 1 else ()
+    if len(shape) > 1 and all(size == 1 for size in shape[2:]):  # As convolutions leave them.
+        shape = shape[:2]
+    is_row = shape and all(size == 1 for size in shape[1:-1]) and shape[-1] > 1
+    return shape[-1] if is_row and outputs[0].dtype.name not in ("int32", "int64") else None
 
 
 def label_mismatch(labels: Sequence[str], outputs: Sequence[TensorSpec]) -> str | None:
-    """A warning, where a model's one output is a row of scores that these labels do not fit."""
-    shape = outputs[0].shape if len(outputs) == 1 else ()
-    count = shape[-1] if shape and all(abs(size) == 1 for size in shape[:-1]) else 0
-    return count_mismatch(len(labels), count) if count > 1 else None
+    """A warning, where these labels do not fit a classifier's scores."""
+    count = class_count(outputs)
+    return None if count is None else count_mismatch(len(labels), count)
 
 
 def count_mismatch(labels: int, scores: int) -> str | None:
     if labels in (0, scores):
         return None
-    hint = ' Does the model have a "background" class first?' * (scores == labels + 1)
+    hints = {
+        1: ' Does the model have a "background" class first?',
+        -1: ' Do the labels start with a "background" class or a title?',
+    }
+    hint = hints.get(scores - labels, "")
     return f"There are {labels} labels for {scores} scores, so they may be misplaced.{hint}"
+
+
+def _lines(text: str) -> list[str]:
+    return [line.strip() for line in re.split(r"\r\n|\r|\n", text.rstrip())]
+
+
+def _either(*readings: Sequence[str]) -> Labels:
+    """The first reading, with the others in reserve. Ids that come before every name go."""
+    named = []
+    for reading in filter(None, readings):
+        matches = [_IDENTIFIED.fullmatch(label) for label in reading]
+        if all(match or not label for match, label in zip(matches, reading, strict=True)):
+            reading = [forms.unquote(match[1]) if match else "" for match in matches]
+        named.append(tuple(reading))
+    labels = Labels(named[0] if named else ())
+    labels.readings = named
+    return labels
+
+
+def _spread(names: Mapping[int, str]) -> tuple[str, ...]:
+    return tuple(names.get(index, "") for index in range(max(names, default=-1) + 1))
+
+
+def _indexed(names: Mapping[int, str], name: str, *others: Sequence[str]) -> Labels:
+    if max(names, default=0) >= _LARGEST_INDEX:
+        raise ModelError(f"{name} has the index {max(names)}, far beyond its number of labels.")
+    spread, from_one = _spread(names), min(names, default=0) == 1
+    # Trainers also close the gaps, as between COCO's 80 classes that are numbered up to 90.
+    packed = [names[index] for index in sorted(names)]
+    labels = _either(spread, spread[1:] if from_one else (), *others, packed)
+    labels.from_one = from_one
+    return labels
+
+
+def _from_lines(lines: list[str], name: str) -> Labels:
+    kept = _without_comments(lines)
+    filled = [forms.unquote(line) for line in kept if line]
+    for rows in (filled, filled[1:] if len(filled) > 2 else []):  # The first may be a header.
+        if names := _numbered(rows, name):
+            return _indexed(names, name, *([rows] if min(names) else []))
+    if len(filled) == 1 and len(cells := forms.split_row(next(filter(None, kept)))) > 1:
+        return _either(cells, filled)
+    headless = filled[1:] if filled and forms.is_heading(filled[0]) else []
+    spaced = [forms.unquote(line) for line in kept]
+    labels = _either(filled, spaced, lines, headless)
+    if len(spaced) > len(filled) and not (len(filled) > 2 and spaced[::2] == filled):
+        # A blank line between labels is how some files leave out a class.
+        readings, first = labels.readings, next(i for i, line in enumerate(spaced) if line)
+        labels = _either(spaced[first:])
+        labels.readings = [*readings, tuple(labels)]
+        labels.doubt = (
+            f"{name} has blank lines. Those between labels count as classes without a name, and "
+            'those before the first do not. Remove them, or number the lines: "0 person".'
+        )
+    return labels
+
+
+def _without_comments(lines: list[str]) -> list[str]:
+    """A blank line beside a comment goes with it. Labels may themselves be # or hashtags."""
+    comments = [line.startswith(("#", "//")) for line in lines]
+    marked = [line for line, comment in zip(lines, comments, strict=True) if comment]
+    if marked == ["#"] or len(marked) == sum(map(bool, lines)):
+        comments = [
+            comment and line.startswith("# ") for line, comment in zip(lines, comments, strict=True)
+        ]
+    return [
+        re.split(r"\s#\s", line, maxsplit=1)[0].rstrip()
+        for i, line in enumerate(lines)
+        if not (comments[i] if line else any(comments[max(i - 1, 0) : i + 2]))
+    ]
+
+
+def _numbered(lines: Sequence[str], name: str) -> dict[int, str] | None:
+    """Lines such as `0 person` or `person,0`, as opposed to `20 km/h` or `class 1`."""
+    for pattern, index, label in ((_NUMBERED, 1, 2), (_NUMBER_LAST, 2, 1)):
+        rows: list[Any] = [pattern.fullmatch(line[:1000]) for line in lines]
+        if not rows or not all(rows):
+            continue
+        pairs = [(int(row[index]), forms.unquote(row[label])) for row in rows]
+        names = dict(pairs)
+        first, dense = min(names), max(names) <= 1.25 * len(names)
+        distinct = len(set(names.values())) > 0.8 * len(names)
+        if (first <= 1 and dense and distinct) or (
+            first == 0 and pattern is _NUMBERED and len(names) == len(pairs)
+        ):
+            return forms.by_index(pairs, name)
+    return None

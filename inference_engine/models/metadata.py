@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from inference_engine._util.log import warn
 from inference_engine.errors import ModelError
+from inference_engine.models import onnx
+from inference_engine.models.label_forms import labels_key
+from inference_engine.models.labels import class_count, fit_labels, parse_labels
 from inference_engine.runner import Model
 from inference_engine.tensors import TensorSpec
 
@@ -86,25 +89,21 @@ def read_metadata(model: Model | Package) -> Metadata:
         if model.format in ("tflite", "circle"):
             from inference_engine.models.tflite.metadata import read
 
-            return read(model)
-        if model.format == "onnx" and model.signature.operators is not None:
-            return from_properties(_onnx_properties(model), model.name)
+            metadata = read(model)
+        elif model.format == "onnx":
+            metadata = from_properties(onnx.properties(model.buffer))
+        else:
+            return Metadata()
     except ModelError as error:
         warn(f"The metadata of {model.name} is damaged, so it is not used: {error}")
-    return Metadata()
+        return Metadata()
+    if metadata.labels and (count := class_count(model.signature.outputs)):
+        return replace(metadata, labels=fit_labels(metadata.labels, count))
+    return metadata
 
 
-def from_properties(properties: Mapping[str, str], title: str) -> Metadata:
+def from_properties(properties: Mapping[str, str]) -> Metadata:
     """Exporters write the labels under one of a few keys, as JSON, a Python literal or lines."""
-    from inference_engine.models.labels import LABEL_KEYS, parse_property
-
-    key = next((key for key in LABEL_KEYS if properties.get(key)), None)
-    labels = parse_property(properties[key], f'"{key}" in {title}') if key else ()
+    key = labels_key(key for key, value in properties.items() if value.strip())
+    labels = parse_labels(properties[key].encode(), f'"{key}"') if key else ()
     return Metadata(labels=labels, properties=properties)
-
-
-def _onnx_properties(model: Model) -> dict[str, str]:
-    import onnx
-
-    entries = onnx.load_model_from_string(bytes(model.buffer)).metadata_props
-    return {str(entry.key): str(entry.value) for entry in entries}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from inference_engine.models.files import Opener, hold_file
 from inference_engine.models.formats import make_model
@@ -24,7 +25,19 @@ def read_source(
     opener: Opener = hold_file,
 ) -> Source:
     """The model as it is now, with `signature`, or the default one, as its main graph."""
-    return choose(read_files(model, formats, opener), signature)
+    source = choose(read_files(model, formats, opener), signature)
+    if source.descriptor and source.descriptor.labels:
+        labels = fitted_labels(source.descriptor.labels, source)
+        return source._replace(descriptor=replace(source.descriptor, labels=labels))
+    return source
+
+
+def fitted_labels(labels: Sequence[str], source: Source) -> tuple[str, ...]:
+    """Labels from a file, read so that they fit this model's scores where they can."""
+    from inference_engine.models.labels import class_count, fit_labels
+
+    known = (form.signature for form in source.forms if isinstance(form, Model) and form.signature)
+    return fit_labels(labels, next((class_count(each.outputs) for each in known), None))
 
 
 def read_files(
@@ -38,7 +51,7 @@ def read_files(
     if len(paths) == 1 and paths[0].lower().endswith((".yaml", ".yml")):
         from inference_engine.models.descriptor import read_described
 
-        return read_described(paths[0], formats)
+        return read_described(paths[0], formats, opener)
     return Source(name, (read_form(paths, formats, opener),))
 
 

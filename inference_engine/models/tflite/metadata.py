@@ -12,7 +12,8 @@ import zipfile
 from dataclasses import replace
 
 from inference_engine.errors import ModelError
-from inference_engine.models.labels import LARGEST_FILE, parse_labels, parse_mapping
+from inference_engine.models.label_forms import parse_literal
+from inference_engine.models.labels import LARGEST_FILE, parse_labels
 from inference_engine.models.metadata import BoxFormat, Metadata, TensorMetadata, from_properties
 from inference_engine.models.tflite.flatbuffer import Bytes, RepeatedError, Table, TruncatedError
 from inference_engine.runner import Model
@@ -31,14 +32,14 @@ _SETTINGS_FILES = ("metadata.json", "TFLITE_ULTRALYTICS_METADATA.json", "temp_me
 
 
 def read(model: Model) -> Metadata:
-    packed = _Packed(model.buffer, model.name)
+    packed = _Packed(model.buffer)
     try:
         buffer = _metadata_buffer(model.buffer)
         metadata = Metadata() if buffer is None else _model(Table.root(buffer), model, packed)
     except (TruncatedError, RepeatedError):
         raise ModelError("its tables do not hold together.") from None
     if settings := packed.settings():
-        exported = from_properties(settings, model.name)
+        exported = from_properties(settings)
         return replace(metadata, labels=exported.labels or metadata.labels, properties=settings)
     return metadata
 
@@ -103,8 +104,7 @@ def _tensor(table: Table, packed: _Packed) -> TensorMetadata:
 class _Packed:
     """The zip at the end of a model, if there is one."""
 
-    def __init__(self, data: Bytes, title: str) -> None:
-        self._title = title
+    def __init__(self, data: Bytes) -> None:
         self._labels: dict[str, tuple[str, ...]] = {}
         self._allowance = LARGEST_FILE
         try:
@@ -114,19 +114,20 @@ class _Packed:
 
     def labels(self, name: str) -> tuple[str, ...]:
         if name not in self._labels:
-            self._labels[name] = parse_labels(
-                self._read(name), f"{name} in {self._title}", packed=True
-            )
+            self._labels[name] = parse_labels(self._read(name), name)
         return self._labels[name]
 
     def settings(self) -> dict[str, str]:
         for name in _SETTINGS_FILES:
             if self._zip is not None and name in self._zip.namelist():
-                settings = parse_mapping(self._read(name), f"{name} in {self._title}")
-                return {
-                    str(key): value if isinstance(value, str) else json.dumps(value, default=str)
-                    for key, value in settings.items()
-                }
+                settings = parse_literal(self._read(name).decode(errors="replace"), name)
+                try:
+                    return {
+                        str(key): value if isinstance(value, str) else json.dumps(value)
+                        for key, value in settings.items()
+                    }
+                except (AttributeError, TypeError, ValueError, RecursionError):
+                    raise ModelError(f"{name} is not a mapping of plain values.") from None
         return {}
 
     def _read(self, name: str) -> bytes:
