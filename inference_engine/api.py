@@ -22,16 +22,21 @@ def load(
     *,
     config: ConfigSource = None,
     profiler: Profiler | None = None,
+    signature: str | None = None,
     **options: Any,
 ) -> Session:
     """Load a model on the route that the INI gives this request.
 
-    `model` is a path, or several where the format needs them. `device` is cpu, gpu or npu, or a
-    list such as "npu,cpu" to try in order. An option is an INI key with underscores, or
-    `float_io`; it wins over the INI, which is read anew unless `config` is a Config.
+    `model` is a path, several where the format needs them, or bytes. `device` is cpu, gpu or npu,
+    or a list such as "npu,cpu" to try in order. `signature` names the file's entry point. An option
+    is an INI key with underscores, or `float_io`; it wins over the INI unless that locks it. The
+    INI is read anew unless `config` is a Config.
     """
     loader = Loader(config)
-    return loader.load(Request(backend, device, options, loader.read(model)), profiler)
+    source = loader.read(model, signature, options)
+    session = loader.load(Request(backend, device, options, source), profiler)
+    session._check_labels()
+    return session
 
 
 def route(
@@ -44,5 +49,5 @@ def route(
 ) -> Route:
     """Say what `load` would try first, and why, without loading any runtime."""
     loader = Loader(config)
-    source = None if model is None else loader.read(model)
+    source = None if model is None else loader.read(model, peek=True)
     return loader.route(Request(backend, device, options, source))

@@ -1,8 +1,9 @@
 """Deals a folder's samples out to the workers of a Dask cluster, and collects their rows in order.
 
-Each task is pinned to a worker, as Dask would otherwise move work to where the model is not loaded
-or cannot be. Tasks hold only standard functions and bytes, so the scheduler needs nothing but Dask,
-and a worker that lacks this package fails in a way that can be reported.
+Each task is restricted to one worker. Left to itself, Dask would move work to where the model
+cannot load, retry a sample on the worker that failed it, and let one bad sample cost its whole
+batch. Tasks hold only standard functions and bytes, so the scheduler needs nothing but Dask, and a
+worker that lacks this package fails in a way that can be reported.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ import pickle
 import time
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +35,8 @@ _TIME_TO_CONNECT = 10.0
 #: How long a run waits while no worker can serve it.
 _TIME_WITHOUT_WORKERS = 120.0
 _ROLL_CALL_INTERVAL = 0.5
+#: A worker that has not answered for this long, or ten times the slowest batch, counts as frozen.
+_TIME_TO_ANSWER = 15.0
 #: A batch grows until it takes this long, which hides the cost of a task.
 _BATCH_SECONDS = 0.25
 _BATCH_SAMPLES, _BATCH_BYTES = 256, 4 << 20
@@ -58,6 +61,9 @@ class _Machine:
     batches: dict[Any, list[_Sample]] = field(default_factory=dict)
     loaded: bool = False
     strikes: int = 0
+    #: When it last answered, or was given work while it had none.
+    heard: float = 0.0
+    overdue: bool = False
 
 
 @dataclass(eq=False)
@@ -114,15 +120,15 @@ class _Dealer:
         self._held = self._lost_loading = 0
         self._exhausted = self._served = self._warned = False
         self._called = self._staffed = time.monotonic()
-        self._time_to_fetch = 2.0
-        # A task rather than scattered data: the scheduler keeps it, whichever workers die.
-        self._model = self._submit(None, bytes, pickle.dumps(Station(recipe)))
+        self._time_to_fetch, self._patience = 2.0, _TIME_TO_ANSWER
+        self._model: Any = None
 
     def rows(self) -> Iterator[Row]:
         self._call_roll()
         while self._ahead or not self._exhausted:
             if time.monotonic() > self._called + _ROLL_CALL_INTERVAL:
                 self._call_roll()
+                self._pass_over_frozen()
             for machine in self._machines.values():
                 self._deal(machine)
             self._collect()
@@ -134,14 +140,15 @@ class _Dealer:
                 self._held -= len(row.line)
                 yield row
 
-    def _submit(self, address: str | None, *call: Any) -> Any:
+    def _submit(self, address: str, *call: Any, **options: Any) -> Any:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            return self._client.submit(*call, pure=False, workers=address and [address])
+            return self._client.submit(*call, pure=False, workers=[address], **options)
 
     def _call_roll(self) -> None:
-        client = self._client
-        present = client.sync(client.scheduler.ncores, callback_timeout=3 * _TIME_TO_CONNECT)
+        present = self._client.nthreads(callback_timeout=3 * _TIME_TO_CONNECT)
+        if present and self._model is None:
+            self._send_model(present)
         self._called = time.monotonic()
         for address in self._machines.keys() - present:
             _log.warning("The worker %s is gone. The others take over its samples.", address)
@@ -172,6 +179,36 @@ class _Dealer:
         if not self._warned:
             self._warned = True
             _log.warning("Waiting up to %g s for a worker to join.", _TIME_WITHOUT_WORKERS)
+
+    def _send_model(self, addresses: Iterable[str]) -> None:
+        """The other workers fetch it from the first, which must therefore be one that answers."""
+        pings = {self._submit(address, int): address for address in addresses}
+        self._wait(pings, _TIME_TO_CONNECT)
+        first = pings[max(pings, key=lambda ping: ping.done())]
+        # A task rather than scattered data: the scheduler keeps it, whichever workers die.
+        model = pickle.dumps(Station(self._recipe))
+        self._model = self._submit(first, bytes, model, allow_other_workers=True)
+
+    def _wait(self, tasks: Iterable[Any], seconds: float) -> None:
+        import distributed
+
+        with contextlib.suppress(TimeoutError), self._client.as_current():
+            distributed.wait(list(tasks), seconds, return_when="FIRST_COMPLETED")
+
+    def _pass_over_frozen(self) -> None:
+        """The next roll call offers such a worker the model again, which it takes if it wakes."""
+        everyone, since = list(self._machines.values()), time.monotonic() - self._patience
+        late = [machine for machine in everyone if machine.batches and machine.heard < since]
+        others = any(machine.loaded and machine not in late for machine in everyone)
+        for machine in late:
+            silent = f"The worker {machine.address} has not answered for {self._patience:.3g} s."
+            if others and machine.loaded:
+                _log.warning("%s The others take over its samples.", silent)
+                self._remove(machine, lost=False)
+                self._patience *= 2  # Or slow samples would pass from one to the other for ever.
+            elif not others and not machine.overdue:
+                _log.warning("%s No other can take over, so the run waits.", silent)
+                machine.overdue = True
 
     def _deal(self, machine: _Machine) -> None:
         """Keep two batches with it: one to work on, and one on the way."""
@@ -224,6 +261,7 @@ class _Dealer:
 
     def _send(self, machine: _Machine, batch: list[_Sample], contents: list[Any]) -> None:
         task = self._submit(machine.address, operator.call, machine.station, pickle.dumps(contents))
+        machine.heard = machine.heard if machine.batches else time.monotonic()
         machine.batches[task] = batch
 
     def _collect(self) -> None:
@@ -234,8 +272,7 @@ class _Dealer:
             if not any(machine.loaded for machine in self._machines.values()):
                 time.sleep(_ROLL_CALL_INTERVAL / 2)
             return
-        with contextlib.suppress(TimeoutError), self._client.as_current():
-            distributed.wait(list(tasks), _ROLL_CALL_INTERVAL, return_when="FIRST_COMPLETED")
+        self._wait(tasks, _ROLL_CALL_INTERVAL)
         for task, machine in tasks.items():
             if not (task.done() and task in machine.batches):
                 continue
@@ -243,7 +280,6 @@ class _Dealer:
                 rows, seconds = pickle.loads(task.result(self._time_to_fetch))
             except TimeoutError:  # Its worker has just gone, or the link is slow.
                 self._time_to_fetch *= 2
-                return
             except distributed.KilledWorker:
                 self._remove(machine, lost=True)
             except Exception as error:
@@ -256,6 +292,8 @@ class _Dealer:
     def _take(
         self, machine: _Machine, batch: list[_Sample], rows: list[Row], seconds: float
     ) -> None:
+        machine.heard, machine.overdue = time.monotonic(), False
+        self._patience = max(self._patience, 10 * seconds)
         if not machine.loaded:
             machine.loaded, self._lost_loading = True, 0
         if batch:

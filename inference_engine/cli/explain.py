@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from inference_engine._util.text import printable
 from inference_engine.cli import common
 from inference_engine.config.reader import ENVIRONMENT_VARIABLE, SYSTEM_PATH
 from inference_engine.dispatch.loader import Loader
@@ -22,6 +23,7 @@ def command(
     device: common.DeviceOption = None,
     config: common.ConfigOption = None,
     settings: common.SetOption = None,
+    signature: common.SignatureOption = None,
     template: Annotated[
         bool, typer.Option("--template", help="Print a commented INI to start from.")
     ] = False,
@@ -38,7 +40,7 @@ def command(
         return
     options = common.overrides(settings)
     loader = Loader(config)
-    source = loader.read(common.model_paths(model)) if model else None
+    source = loader.read(common.model_paths(model), signature, peek=True) if model else None
     one_request = bool(model or backend)
     if one_request:
         rows = tool.explain(loader, Request(backend or "auto", device, options, source))
@@ -52,6 +54,6 @@ def command(
         for request, route, problem in rows:
             print(f"\n{request} -> {str(route).partition(' -> ')[2] if route else 'no route'}")
             for line in (*(route.reasons if route else ()), *([problem] if problem else ())):
-                print(f"  {'!' if line is problem else '-'} {line}")
+                print(f"  {'!' if line is problem else '-'} {printable(line, keep=chr(10))}")
     if one_request and all(row.problem for row in rows):
         raise typer.Exit(1)

@@ -6,11 +6,13 @@ import importlib
 import io
 import logging
 import sys
+import warnings
 from typing import Annotated
 
 import typer
 
 import inference_engine
+from inference_engine._util.text import printable
 from inference_engine.errors import InferenceEngineError
 
 _COMMANDS = ("run", "explain", "inspect", "bench", "doctor", "compare", "plan", "tune")
@@ -38,6 +40,8 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):  # A label or a path must not end the run.
             stream.reconfigure(errors="backslashreplace")
     logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
+    # Pillow would warn of a huge picture just before we refuse it.
+    warnings.filterwarnings("ignore", module="PIL")
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -52,5 +56,5 @@ def main() -> None:
     try:
         app(prog_name="inference-engine")
     except (InferenceEngineError, OSError) as error:  # The latter from a full disk, say.
-        print(f"error: {error}", file=sys.stderr)
+        print("error:", printable(str(error), keep="\n"), file=sys.stderr)
         sys.exit(1)

@@ -45,9 +45,9 @@ class Layers:
     ) -> None:
         self._config, self._registry, self._model = config, registry, model
         self._core = opts.core_options(registry.names) | {"float_io": opts.FLOAT_IO}
+        self._given = {key.lower(): value for key, value in call.items()}
         self._call: dict[str, Setting] = {}
-        for key, value in call.items():
-            key = key.lower()
+        for key, value in self._given.items():
             receivers = [self._core[key]] if key in self._core else []
             if not receivers or key in opts.YIELDING:
                 receivers += registry.options_named(key, backend, *registry.names)
@@ -59,6 +59,10 @@ class Layers:
                 )
             if value is not None or key.endswith("timeout"):
                 self._call[key] = from_call(key, value, receivers)
+
+    def of_the_call(self, settings: Mapping[str, Setting]) -> dict[str, Any]:
+        """The call's options that hold among these settings, as they were given."""
+        return {k: self._given[k] for k, each in self._call.items() if settings.get(k) is each}
 
     def disabling(self, name: str, device: str) -> Setting | None:
         """The `enabled = no` that applies to this backend, if one does."""

@@ -4,25 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from inference_engine._util.frozen import FrozenDict
-from inference_engine._util.log import warn
+from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.config.reader import Config, read_config
 from inference_engine.dispatch.binding import Binding
+from inference_engine.dispatch.failover import Failover, Failures, combined, explained
 from inference_engine.dispatch.registry import discover
 from inference_engine.dispatch.request import Request
 from inference_engine.dispatch.route import Route, with_reasons
 from inference_engine.dispatch.routing import Candidate, Router
-from inference_engine.errors import ConfigError, InferenceEngineError, ModelError, RouteGivenUpError
+from inference_engine.errors import (
+    BackendUnavailableError,
+    InferenceEngineError,
+    ModelError,
+)
+from inference_engine.models.files import hold_file, peek_file
 from inference_engine.models.reader import read_source
+from inference_engine.models.signatures import choose
 from inference_engine.models.source import ModelPath, Package, Source, formats_of
 from inference_engine.runner import Model, Runner
-from inference_engine.session.checks import changed_meaning
+from inference_engine.session.faults import FaultLog, Faults
+from inference_engine.session.recovery import Opened
 from inference_engine.session.session import Session, checked_profiler
-from inference_engine.tensors import Signature
 
 if TYPE_CHECKING:
     from inference_engine.session.profiler import Profiler
@@ -34,142 +42,147 @@ ConfigSource = Config | str | os.PathLike[str] | None
 class Loader:
     """Serves requests by one configuration. Several can live in one process.
 
-    The board's service has one that is `serving`, for which `isolation = service` means a worker.
+    The board's service has one that is `serving`, for which every route has a worker.
     """
 
     def __init__(self, config: ConfigSource = None, *, serving: bool = False) -> None:
         self.serving = serving
         self.config = config if isinstance(config, Config) else read_config(config)
         self.registry = discover()
+        self._log = FaultLog()
 
-    def read(self, model: ModelPath | Source) -> Source:
-        return model if isinstance(model, Source) else read_source(model, self.registry.formats)
+    def read(
+        self,
+        model: ModelPath | Source,
+        signature: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        *,
+        peek: bool = False,
+    ) -> Source:
+        """`options` are the call's. What is read with `peek` may be looked at, but not run."""
+        if isinstance(model, Source):
+            stored = model._replace(forms=model.files or model.forms)
+            return model if signature is None else choose(stored, signature)
+        own = options and options.get("cache")
+        settings = self.config.settings()
+        locked = "locked" in settings and "cache" in settings["locked"].value
+        cache = settings["cache"].value if "cache" in settings else None
+        if isinstance(own, str | os.PathLike) and not locked:
+            cache = os.path.abspath(os.path.expanduser(own))
+        opener = peek_file if peek else partial(hold_file, cache=cache)
+        with _within_memory("The model"):
+            return read_source(model, self.registry.formats, signature, opener)
 
     def candidates(self, request: Request) -> Iterator[Candidate]:
         return Router(request, self.config, self.registry, self.serving).candidates()
 
     def route(self, request: Request, *, installed: bool = False) -> Route:
         """The first route that is allowed, and `installed` if asked. No runtime is loaded."""
-        attempts = _Attempts()
+        failures: Failures = []
         for candidate in self.candidates(request):
             try:
-                route = self.bind(candidate).route if installed else _route_of(candidate)
+                route = self.check(candidate) if installed else _route_of(candidate)
             except InferenceEngineError as error:
-                attempts.failed(candidate, error)
+                failures.append((candidate.label, error))
             else:
-                return with_reasons(route, attempts.explain(candidate))
-        raise attempts.error()
+                return with_reasons(route, explained(failures, candidate))
+        raise combined(failures)
+
+    def check(self, candidate: Candidate) -> Route:
+        """Its route, if what that needs is here. Else the error that rules it out."""
+        if (route := _route_of(candidate)).isolation != "service":
+            return self.bind(candidate).route
+        from inference_engine.service.client import unreachable
+
+        if reason := unreachable(self.config):
+            raise BackendUnavailableError(reason)
+        return route
 
     def bind(self, wanted: Request | Candidate) -> Binding:
-        """A candidate, or a request's first, made ready. Else the error that rules it out."""
+        """A candidate, or a request's first, made ready to open models without the service."""
         candidate = next(self.candidates(wanted)) if isinstance(wanted, Request) else wanted
-        return Binding(_route_of(candidate), self.registry)
+        if (route := _route_of(candidate)).isolation == "service":
+            timeout = route.options["timeout"] or WORKER_TIMEOUT
+            options = FrozenDict(route.options, timeout=timeout)
+            route = replace(route, isolation="process", options=options)
+        return Binding(route, self.registry)
 
     def load(self, request: Request, profiler: Profiler | None = None) -> Session:
-        failover = _Failover(self, request, checked_profiler(profiler))
-        return Session(*failover.next(), failover.next, failover.source, profiler)
+        assert request.source is not None
+        failover = self._failover(request, checked_profiler(profiler))
+        runner, route, form, _ = failover.next()
+        source = request.source
+        place = next(n for n, each in enumerate(source.forms) if each is form)
+        source = source._replace(forms=(form,), files=source.files[place : place + 1])
+        return Session(runner, route, failover, source, profiler)
 
     def open(self, request: Request) -> tuple[Runner, Route]:
         """What `load` would wrap in a session, for the caller to close."""
-        return _Failover(self, request, None).next()
+        return self._failover(request, None).next()[:2]
+
+    def _failover(self, request: Request, profiler: Profiler | None) -> Failover:
+        opening = _Opening(self, request, profiler)
+        name = opening.source.name
+        return Failover(name, self.candidates(request), opening.open, Faults(name, self._log))
 
 
 def _route_of(candidate: Candidate) -> Route:
     if not isinstance(candidate.outcome, Route):
-        raise candidate.outcome
+        # A copy, or each attempt would add to one traceback.
+        raise candidate.outcome.reworded(candidate.outcome.reason)
     return candidate.outcome
 
 
-class _Attempts:
-    """The candidates that could not serve, kept to explain a fallback or the final error."""
-
-    def __init__(self) -> None:
-        self._failures: list[tuple[str, InferenceEngineError]] = []
-
-    def failed(self, candidate: Candidate, error: InferenceEngineError) -> None:
-        # A copy, since the traceback would keep a half-loaded runtime alive.
-        self._failures.append((candidate.label, error.reworded(error.reason)))
-
-    def explain(self, candidate: Candidate) -> list[str]:
-        if not self._failures:
-            return []
-        reasons = [f"{label} cannot serve: {error}" for label, error in self._failures]
-        return [*reasons, f"{candidate.allowed_by}, so it falls back to {candidate.label}."]
-
-    def error(self, kind: type[InferenceEngineError] | None = None) -> InferenceEngineError:
-        first = self._failures[0][1]
-        kind = kind or type(first)
-        if len(self._failures) == 1:
-            return kind(first.reason, **first.fields())
-        causes = (f"- {label}: {error}".replace("\n", "\n  ") for label, error in self._failures)
-        transient = any(error.transient for _, error in self._failures)
-        return kind("\n".join(["No route can serve this request:", *causes]), transient=transient)
+@contextlib.contextmanager
+def _within_memory(name: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        advice = "Free some, or use a smaller model."
+        raise ModelError(f"{name} needs more memory than is free.", advice=advice) from error
 
 
-class _Failover:
-    """Opens one request's candidates in turn: at load, and again when a route is given up."""
+class _Opening:
+    """Opens the model of one request on any of its candidates."""
 
     def __init__(self, loader: Loader, request: Request, profiler: Profiler | None) -> None:
         assert request.source is not None
         self.source = request.source
         self._loader, self._request, self._profiler = loader, request, profiler
-        # All are routed now, so that a fallback's faulty settings show at load.
-        self._waiting = list(_distinct(loader.candidates(request)))
-        self._attempts = _Attempts()
-        self._serving: Candidate | None = None
-        #: The tensors that the app was told of, once a route has served.
-        self._promised: Signature | None = None
 
-    def next(self, cause: InferenceEngineError | None = None) -> tuple[Runner, Route]:
-        """The next route that works. `cause` is why the one that was serving no longer does."""
-        if self._serving is not None and cause is not None:
-            self._attempts.failed(self._serving, cause)
-            self._serving = None
-        original = None
-        while self._waiting:
-            candidate = self._waiting[0]  # It keeps its place if Ctrl-C ends the attempt.
-            try:
-                runner, route = self._open(candidate)
-                self._hold_to_promise(runner, route)
-            except InferenceEngineError as error:
-                if isinstance(error, ConfigError) and self._promised is None:
-                    raise
-                self._attempts.failed(self._waiting.pop(0), error)
-                original = error.__cause__
-                continue
-            for warning in candidate.warnings:
-                warn(f"{self.source.name}: {warning}")
-            if history := self._attempts.explain(candidate):
-                warn(f"{self.source.name}: {' '.join(history)}")
-            self._serving = self._waiting.pop(0)
-            return runner, with_reasons(route, history)
-        kind = None if self._promised is None else RouteGivenUpError
-        raise self._attempts.error(kind) from original
+    def open(self, candidate: Candidate) -> Opened:
+        route = _route_of(candidate)
+        with _within_memory(self.source.name):
+            if route.isolation != "service":
+                return self._open_here(candidate)
+            from inference_engine.service.client import connect
 
-    def _hold_to_promise(self, runner: Runner, route: Route) -> None:
-        """A descriptor's files may differ, and the app's arrays must go on meaning the same."""
-        tensors = Signature(inputs=tuple(runner.inputs), outputs=tuple(runner.outputs))
-        if self._promised is None:
-            self._promised = tensors
-        elif change := changed_meaning(self._promised, tensors, route.options["float_io"]):
-            runner.close()
-            raise ModelError(f"It cannot take over a running session, because {change}.")
+            request = replace(candidate.request, source=self.source)
+            with self._phase("load"):
+                runner, route = connect(request, route, self._loader.config)
+            return Opened(runner, route, self._form(route.runtime))
 
-    def _open(self, candidate: Candidate) -> tuple[Runner, Route]:
+    def _form(self, runtime: str) -> Model | Package:
+        backend, forms = self._loader.registry.backends.get(runtime), self.source.forms
+        readable = (f for f in forms if backend and formats_of(f) <= backend.format_names)
+        return next(readable, forms[0])
+
+    def _open_here(self, candidate: Candidate) -> Opened:
         with self._phase("bind"):
             binding = self._loader.bind(candidate)
-        form = next(f for f in self.source.forms if formats_of(f) <= binding.backend.format_names)
+        form = self._form(binding.route.runtime)
         with self._phase("load"):
             runner, notes = self._open_form(binding, form)
         info = runner.info
         signature = form.signature if isinstance(form, Model) else None
         whole = {binding.label: signature.operators} if signature and signature.operators else {}
-        return runner, replace(
+        route = replace(
             with_reasons(binding.route, after=[*info.get("notes", ()), *notes]),
             version=info.get("version") or binding.probe.version,
             provider=info.get("provider"),
             shares=FrozenDict(info.get("shares") or whole),
         )
+        return Opened(runner, route, form)
 
     def _open_form(self, binding: Binding, form: Model | Package) -> tuple[Runner, list[str]]:
         options = binding.route.options
@@ -192,7 +205,7 @@ class _Failover:
         # Routed without the model, since a part of it may be converted for another backend.
         loader = self._loader
         request = Request(options=self._request.options)
-        router = Router(request, loader.config, loader.registry, serving=True)
+        router = Router(request, loader.config, loader.registry, loader.serving)
         bound: dict[str, Binding | InferenceEngineError] = {}
         for entry in dict.fromkeys(entries):
             try:
@@ -216,15 +229,3 @@ def _may_need_plan(binding: Binding, model: Model, splitting: bool) -> bool:
     from inference_engine.models.tflite.irregular import GRAPH_FORMATS, irregularities
 
     return model.format in GRAPH_FORMATS and (splitting or bool(irregularities(model)))
-
-
-def _distinct(candidates: Iterator[Candidate]) -> Iterator[Candidate]:
-    """Skips a fallback that would do exactly what an earlier candidate did."""
-    seen: list[object] = []
-    for candidate in candidates:
-        identity: object = candidate.label
-        if isinstance(route := candidate.outcome, Route):
-            identity = route.runtime, route.device, {**route.options, "fallback": ()}
-        if identity not in seen:
-            seen.append(identity)
-            yield candidate

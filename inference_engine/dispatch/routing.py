@@ -36,12 +36,14 @@ class Candidate(NamedTuple):
     allowed_by: str = ""
     #: What the app should be told if this one serves.
     warnings: tuple[str, ...] = ()
+    #: This one alone as a request, without the model, for the service to route by its own INI.
+    request: Request = Request()
 
 
 class Router:
     """Routes one request. A slip in the request's backend or options is a ConfigError at once.
 
-    For the board's service, which is `serving`, `isolation = service` means a worker.
+    For the board's service, which is `serving`, every route has a worker.
     """
 
     def __init__(
@@ -73,7 +75,9 @@ class Router:
             name = self._choose(device, reasons) if self._name == "auto" else self._name
             device = device or self._registry.default_device(name)
             candidate, fallback = self._candidate(name, device, True, reasons)
-            yield candidate._replace(allowed_by=asked if position else "")
+            named = device if self._request.device is not None else None
+            request = replace(candidate.request, backend=self._name, device=named)
+            yield candidate._replace(allowed_by=asked if position else "", request=request)
             for entry in fallback.value if fallback else ():
                 yield self.entry(entry, fallback.citation if fallback else "")
 
@@ -153,7 +157,8 @@ class Router:
         except (BackendUnavailableError, ModelError) as error:
             how = "".join(f"{step.citation}, but " for step in steps[-1:] if redirected)
             outcome = error.reworded(how + error.reason)
-        return Candidate(label, outcome, "", tuple(overruled)), settings.get("fallback")
+        request = Request(asked, device, self._layers.of_the_call(settings))
+        return Candidate(label, outcome, "", tuple(overruled), request), settings.get("fallback")
 
     def _route(
         self, name: str, device: str, settings: dict[str, Setting], reasons: list[str]
@@ -169,10 +174,10 @@ class Router:
         if (chosen := settings.get("api_framework")) and chosen.value != framework:
             reasons.append(f"{chosen.citation}, which cannot apply to this request.")
         values["api_framework"] = framework
-        isolation = _isolation(backend, device, values, settings, reasons)
-        if isolation == "service" and self._in_service:
-            isolation = "process"
-        if isolation != "none" and "timeout" not in settings:
+        isolation = "process"
+        if not self._in_service:
+            isolation = _isolation(backend, device, values, settings, reasons)
+        if isolation == "process" and "timeout" not in settings:
             values["timeout"] = opts.WORKER_TIMEOUT
             if backend.enforces_timeout:  # Its driver may want a default of its own.
                 values["timeout_is_default"] = True

@@ -12,7 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from inference_engine._util import forks
@@ -23,8 +23,10 @@ from inference_engine.errors import (
     InferenceError,
     ModelError,
     RouteGivenUpError,
+    is_shortage,
 )
 from inference_engine.session.checks import changed_meaning
+from inference_engine.session.faults import Stats, total
 from inference_engine.session.jobs import Job, Work
 from inference_engine.session.session import Session
 from inference_engine.tensors import Signature, TensorSpec
@@ -41,6 +43,8 @@ _PATIENCE = 5.0
 _GATHERING = 0.01
 _BYTES_AHEAD = 1 << 20
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 32
+#: The first wait of a member that the machine was too short of something to load.
+_FIRST_PAUSE = 0.1
 
 _log = logging.getLogger("inference_engine")
 
@@ -59,6 +63,11 @@ class Member:
         self.job: Job | None = None
         #: Why it cannot serve, from when its route is lost until it has loaded again.
         self.trouble: str | None = None
+        self.transient = False
+        #: Counts of its earlier sessions, and corrections for calls that were not the app's.
+        self.past = Stats()
+        #: What wakes it while it waits to be tried again.
+        self.alarm: SimpleQueue[None] = SimpleQueue()
 
 
 class Crew:
@@ -85,7 +94,14 @@ class Crew:
                 thread = threading.Thread(
                     target=self._work, args=(member,), name="inference-engine-pool", daemon=True
                 )
-                thread.start()
+                try:
+                    thread.start()
+                except RuntimeError as error:
+                    raise InferenceError(
+                        f"The pool cannot start a thread for each of {self._size} members.",
+                        advice="Make a smaller pool, or raise the limit on threads or memory.",
+                        transient=True,
+                    ) from error
                 self._threads.append(thread)
         except BaseException:
             self.close(cancel=True)
@@ -93,6 +109,10 @@ class Crew:
             for member in self.members:
                 member.session.close()
             raise
+
+    @property
+    def stats(self) -> Stats:
+        return total(each for m in self.members for each in (m.past, m.session.stats))
 
     def check_open(self) -> None:
         if self._refusal is not None:
@@ -156,8 +176,9 @@ class Crew:
     def dismiss(self) -> None:
         """Take no more jobs; the members leave when none is left. It does not wait."""
         self._refusal = self._refusal or _CLOSED
-        for _ in range(self._size):
+        for member in self.members:
             self._bell.put(None)
+            member.alarm.put(None)
 
     def close(self, *, cancel: bool) -> None:
         self.dismiss()
@@ -208,7 +229,8 @@ class Crew:
                 member.job = None
                 if not done and not self._revive(member) and self._retire(member):
                     counted = False
-                    break
+                    if not (counted := self._regain(member)):
+                        break
         finally:
             _close(member.session)
             with self._leaving:
@@ -237,6 +259,7 @@ class Crew:
             # With a limit, in case a plugin raises such an error for one input after all.
             if is_members_fault(outcome) and job.returns < self._size:
                 job.returns += 1
+                member.past = total([member.past, Stats(errors=-1)])
                 member.trouble = str(error)
                 self._jobs.appendleft(job)
                 self._bell.put(None)
@@ -246,21 +269,42 @@ class Crew:
         job.finish(outcome)
         return True
 
-    def _revive(self, member: Member) -> bool:
+    def _revive(self, member: Member, *, retired: bool = False) -> bool:
         """Load again. A route is given up after several crashes, but bad inputs cause those too."""
         _close(member.session)
         if self._cancelled:
             return False
         try:
-            member.session = member.load()
-            _check_alike(self.first, member.session)
-            if self._working > 1 and not self._cancelled:
-                member.session.run(*seeded_inputs(member.session.inputs))
+            session = member.load()
+            member.past, member.session = total([member.past, member.session.stats]), session
+            _check_alike(self.first, session)
+            if (retired or self._working > 1) and not self._cancelled:
+                try:
+                    session.run(*seeded_inputs(session.inputs))
+                finally:
+                    runs, errors = session.stats[:2]
+                    member.past = total([member.past, Stats(-runs, -errors)])
         except BaseException as error:
-            member.trouble = str(error) or repr(error)
+            _close(member.session)
+            member.trouble, member.transient = str(error) or repr(error), is_shortage(error)
             return False
         member.trouble = None
         return True
+
+    def _regain(self, member: Member) -> bool:
+        """Try a retired member after each `retry after`, until it is back or the pool closes."""
+        longest, pause = member.session.route.options["retry_after"], _FIRST_PAUSE
+        while longest is not None and self._refusal is None:
+            with contextlib.suppress(Empty):
+                wait = min(pause, longest) if member.transient else longest
+                member.alarm.get(timeout=min(wait, threading.TIMEOUT_MAX))
+            pause = min(2 * pause, longest)
+            if self._refusal is None and self._revive(member, retired=True):
+                with self._leaving:
+                    self._working += 1
+                member.session._report("return", "It serves the pool again.")
+                return True
+        return False
 
     def _retire(self, member: Member) -> bool:
         """Leave the work to the others. The last member stays, and tries again for each job."""
@@ -268,7 +312,9 @@ class Crew:
             if self._working == 1 or self._cancelled:
                 return False
             self._working -= 1
-        _log.warning("The pool goes on without %s: %s", member.session.route, member.trouble)
+        member.session._report(
+            "give-up", f"The pool goes on without {member.session.route}: {member.trouble}"
+        )
         return True
 
     def _inherited(self) -> None:

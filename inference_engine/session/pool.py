@@ -14,13 +14,16 @@ import numpy as np
 from inference_engine.dispatch.loader import ConfigSource, Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.dispatch.route import Route
-from inference_engine.errors import ConfigError, InputError
+from inference_engine.errors import ConfigError, InputError, ModelError
 from inference_engine.models.source import ModelPath
+from inference_engine.session.calls import check_is_dict
 from inference_engine.session.checks import check_inputs, narrowest
+from inference_engine.session.faults import Stats, total
 from inference_engine.session.jobs import FutureJob
+from inference_engine.session.loaded import Loaded
 from inference_engine.session.members import Crew
 from inference_engine.session.session import Session
-from inference_engine.tensors import Array, TensorSpec
+from inference_engine.tensors import Array
 
 if TYPE_CHECKING:
     from inference_engine.session.profiler import Profiler
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 _LARGEST_DEFAULT_SIZE = 4
 
 
-class Pool:
+class Pool(Loaded):
     """Runs many inputs at once: whichever member is free takes the next.
 
     It takes the arguments of `load`, and one of two more. `size` is how many like members it has,
@@ -38,11 +41,6 @@ class Pool:
     Inputs are copied as they are taken. A failed input fails alone, and a stateful model is reset
     for each input. Threads may share a pool.
     """
-
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    #: The classes' names, where the model came from a descriptor that gives them.
-    labels: tuple[str, ...]
 
     def __init__(
         self,
@@ -54,11 +52,12 @@ class Pool:
         members: Sequence[Mapping[str, Any]] | None = None,
         config: ConfigSource = None,
         profiler: Profiler | None = None,
+        signature: str | None = None,
         **options: Any,
     ) -> None:
         members = _members(size, members)
         loader = Loader(config)
-        source = loader.read(model)
+        source = loader.read(model, signature, options)
         loaders = []
         for member in members:
             own = {"backend": backend, "device": device, "profiler": profiler, **options, **member}
@@ -70,7 +69,15 @@ class Pool:
         weakref.finalize(self, self._crew.dismiss).atexit = False
         sessions = [member.session for member in self._crew.members]
         self.inputs = tuple(map(narrowest, *(session.inputs for session in sessions)))
-        self.outputs, self.labels = sessions[0].outputs, sessions[0].labels
+        self.outputs, self.stored_inputs = sessions[0].outputs, sessions[0].stored_inputs
+        self._refused = 0
+        super().__init__(sessions[0]._source, sessions[0].route.options["float_io"])
+        self._check_labels()
+
+    @property
+    def stats(self) -> Stats:
+        """As `Session.stats`, for all members together."""
+        return total([self._crew.stats, Stats(errors=self._refused)])
 
     @property
     def routes(self) -> tuple[Route, ...]:
@@ -80,6 +87,15 @@ class Pool:
     def submit(self, *inputs: Any) -> Future[list[Array]]:
         """Queue one call of `Session.run`. Its error, even an InputError, comes in the Future."""
         return self._submit(self._take(inputs))
+
+    def infer(self, inputs: Mapping[str, Any], *, signature: str | None = None) -> dict[str, Array]:
+        """`Session.infer` on whichever member is free. It waits for the result."""
+        check_is_dict(inputs)
+        self._other_entry(signature)  # A slip in the name is no member's fault.
+        job = FutureJob(partial(_infer, signature), inputs)
+        self._crew.put(job)
+        outputs: dict[str, Array] = job.future.result()
+        return outputs
 
     def run_async(self, *inputs: Any) -> Coroutine[Any, Any, list[Array]]:
         """`submit` for asyncio: `await pool.run_async(x)`."""
@@ -116,10 +132,6 @@ class Pool:
         taken = map(self._take, zip(*iterables, strict=False))
         return self._crew.map(_run, taken, return_exceptions)
 
-    def preprocess(self, picture: Any, input: int = 0) -> Array:
-        """As `Session.preprocess`."""
-        return self._crew.first.preprocess(picture, input)
-
     def close(self, *, cancel: bool = False) -> None:
         """Finish what was submitted, and free everything. Twice is harmless.
 
@@ -151,8 +163,9 @@ class Pool:
             ):
                 return [array.copy()]
         try:
-            return [array.copy() for array in check_inputs(given, self.inputs)]
+            return [array.copy() for array in check_inputs(given, self.inputs, self._input_names)]
         except InputError as error:
+            self._refused += 1
             return error
 
     def _submit(self, taken: list[Array] | InputError) -> Future[list[Array]]:
@@ -163,6 +176,13 @@ class Pool:
 
 def _run(session: Session, taken: list[Array] | InputError) -> list[Array] | InputError:
     return session.run(*taken) if isinstance(taken, list) else taken
+
+
+def _infer(signature: str | None, session: Session, inputs: Mapping[str, Any]) -> Any:
+    try:
+        return session.infer(inputs, signature=signature)
+    except ModelError as error:  # The route cannot run this entry point, but is not lost.
+        return error
 
 
 def _members(size: Any, members: Any) -> Sequence[Mapping[str, Any]]:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from inference_engine._util.text import printable
 from inference_engine.errors import InferenceEngineError
 
 if TYPE_CHECKING:
@@ -113,13 +114,14 @@ class Profiler:
                 self._steps["load"].memory.setdefault("workers_kib", memory_kib(runner.pids))
 
         def measured(*arguments: Any) -> list[Array]:
-            start = time.perf_counter()
+            start, step = time.perf_counter(), "failed run"
             try:
-                return run(*arguments)
+                outputs, step = run(*arguments), "run"
+                return outputs
             finally:
                 end = time.perf_counter()
-                self.record("run", start, end)
-                if end > self._next_sample:
+                self.record(step, start, end)
+                if step == "run" and end > self._next_sample:
                     self._next_sample = end + _SAMPLING_INTERVAL
                     self._sample(runner)
 
@@ -185,6 +187,5 @@ class Profiler:
 
 def _table(header: list[str], rows: list[list[Any]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "".join(
-        "| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |\n" for line in lines
-    )
+    cells = ([printable(str(cell)).replace("|", "\\|") for cell in line] for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from numpy import ndarray
@@ -15,11 +18,13 @@ from inference_engine.errors import (
     ConfigError,
     InferenceEngineError,
     InferenceError,
-    InputError,
     RouteGivenUpError,
 )
 from inference_engine.runner import Runner, deliver
-from inference_engine.session import checks
+from inference_engine.session import calls, checks
+from inference_engine.session.faults import Stats
+from inference_engine.session.loaded import Loaded
+from inference_engine.session.recovery import Retry, Successor, in_background
 from inference_engine.tensors import Array, TensorSpec
 
 if TYPE_CHECKING:
@@ -33,15 +38,12 @@ _FORKED = (
 )
 
 
-class Session:
+class Session(Loaded):
     """What `load` returns. Threads may share it; their calls take turns."""
 
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    #: What really serves this session, and why.
-    route: Route
     #: Whether a run depends on earlier ones, until `reset`.
     stateful: bool
+    _retry: Retry | None
     _usual_dtype: object
     _usual_shape: object
 
@@ -49,18 +51,18 @@ class Session:
         self,
         runner: Runner,
         route: Route,
-        successor: Callable[[InferenceEngineError], tuple[Runner, Route]],
+        successor: Successor,
         source: Source,
         profiler: Profiler | None = None,
     ) -> None:
-        #: The classes' names, where the model came from a descriptor that gives them.
-        self.labels: tuple[str, ...] = source.descriptor.labels if source.descriptor else ()
-        self._name, self._descriptor = source.name, source.descriptor
+        super().__init__(source, route.options["float_io"])
         self._profiler = profiler
-        self._successor = successor
+        self._successor: Successor | None = successor
+        self._faults, self._retry = successor.faults, None
+        self._runs = self._errors = 0
         self._lock = threading.RLock()
         self._refusal: str | None = None
-        self._moving = False
+        self._moving = self._on_fallback = False
         self._names = [[spec.name for spec in side] for side in (runner.inputs, runner.outputs)]
         self._adopt(runner, route)
         forks.watch(self)
@@ -85,7 +87,9 @@ class Session:
                     and array.flags.carray
                 ):
                     run = self._run
-                    return run(inputs)
+                    outputs = run(inputs)
+                    self._runs += 1
+                    return outputs
             return self._run_checked(inputs, out)
         except RouteGivenUpError as error:
             self._move_on(error)
@@ -98,20 +102,32 @@ class Session:
             except RuntimeError:  # Ctrl-C came while it was waiting for its turn.
                 pass
 
-    def preprocess(self, picture: Any, input: int = 0) -> Array:
-        """A picture as the array for one input, made as the model's descriptor says.
+    def infer(self, inputs: Mapping[str, Any], *, signature: str | None = None) -> dict[str, Array]:
+        """`run`, from a dict to a dict. The keys are the signature's names, else the tensors'.
 
-        `picture` is a path, a PIL image, or RGB uint8 pixels. Without a descriptor it is resized
-        and its pixel values are left as they are.
+        `signature` names another of the file's entry points, which shares the model's variables.
         """
-        from inference_engine.vision.preprocess import Preprocess
-
-        if input not in range(len(self.inputs)):
-            raise InputError(f"input is a position below {len(self.inputs)}, not {input!r}.")
-        spec = self._stored_inputs[input]
-        steps = self._descriptor.preprocess if self._descriptor else Preprocess()
-        array, _ = steps.apply(picture, spec)
-        return checks.dequantize(array, spec) if self.route.options["float_io"] else array
+        calls.check_is_dict(inputs)
+        if (entry := self._other_entry(signature)) is None:
+            return self._by_name(self.run(inputs))
+        with self._lock:
+            try:
+                self._check_open()
+                specs = list(self.signatures[entry.name].inputs.values())
+                arrays = checks.check_inputs([inputs], specs, entry.inputs)
+                run: Callable[..., list[Array]] = partial(self._runner.run_entry, entry.name)
+                if self._float_io:
+                    run = calls.with_float_io(run, entry.inputs.values(), entry.outputs.values())
+                if self._profiler is not None:
+                    run = self._profiler.watch(run, self._runner, self.route, self._name)
+                outputs = run(arrays)
+            except RouteGivenUpError as error:
+                self._move_on(error)
+                return self.infer(inputs, signature=signature)
+            except Exception as error:
+                self._raise(error)
+            self._runs += 1
+        return dict(zip(entry.outputs, outputs, strict=True))
 
     def reset(self) -> None:
         """Put a stateful model back as it was when loaded."""
@@ -133,14 +149,25 @@ class Session:
                 return  # That call frees what is left.
             self._lock.acquire()
         try:
-            runner = self._let_go()
-            runner.close()
+            self._let_go().close()
+            self._free_model()
         except InferenceEngineError:
             raise
         except Exception as error:
             raise InferenceError(f"{self.route.runtime} failed to close: {error!r}") from error
         finally:
             self._lock.release()
+
+    @property
+    def route(self) -> Route:
+        """What really serves this session, and why."""
+        current = self._runner.info.get("route")  # The service may move a model by itself.
+        return current if isinstance(current, Route) else self._route
+
+    @property
+    def stats(self) -> Stats:
+        """Counts of runs, errors, crashes, timeouts, restarts, spot checks and disagreements."""
+        return Stats(self._runs, self._errors, **self._faults.counts)
 
     @property
     def profiler(self) -> Profiler | None:
@@ -172,48 +199,96 @@ class Session:
         raise TypeError("A Session cannot be copied or pickled. Load the model where it is used.")
 
     def _adopt(self, runner: Runner, route: Route) -> None:
-        self._runner, self.route, self.stateful = runner, route, runner.stateful
-        self._run: Callable[..., list[Array]] = runner.run
+        self._runner, self._route, self.stateful = runner, route, runner.stateful
+        self._run = calls.caller(runner, self._float_io)
         # A route that takes over keeps the names that the app was told.
         self.inputs, self.outputs = map(_named, (runner.inputs, runner.outputs), self._names)
-        self._stored_inputs = self.inputs
-        specs = self.inputs + self.outputs
-        if route.options["float_io"] and any(spec.quantization for spec in specs):
+        self.stored_inputs = self.inputs
+        if self._float_io:
             self.inputs = tuple(map(checks.as_float, self.inputs))
             self.outputs = tuple(map(checks.as_float, self.outputs))
-            self._run = _with_float_io(runner)
         if self._profiler is not None:
             self._run = self._profiler.watch(self._run, runner, route, self._name)
         runner.observer = None if self._profiler is None else self._profiler.record
+        runner.reporter = self._report = partial(self._faults.report, route)
         self._static_outputs = not any(spec.dynamic for spec in self.outputs)
         self._usual_dtype = self._usual_shape = None
+        # Its state would be lost, so a stateful model stays where it is.
+        successor = None if self.stateful else self._successor
+        self._on_fallback = successor is not None and successor.due < math.inf
 
     def _run_checked(self, given: Sequence[Any], out: Sequence[Array] | None) -> list[Array]:
         self._check_open()
-        inputs = checks.check_inputs(given, self.inputs)
-        if len(inputs) == 1:
+        if self._retry is not None and self._retry.done:
+            self._come_back(self._retry)
+        inputs = checks.check_inputs(given, self.inputs, self._input_names)
+        if self._on_fallback:
+            self._look_back(inputs)
+        elif len(inputs) == 1 and not inputs[0].dtype.hasobject:
             self._usual_dtype, self._usual_shape = inputs[0].dtype, inputs[0].shape
         if out is None:
-            return self._run(inputs)
-        out = checks.check_out(out, self.outputs, given)
-        if self._static_outputs and all(array.flags.carray for array in out):
-            self._run(inputs, out)
-            return out
-        return deliver(self._run(inputs), out)
+            outputs = self._run(inputs)
+        else:
+            outputs = checks.check_out(out, self.outputs, given)
+            if self._static_outputs and all(array.flags.carray for array in outputs):
+                self._run(inputs, outputs)
+            else:
+                deliver(self._run(inputs), outputs)
+        self._runs += 1
+        return outputs
+
+    def _ready(self) -> None:
+        """Do now any loading that the next run would have to do."""
+        with self._lock:
+            try:
+                self._check_open()
+                self._runner.ready()
+            except RouteGivenUpError as error:
+                self._move_on(error)
+            except Exception as error:
+                self._raise(error)
 
     def _move_on(self, cause: RouteGivenUpError) -> None:
         """Leave a route that keeps failing for its declared fallback, or raise its history."""
         self._check_open()
+        assert self._successor is not None
         given_up = self._runner
         self._moving = True  # Loading can take minutes, which `close` must not wait for.
         try:
-            self._adopt(*self._successor(cause))
+            self._abandon_retry()
+            self._adopt(*self._successor.next(cause)[:2])
             given_up.close()
+        except InferenceEngineError:
+            self._errors += 1
+            raise
         finally:
             self._moving = False
             if self._refusal is not None:
                 self._let_go().close()
                 raise InferenceError(self._refusal) from None
+
+    def _look_back(self, inputs: Sequence[Array]) -> None:
+        """When a given-up route is due, let it try a copy of this call's inputs."""
+        if self._retry is None and self._successor and self._successor.due <= time.monotonic():
+            copies, float_io = [array.copy() for array in inputs], self._float_io
+            self._retry = Retry(
+                self._successor, lambda new: calls.trial(new.runner, float_io, copies)
+            )
+
+    def _come_back(self, retry: Retry) -> None:
+        self._retry = None
+        if self._successor is not None and (opened := retry.take()):
+            fallback, label = self._runner, self.route.label
+            self._successor.serve(opened)
+            self._adopt(opened.runner, opened.route)
+            self._report("return", f"It works again, and takes over from {label}.")
+            if not in_background(fallback.close):
+                fallback.close()
+
+    def _abandon_retry(self) -> None:
+        retry, self._retry = self._retry, None
+        if retry is not None:
+            retry.abandon()
 
     def _raise(self, error: Exception) -> NoReturn:
         if _from_signal_handler(error):
@@ -221,6 +296,8 @@ class Session:
         if self._refusal is not None:
             self._let_go().close()
             raise InferenceError(self._refusal) from None
+        self._errors += 1
+        self._faults.failed(self.route, error)
         if isinstance(error, InferenceEngineError):
             raise error
         raise InferenceError(
@@ -237,8 +314,9 @@ class Session:
         def refuse(*arguments: Any) -> NoReturn:
             raise InferenceError(refusal)
 
-        self._runner = Runner.__new__(Runner)
-        self._run = self._successor = refuse
+        self._route, self._runner = self.route, Runner.__new__(Runner)
+        self._run, self._successor = refuse, None
+        self._abandon_retry()
         return runner
 
     def _inherited(self) -> None:
@@ -247,7 +325,8 @@ class Session:
         self._lock = threading.RLock()  # Its holder may be a thread that the fork left behind.
         self._refusal = self._refusal or _FORKED
         # Never freed here: a runtime's destructor would wait for threads that no longer exist.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._let_go()))
+        retry, self._retry = self._retry, None
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._let_go(), retry)))
 
 
 def _named(specs: Sequence[TensorSpec], names: Sequence[str]) -> tuple[TensorSpec, ...]:
@@ -272,11 +351,3 @@ def _from_signal_handler(error: Exception) -> bool:
 
     handlers = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
-
-
-def _with_float_io(runner: Runner) -> Callable[..., list[Array]]:
-    def run(inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
-        results = runner.run(list(map(checks.quantize, inputs, runner.inputs)))
-        return deliver(list(map(checks.dequantize, results, runner.outputs)), out)
-
-    return run

@@ -61,7 +61,7 @@ def _explained(loader: Loader, candidate: Candidate) -> Explanation:
     if route is not None and candidate.allowed_by:
         route = with_reasons(route, [f"{candidate.allowed_by}, so this is tried next."])
     try:
-        loader.bind(candidate)
+        loader.check(candidate)
     except InferenceEngineError as error:
         return Explanation(candidate.label, route, str(error))
     return Explanation(candidate.label, route, None)

@@ -157,6 +157,23 @@ def test_a_worker_that_joins_after_all_others_died_is_used(
     assert sum(isinstance(argument, bytes) and model in argument for argument in sent) == 1
 
 
+def test_the_samples_of_a_frozen_worker_go_to_the_others(
+    cluster, start, output, caplog, monkeypatch
+):
+    monkeypatch.setattr(module, "_TIME_TO_ANSWER", 2)
+    from_the_start, good, midway = cluster.add("", "", "")
+    from_the_start.send_signal(signal.SIGSTOP)
+    good.gate.shut(0)
+    midway.gate.shut(0)
+    run = start()
+    midway.gate.wait_until_held()
+    midway.send_signal(signal.SIGSTOP)
+    good.gate.open()
+    assert run.result(90) == Tally(300, 0, 300, 0)
+    assert answers(read_rows(output)) == sums(range(300))
+    assert any(midway.address in m and "The others take over" in m for m in caplog.messages)
+
+
 def test_machines_that_cannot_serve_are_left_out(cluster, start, output, caplog):
     good, unplugged, misconfigured, failing = cluster.add("", "", "threads = many", "plant = error")
     (bare,) = cluster.add("", absent=["inference_engine"])

@@ -102,9 +102,10 @@ def test_a_fallbacks_faulty_settings_show_at_load(ini, add):
 
 
 def about_to_give_up(model, backend="faulty", device=None, **options):
-    session = ie.load(model, backend, device, isolation="process", give_up_after=1, **options)
-    os.kill(session.worker_pids[0], signal.SIGKILL)
-    with pytest.raises(ie.BackendCrashError):
+    limits = {"isolation": "process", "give_up_after": 1, "timeout": 1}
+    session = ie.load(model, backend, device, **limits, **options)
+    os.kill(session.worker_pids[0], signal.SIGSTOP)
+    with pytest.raises(ie.InferenceTimeoutError):
         session.run(np.zeros((1, 4), session.inputs[0].dtype))
     return session
 
