@@ -270,10 +270,8 @@ class Session(Loaded):
     def _look_back(self, inputs: Sequence[Array]) -> None:
         """When a given-up route is due, let it try a copy of this call's inputs."""
         if self._retry is None and self._successor and self._successor.due <= time.monotonic():
-            copies, float_io = [array.copy() for array in inputs], self._float_io
-            self._retry = Retry(
-                self._successor, lambda new: calls.trial(new.runner, float_io, copies)
-            )
+            trial = partial(calls.trial, [array.copy() for array in inputs])
+            self._retry = Retry(self._successor, trial)
 
     def _come_back(self, retry: Retry) -> None:
         self._retry = None
