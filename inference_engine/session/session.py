@@ -259,8 +259,9 @@ class Session(Loaded):
             self._adopt(*self._successor.next(cause)[:2])
             given_up.close()
         except InferenceEngineError:
-            self._errors += 1
-            raise
+            if cause.code != "retry-due":  # Else the route itself is worth another try.
+                self._errors += 1
+                raise
         finally:
             self._moving = False
             if self._refusal is not None:
