@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import inference_engine as ie
+from tests.doubles.iniparser import real_reading
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -43,6 +44,17 @@ def test_python_examples_print_what_they_say(code, checkout):
 @pytest.mark.parametrize("text", blocks("ini"))
 def test_ini_examples_are_valid(text, ini):
     assert ie.read_config(ini(text)).warnings == ()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *blocks("ini"),
+        *(pytest.param(p.read_text(), id=p.name) for p in sorted((ROOT / "etc").rglob("*.ini"))),
+    ],
+)
+def test_tizens_parser_reads_every_ini(text):
+    assert real_reading(text.encode()) is not None
 
 
 @pytest.mark.parametrize("transcript", blocks("console"))

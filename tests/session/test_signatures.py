@@ -17,9 +17,9 @@ def two(tmp_path):
     right, left = graph.input("r:0", [1, 2]), graph.input("l:0", [1, 2])
     gap = graph.op("SUB", [left, right], name="out:0")
     graph.signature("serving_default", {"left": left, "right": right}, {"gap": gap})
-    other = graph.subgraph("flip")
-    x = other.input("x:0", [1, 2])
-    other.signature("flip", {"x": x}, {"minus": other.op("NEG", [x])})
+    graph.subgraph("flip")
+    x = graph.input("x:0", [1, 2])
+    graph.signature("flip", {"x": x}, {"minus": graph.op("NEG", [x])})
     return graph.save(tmp_path / "two.tflite")
 
 
