@@ -31,8 +31,9 @@ from inference_engine.plans.pins import resolve_pins
 from inference_engine.plans.plan import Move
 from inference_engine.plans.probing import Prober, patience
 from inference_engine.runner import Model, Runner, cache_directory
+from inference_engine.verification.faults import retried
 from inference_engine.verification.reference import Reference
-from inference_engine.verification.verify import fingerprint, open_verified
+from inference_engine.verification.verify import Finding, fingerprint, model_key, open_verified
 
 _log = logging.getLogger("inference_engine")
 
@@ -42,6 +43,7 @@ class _Member:
 
     def __init__(self, model: Model, binding: Binding) -> None:
         self.model = model
+        self._cache = cache_directory("plans", root=binding.route.options["cache"])
         self.irregular = [] if binding.backend.takes_irregular_graphs else irregularities(model)
         self.lowering = Lowering()
         #: What the runtimes said of themselves when a remembered lowering was found, by label.
@@ -54,7 +56,7 @@ class _Member:
     def cite(self, verdict: str) -> str:
         if self.remembered is None:
             return verdict
-        return f"{verdict} (This verdict is from the cache in {cache_directory('plans')}.)"
+        return f"{verdict} (This verdict is from the cache in {self._cache}.)"
 
 
 class Compiler:
@@ -126,10 +128,10 @@ class Compiler:
             return runner, {self._chosen: identity(runner)}
         # One deadline can only be kept where every segment is in a worker.
         timeout = self._options["timeout"] if self._binding.route.isolation == "process" else None
-        limits = {"give_up_after": self._options["give_up_after"]}
+        limits = {key: self._options[key] for key in ("give_up_after", "retry_after")}
         if timeout is not None:
             limits["timeout"] = timeout
-        hosts = Hosts(self._bindings, isolate=timeout is not None, **limits)
+        hosts = Hosts(self._bindings, isolate=timeout is not None, model=form.name, **limits)
         assembly = Assembly(form.name, hosts)
         plan = assembly.plan
         try:
@@ -162,23 +164,20 @@ class Compiler:
     def _lower(self, member: _Member, use_cache: bool) -> None:
         model = member.model
         if model.format not in GRAPH_FORMATS:
-            if self._options["verify"] == "yes":
+            if self._options["verify"] != "no":
                 runner, verdict = open_verified(self._binding, model, self._reference)
                 runner.close()
-                member.lowering = Lowering(verdict=verdict)
+                member.lowering = Lowering(finding=Finding(verdict, compared=True))
             return
         pins = [(key, self._label(entry)) for key, entry in self._options["op_backends"]]
         fallbacks = self._fallbacks
         name = cache.key(
-            *fingerprint(model, self._binding),
-            [
-                [*fingerprint(Model(format=model.format), binding)[1:], binding.probe.version]
-                for binding in self._bindings.values()
-            ],
+            *model_key(model, self._reference),
+            [[*fingerprint(b), b.route.options["verify"] == "no"] for b in self._bindings.values()],
             patience(self._options),
-            self._reference.identity(model.format),
         )
-        entry = cache.read("plans", name) if use_cache else None
+        root = self._options["cache"]
+        entry = cache.read("plans", name, root=root) if use_cache else None
         if entry:
             member.lowering, member.remembered = Lowering.from_json(entry[0]), entry[1]
         else:
@@ -194,17 +193,24 @@ class Compiler:
                     "device would compute nothing. Pin fewer, or ask for the CPU."
                 )
             member.lowering = start._replace(idle=idle)
-            verify = any(self._bindings[label].route.options["verify"] == "yes" for label in used)
+            verify = any(self._bindings[label].route.options["verify"] != "no" for label in used)
             if passes.live_units(member.graph) and (fallbacks or verify):
-                with Prober(member.graph, self._bindings, self._reference) as prober:
-                    lowering, keeps = lower(prober, start, self._chosen, fallbacks)
+                lowering, keeps, identities = retried(lambda: self._probe(member.graph, start))
                 member.lowering = lowering._replace(idle=idle or lowering.idle)
                 # A refusal opens nothing, so nothing would show that its runtime had changed.
                 refused = member.lowering.refusal or member.lowering.idle
                 if self._versioned or not refused:
-                    cache.write("plans", name, [member.lowering, prober.hosts.identities], keeps)
+                    cache.write("plans", name, [member.lowering, identities], keeps, root=root)
         if member.lowering.refusal:
             raise self._refusal(member, member.lowering.refusal)
+        if (finding := member.lowering.finding) and not member.lowering.idle:
+            labels = {self._chosen, *(move.backend for move in member.lowering.moves)}
+            strict = any(self._bindings[n].route.options["verify"] == "strict" for n in labels)
+            finding.admit(model, self._chosen, strict)
+
+    def _probe(self, graph: Graph, start: Lowering) -> tuple[Lowering, float, dict[str, Any]]:
+        with Prober(graph, self._bindings, self._reference) as prober:
+            return *lower(prober, start, self._chosen, self._fallbacks), prober.hosts.identities
 
     def _refusal(self, member: _Member, why: str) -> ModelError:
         return ModelError("\n".join([member.cite(why), *self._notes]))
@@ -281,6 +287,6 @@ class Compiler:
                 _log.warning("%s: %s", member.model.name, notes[-1])
         if self._options["op_backends"] and not member.lowering.moves:
             notes.append("op backends pins none of its operators.")
-        if verdict := member.lowering.verdict:
-            notes.append(member.cite(verdict))
+        if finding := member.lowering.finding:
+            notes.append(member.cite(finding.text))
         return [prefix + note for note in notes]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,7 +43,7 @@ class PlanRunner(Runner):
             self.outputs = tuple(replace(spec, name=name) for spec, name in named)
         self.stateful = any(step.runner.stateful for step in plan.steps)
         self._remote = [step for step in plan.steps if step.runner.isolated]
-        self._failures: list[str] = []
+        self._failed = False
         self._lost: str | None = None
         self._spans = plan.lifetimes()
         self._shapes = {slot: plan.specs[slot].smallest_shape for slot in self._spans}
@@ -81,7 +81,6 @@ class PlanRunner(Runner):
         for slot, array in zip(self.plan.inputs, inputs, strict=True):
             values[slot] = array
         observer, reshaped, advanced = self.observer, False, False
-        step: Step | None = None
         try:
             # Loading again after a crash comes under `load timeout`, so before the clock starts.
             for step in self._remote:
@@ -109,9 +108,11 @@ class PlanRunner(Runner):
                 if observer:
                     observer(step.backend, start, time.perf_counter())
         except BaseException as error:
-            self._note_failure(step, error, advanced)
+            self._note_failure(error, advanced)
             raise
-        self._failures = []
+        if self._failed and self._hosts:
+            self._failed = False
+            self._hosts.succeeded()
         if reshaped:
             self._lay_out()
         results = [values[slot].copy() if copy else values[slot] for slot, copy in self._results]
@@ -135,6 +136,15 @@ class PlanRunner(Runner):
     @property
     def pids(self) -> tuple[int, ...]:  # type: ignore[override]
         return tuple(dict.fromkeys(pid for step in self._remote for pid in step.runner.pids))
+
+    @property
+    def reporter(self) -> Callable[[str, str], object] | None:
+        return next((step.runner.reporter for step in self.plan.steps), None)
+
+    @reporter.setter
+    def reporter(self, reporter: Callable[[str, str], object] | None) -> None:
+        for step in self.plan.steps:
+            step.runner.reporter = reporter
 
     def _lay_out(self) -> None:
         specs = self.plan.specs
@@ -170,12 +180,10 @@ class PlanRunner(Runner):
                     "resize."
                 )
 
-    def _note_failure(self, step: Step | None, error: BaseException, advanced: bool) -> None:
+    def _note_failure(self, error: BaseException, advanced: bool) -> None:
+        self._failed = True
         if isinstance(error, RouteGivenUpError):
             return
         ended = isinstance(error, BackendCrashError | InferenceTimeoutError)
-        if ended and step and self._hosts:
-            self._failures = [*self._failures[-1023:], str(error)]
-            self._hosts.set_failures(step.backend, self._failures)
         if self.stateful and (advanced or not isinstance(error, InputError)):
             self._lost = "one of its workers ended" if ended else "a run failed part-way"

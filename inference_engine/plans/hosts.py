@@ -42,10 +42,10 @@ class Hosts:
     def load_timeout(self, label: str) -> float:
         return self._workers[label].load_timeout if label in self._workers else math.inf
 
-    def set_failures(self, label: str, failures: list[str]) -> None:
-        """A worker forgets its failures at any success, such as that of an earlier segment."""
-        if label in self._workers:
-            self._workers[label].failures = failures
+    def succeeded(self) -> None:
+        """Only a whole run clears a worker's failures, or an earlier segment's success would."""
+        for worker in self._workers.values():
+            worker.recovery.succeeded()
 
     def release(self, label: str) -> None:
         """End a backend's worker, if it has one."""

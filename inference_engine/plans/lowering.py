@@ -11,6 +11,7 @@ from inference_engine.models.tflite.graph import Graph
 from inference_engine.plans.passes import working_units
 from inference_engine.plans.plan import Move
 from inference_engine.plans.probing import Fault, Prober
+from inference_engine.verification.verify import Finding
 
 #: After this many repairs of one operator each, a repair moves all operators of the blamed type.
 _SINGLE_REPAIRS = 4
@@ -24,7 +25,7 @@ class Lowering(NamedTuple):
     """
 
     moves: Sequence[Move] = ()
-    verdict: str = ""
+    finding: Finding | None = None
     refusal: str = ""
     idle: str = ""
 
@@ -34,7 +35,7 @@ class Lowering(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Sequence[Any]) -> Lowering:
-        return cls([Move(*move) for move in data[0]], *data[1:])
+        return cls([Move(*move) for move in data[0]], data[1] and Finding(*data[1]), *data[2:])
 
 
 def pinned(graph: Graph, pins: Mapping[int, tuple[str, str]]) -> Lowering:
@@ -58,16 +59,13 @@ def lower(
         placement = _Placement(prober, start, chosen, fallbacks)
         placement.settle()
     except ModelError as error:
+        if error.transient:
+            raise
         return Lowering(refusal=str(error)), prober.keeps
-    verdict = (
-        f"It passed a trial run, but was not compared as a whole: {prober.uncompared}."
-        if prober.uncompared
-        else prober.agreement
-    )
     idle = placement.idle()
     # A plan that works stays right, whatever made a run fail and its operator move.
     keeps = prober.keeps if idle or not prober.keeps else prober.reference_keeps
-    return Lowering(placement.moves(), verdict, "", idle), keeps
+    return Lowering(placement.moves(), prober.finding, "", idle), keeps
 
 
 class _Placement:

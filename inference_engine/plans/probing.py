@@ -25,11 +25,13 @@ from inference_engine.plans.executor import PlanRunner
 from inference_engine.plans.hosts import Hosts
 from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
-from inference_engine.verification.judge import judge, keeps
-from inference_engine.verification.reference import Reference
+from inference_engine.verification.faults import is_passing, keeps
+from inference_engine.verification.judge import Verdict, judge
+from inference_engine.verification.patterns import Size
+from inference_engine.verification.reference import Reference, error_like
 from inference_engine.verification.tolerance import Tolerance, tolerance_for
-from inference_engine.verification.trials import Trial, answer, seeded_inputs
-from inference_engine.verification.verify import agreement, allows_fp16
+from inference_engine.verification.trials import SIZES, Trial, answer, seeded_inputs, shapes_of
+from inference_engine.verification.verify import Finding, agreement, allows_fp16, uncompared
 
 REFUSES, CRASHES, HANGS, WRONG = "refuses", "crashes on", "hangs on", "miscomputes"
 
@@ -54,7 +56,7 @@ class Fault(NamedTuple):
         return self.kind in (HANGS, WRONG)
 
 
-class Finding(NamedTuple):
+class Tried(NamedTuple):
     """The faults of the backends that were tried on a unit before one ran it rightly."""
 
     unit: range
@@ -72,7 +74,8 @@ class _Part(NamedTuple):
 class Prober:
     """Probes one graph. The first of `bindings` is the chosen backend, whose limits hold.
 
-    `inputs` take the place of the seeded trial inputs.
+    `inputs` take the place of the seeded trial inputs. A passing fault is never put down to an
+    operator: it ends the probing with an error.
     """
 
     def __init__(
@@ -99,7 +102,7 @@ class Prober:
         self._plan_limit: float | None = None
         self._fp16 = any(allows_fp16(t.route.device, t.route.options) for t in bindings.values())
         self._tolerance = tolerance_for(graph.model, fp16=self._fp16)
-        self._reference_name = reference.name(graph.model.format)
+        self._reference = reference = reference.beside(chosen.route)
         trusted = reference.binding(graph.model.format)
         self.hosts = Hosts(
             {**bindings, _REFERENCE: trusted} if trusted else bindings,
@@ -110,7 +113,12 @@ class Prober:
         )
         given = list(zip(graph.inputs, input_specs(graph.model), strict=True))
         self._whole = _Part(self.units, given, graph.outputs, {})
-        self._trials = self._corrected(self._whole_trials(reference, inputs))
+        self._passed: Sequence[Trial] = ()
+        try:
+            self._trials = self._corrected(self._whole_trials(inputs))
+        except BaseException:
+            self.hosts.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -119,23 +127,26 @@ class Prober:
         self.hosts.close()
 
     @property
-    def agreement(self) -> str:
-        """The sentence for a plan that has passed `check`."""
-        signature = self.graph.model.signature
-        return agreement(self._reference_name, signature.outputs if signature else (), self._trials)
+    def finding(self) -> Finding:
+        """What can be said of the plan that last passed `check`."""
+        if self.uncompared:
+            return uncompared(self.uncompared, " as a whole")
+        model = self.graph.model
+        specs = model.signature.outputs if model.signature else ()
+        return agreement(self._reference.name(model.format), specs, self._passed)
 
-    def walk(self, chain: Callable[[range], Sequence[str]]) -> Iterator[Finding]:
+    def walk(self, chain: Callable[[range], Sequence[str]]) -> Iterator[Tried]:
         """Try each unit alone on the backends of its chain, until one is right.
 
         A unit gets the reference's own intermediate values, so no error is handed on. Where the
         reference lacks an operator, the first backend that runs it supplies them. The walk ends
         early at a unit that nobody can run.
         """
-        graph = self.graph
-        sequence = [
-            dict(zip(graph.inputs, trial.inputs, strict=True))
-            for trial in self._trials[:_UNIT_TRIALS]
-        ]
+        graph, size = self.graph, shapes_of(self._trials[0].inputs)
+        alike = [trial for trial in self._trials if shapes_of(trial.inputs) == size]
+        # The last has the large values.
+        alike = alike[:_UNIT_TRIALS] + [t for t in alike[_UNIT_TRIALS:] if t.optional]
+        sequence = [dict(zip(graph.inputs, trial.inputs, strict=True)) for trial in alike]
         known: dict[int, Array] = {}
         spent = 0.0
         for unit in self.units:
@@ -173,16 +184,17 @@ class Prober:
             operations = [index for unit in self.units[:count] for index in unit]
             outputs = passes.frontier(graph, operations, self._live, graph.outputs)
             part = _Part(self.units[:count], part.inputs, outputs, {})
-            trials = self._answers(part, [trial.inputs for trial in trials], self._tolerance)
+            trials = self._answered_again(part, trials)
         limit = self._plan_limit
         try:
             with self._opened(part, backends, limit or self._limit) as runner:
-                return self._judged(part, runner, trials, self._tolerance)[0]
+                verdict = self._judged(part, runner, trials, self._tolerance)
         except InferenceEngineError as error:
-            # Past `load timeout`, a search for the operator would take as long at every step.
-            if isinstance(error, BackendUnavailableError) or _out_of_load_time(error, limit):
+            if isinstance(error, BackendUnavailableError):
                 raise
             return self._fault(error, limit)
+        self._passed = verdict.trials
+        return Fault(WRONG, verdict.fault) if verdict.fault else None
 
     def blame(self, backends: Mapping[int, str], fault: Fault) -> tuple[range, Fault]:
         """For a plan that fails with `fault`, the unit whose addition makes it start to."""
@@ -195,18 +207,22 @@ class Prober:
                 sound = middle
         return self.units[faulty - 1], fault
 
-    def _whole_trials(self, reference: Reference, inputs: Sequence[Array] | None) -> list[Trial]:
-        graph, model = self.graph, self.graph.model
+    def _whole_trials(self, inputs: Sequence[Array] | None) -> list[Trial]:
+        model, reference = self.graph.model, self._reference
         try:
             if inputs is None:
                 return reference.trials(model, self._tolerance)
-            with reference.open(model) as runner:
-                return answer(runner, [list(inputs)], self._tolerance)
+            return reference.answer(model, [list(inputs)], self._tolerance)
         except InferenceEngineError as error:
-            self.uncompared, self.reference_keeps = self._fault(error).detail, keeps(error)
+            self.uncompared = reference.excuse(model, error)
+            self.keeps = self.reference_keeps = keeps(error)
         if inputs is not None:
             return [Trial(list(inputs))]
-        return [Trial(seeded_inputs(input_specs(graph.model), n)) for n in range(_UNIT_TRIALS)]
+        sizes = [*[SIZES[0]] * _UNIT_TRIALS, Size()]
+        return [
+            Trial(seeded_inputs(input_specs(model), n, size), optional=n >= _UNIT_TRIALS)
+            for n, size in enumerate(sizes)
+        ]
 
     def _corrected(self, trials: list[Trial]) -> list[Trial]:
         """LiteRT gives zeros for an output that is a DEQUANTIZE of a constant, unless in a plan."""
@@ -214,12 +230,17 @@ class Prober:
         types = {self.graph.operations[index].type for index in self._foldable & makers}
         if self.uncompared or "DEQUANTIZE" not in types:
             return trials
-        answers = self._answers(self._whole, [trial.inputs for trial in trials], self._tolerance)
+        answers = self._answered_again(self._whole, trials)
         return trials if answers[0].expected is None else answers
+
+    def _answered_again(self, part: _Part, trials: Sequence[Trial]) -> list[Trial]:
+        answers = self._answers(part, [trial.inputs for trial in trials], self._tolerance)
+        pairs = zip(trials, answers, strict=True)
+        return [old._replace(expected=new.expected, noise=new.noise) for old, new in pairs]
 
     def _place(
         self, part: _Part, sequence: list[list[Array]], chain: Sequence[str]
-    ) -> tuple[Finding, list[list[Array]] | None]:
+    ) -> tuple[Tried, list[list[Array]] | None]:
         (unit,) = part.units
         operations = [self.graph.operations[index] for index in unit]
         # One float operator is held to float precision, even inside a quantised model.
@@ -236,17 +257,18 @@ class Prober:
         for label in chain:
             try:
                 with self._opened(part, dict.fromkeys(unit, label), self._unit_limit) as runner:
-                    fault, outputs = self._judged(part, runner, trials, tolerance, with_noise)
+                    _, outputs, wrong = self._judged(part, runner, trials, tolerance, with_noise)
+                fault = Fault(WRONG, wrong) if wrong else None
             except InferenceEngineError as error:
                 if isinstance(error, BackendUnavailableError) and label == chain[0]:
                     raise
                 fault = self._fault(error, self._unit_limit)
             if fault is None:
-                results = list(outputs)
+                results = list(outputs) if len(outputs) == len(trials) else None
                 break
             faults[label] = fault
         expected = [trial.expected for trial in trials if trial.expected is not None]
-        return Finding(unit, faults), expected or results
+        return Tried(unit, faults), expected or results
 
     def _judged(
         self,
@@ -255,13 +277,10 @@ class Prober:
         trials: Sequence[Trial],
         tolerance: Tolerance,
         with_noise: Callable[[], Sequence[Trial]] | None = None,
-    ) -> tuple[Fault | None, Sequence[list[Array]]]:
+    ) -> Verdict:
         signature = self.graph.model.signature
         specs = signature.outputs if signature and part.outputs is self.graph.outputs else None
-        outputs, wrong, error = judge(runner, trials, tolerance, specs=specs, with_noise=with_noise)
-        if error is not None:
-            raise error
-        return Fault(WRONG, wrong) if wrong else None, outputs
+        return judge(runner, trials, tolerance, specs=specs, with_noise=with_noise)
 
     def _answers(
         self, part: _Part, sequence: list[list[Array]], tolerance: Tolerance | None
@@ -271,11 +290,10 @@ class Prober:
             backends = {index: _REFERENCE for unit in part.units for index in unit}
             try:
                 with self._opened(part, backends, self._limit) as runner:
-                    if tolerance is None:
-                        return [Trial(inputs, runner.run(inputs)) for inputs in sequence]
                     return answer(runner, sequence, tolerance)
             except InferenceEngineError as error:
-                self._fault(error)
+                # A part that it finds damaged is of our own cutting.
+                self._reference.excuse(self.graph.model, error.reworded(error.reason, code=None))
         return [Trial(inputs) for inputs in sequence]
 
     @contextlib.contextmanager
@@ -299,28 +317,25 @@ class Prober:
         finally:
             plan.close()
 
-    def _fault(self, error: InferenceEngineError, limit: float | None = None) -> Fault:
-        crashed, late = (
-            isinstance(error, BackendCrashError),
-            isinstance(error, InferenceTimeoutError),
-        )
+    def _fault(self, error: InferenceEngineError, limit: float | None) -> Fault:
+        """`limit` is the one that a run was under, if that is not `load timeout`."""
+        late = isinstance(error, InferenceTimeoutError)
+        if is_passing(error) or (late and not limit):
+            reason = f"Trying the operators of {self.graph.model.name} failed: {error.reason}"
+            raise error_like(error, reason, error.advice or "Load it again.") from None
+        self.keeps = min(self.keeps, keeps(error))
+        if late:
+            return Fault(HANGS, f"no result within {limit:.3g} s")
         # Advice is out of place once an operator has moved. Only its output explains a crash.
+        crashed = isinstance(error, BackendCrashError)
         text = error.reason + error.printed if crashed else error.reason.partition("\n")[0]
         detail = " ".join(text.split())
-        self.keeps = min(self.keeps, 0 if _out_of_load_time(error, limit) else keeps(error))
-        if late and not _out_of_load_time(error, limit):
-            return Fault(HANGS, f"no result within {limit:.3g} s")
         if len(detail) > _DETAIL:
             detail = detail[: _DETAIL - 1] + "…"
-        return Fault(HANGS if late else CRASHES if crashed else REFUSES, detail.rstrip("."))
+        return Fault(CRASHES if crashed else REFUSES, detail.rstrip("."))
 
 
 def patience(options: Mapping[str, float | None]) -> float:
     """How long one operator may take in a probe before it counts as hung."""
     limit = max(options["timeout"] or WORKER_TIMEOUT, _LEAST_PATIENCE)
     return min(limit, options["load_timeout"] or limit)
-
-
-def _out_of_load_time(error: InferenceEngineError, limit: float | None) -> bool:
-    """Whether it was `load timeout` that passed, and not a run's own `limit`."""
-    return isinstance(error, InferenceTimeoutError) and (not limit or error.limit == "load timeout")

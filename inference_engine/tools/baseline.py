@@ -10,9 +10,7 @@ from inference_engine.batch.inputs import read_inputs
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.errors import (
-    BackendCrashError,
     InferenceEngineError,
-    InferenceError,
     InferenceTimeoutError,
     InputError,
     ModelError,
@@ -21,11 +19,11 @@ from inference_engine.models.source import Source, formats_of
 from inference_engine.tensors import Array
 from inference_engine.tools.routes import UNAIDED, Contender, choices, reads, status_of
 from inference_engine.verification.reference import Reference
-from inference_engine.verification.trials import Trial, answer, choose_trials, seeded_inputs
+from inference_engine.verification.trials import Trial, answer, choose_trials
 from inference_engine.vision.preprocess import Preprocess
 
-#: About how many runs it takes to choose trials, and to measure one input's rounding noise.
-_RUNS_TO_CHOOSE, _RUNS_FOR_NOISE = 48, 6
+#: How many runs it takes to measure one input's rounding noise.
+_RUNS_FOR_NOISE = 6
 
 
 class Baseline:
@@ -47,36 +45,18 @@ class Baseline:
     def given(self, files: Sequence[str], preprocess: Preprocess | None) -> list[Trial]:
         arrays, notes = read_inputs(files, self.runner.inputs, preprocess)
         self.notes += notes
-        return self._answered(arrays, self._seconds_for(arrays))
+        outputs, each = self.runner.timed(arrays)
+        if each * _RUNS_FOR_NOISE < self._seconds:
+            return self.with_noise(arrays)
+        self.notes.append("the baseline is too slow to measure its rounding noise")
+        return [Trial(arrays, outputs)]
 
     def seeded(self) -> list[Trial]:
-        """The inputs that `verify` would choose, or just one where the model is slow."""
-        first = seeded_inputs(self.runner.inputs)
-        try:
-            each = self._seconds_for(first)
-        except (BackendCrashError, InferenceTimeoutError):
-            raise
-        except (InferenceError, InputError) as error:  # Other seeds or sizes may suit the model.
-            if trials := choose_trials(self.runner, self._tolerance):
-                return trials
-            raise ModelError(f"It takes no seeded input, so give it a real one. {error}") from None
-        if each * _RUNS_TO_CHOOSE > self._seconds:
-            return self._answered(first, each)
-        return choose_trials(self.runner, self._tolerance)
+        """The inputs that `verify` would choose, or fewer where the model is slow."""
+        return choose_trials(self.runner, self._tolerance, seconds=self._seconds)
 
     def with_noise(self, inputs: list[Array]) -> list[Trial]:
         return answer(self.runner, [inputs], self._tolerance)
-
-    def _seconds_for(self, inputs: list[Array]) -> float:
-        self.runner.reset()
-        self._first, seconds = self.runner.timed(inputs)
-        return seconds
-
-    def _answered(self, inputs: list[Array], each: float) -> list[Trial]:
-        if each * _RUNS_FOR_NOISE > self._seconds:
-            self.notes.append("the baseline is too slow to measure its rounding noise")
-            return [Trial(inputs, self._first)]
-        return self.with_noise(inputs)
 
 
 @contextlib.contextmanager

@@ -24,9 +24,10 @@ from inference_engine.models.source import Source
 from inference_engine.tensors import Array
 from inference_engine.tools.baseline import Baseline, open_baseline
 from inference_engine.tools.routes import UNAIDED, Contender, choices, reads, runs_in, status_of
+from inference_engine.verification.faults import is_refusal
 from inference_engine.verification.judge import judge
 from inference_engine.verification.tolerance import largest_difference
-from inference_engine.verification.trials import Trial
+from inference_engine.verification.trials import Trial, shapes_of
 from inference_engine.vision.preprocess import Preprocess
 
 #: A route gets no further input once its runs have taken this long, and so many times as long as
@@ -159,7 +160,9 @@ class _Tally:
         self._thorough = thorough
         self._runner: Contender | None = None
         self._spent = 0.0
-        self._last: tuple[list[Array], float] | None = None
+        #: The shapes of its last run, and the inputs to time it on, which have those of its first.
+        self._last: list[tuple[int, ...]] | None = None
+        self._timed: tuple[list[Array], float] | None = None
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -190,16 +193,20 @@ class _Tally:
         self.suspect = self.suspect if row.wrong else trial.inputs
         verdict = None
         with self.guard():
-            if refine is not None:
+            if refine is not None or (self._last and self._last != shapes_of(trial.inputs)):
                 runner.reset()
-            verdict = judge(runner, [trial], runner.tolerance, with_noise=refine)
-            if verdict.error is not None:
-                raise verdict.error
+            try:
+                verdict = judge(runner, [trial], runner.tolerance, with_noise=refine)
+            except InferenceEngineError as error:
+                if not (trial.optional and row.compared and is_refusal(error)):
+                    raise
         if verdict is None or not verdict.outputs:
             return
         outputs, fault, seconds = verdict.outputs[0], verdict.fault, runner.times.pop()
         self._spent += seconds
-        self._last = trial.inputs, seconds
+        self._last = shapes_of(trial.inputs)
+        if self._timed is None or shapes_of(self._timed[0]) == self._last:
+            self._timed = trial.inputs, seconds
         row.compared += 1
         row.largest_difference = max(
             row.largest_difference or 0.0, largest_difference(expected, outputs)
@@ -212,10 +219,11 @@ class _Tally:
 
     def finish(self) -> None:
         """Time it, unless it is so slow that the runs so far say enough, and let it go."""
-        if self._runner is not None and self._last is not None:
-            inputs, each = self._last
+        if self._runner is not None and self._timed is not None:
+            inputs, each = self._timed
             times = []
             with self.guard():
+                self._runner.reset()
                 for _ in range(_BATCHES if each * _BATCHES < _PATIENCE else 0):
                     each = self._runner.timed(inputs, runs_in(_BATCH_SECONDS, each))[1]
                     times.append(each)

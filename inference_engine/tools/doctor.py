@@ -238,9 +238,7 @@ class _Examination:
             check.route = runner.route
             trials = exercise.trials or [Trial(seeded_inputs(runner.inputs))]
             in_time = itertools.takewhile(lambda _: sum(runner.times) <= _PATIENCE, trials)
-            _, fault, error = judge(runner, in_time, runner.tolerance)
-        if error is not None:
-            raise error
+            fault = judge(runner, in_time, runner.tolerance).fault
         if fault:
             check.status, check.detail = "wrong", f"On {exercise.title}, {fault}."
         elif not exercise.trials or exercise.judge == replace(self._request, section=None):

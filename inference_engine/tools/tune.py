@@ -287,9 +287,7 @@ class _Contest:
         for sequence in self._sequences:
             runner.reset()
             trials = itertools.takewhile(lambda _: self._goes_on(entry, runner.times), sequence)
-            _, fault, error = judge(runner, trials, runner.tolerance)
-            if error is not None:
-                raise error
+            fault = judge(runner, trials, runner.tolerance).fault
             entry.seconds = math.inf if fault else min(runner.times, default=math.inf)
             if fault:
                 entry.status, entry.detail = "disagrees", f"Its {fault}."

@@ -1,28 +1,24 @@
-"""The one place where a runner is held to known answers, and a failure is rated for the cache."""
+"""The one place where a runner is held to known answers."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from inference_engine.errors import BackendUnavailableError, InferenceEngineError, InferenceError
+from inference_engine.errors import InferenceEngineError
 from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
+from inference_engine.verification.faults import is_refusal
 from inference_engine.verification.tolerance import Tolerance
-from inference_engine.verification.trials import Trial
-
-#: For how many seconds a finding is reused where a failed run may have been the machine's doing.
-A_WHILE = 600.0
+from inference_engine.verification.trials import Trial, shapes_of
 
 
 class Verdict(NamedTuple):
-    """`outputs` are those of the trials that ran. A `fault` is what differs in the last of them."""
+    """The `trials` that ran, with their `outputs`. A `fault` is what differs in the last."""
 
+    trials: Sequence[Trial]
     outputs: Sequence[list[Array]]
     fault: str | None = None
-    #: Why the next trial gave no outputs.
-    error: InferenceEngineError | None = None
 
 
 def judge(
@@ -33,33 +29,39 @@ def judge(
     specs: Sequence[TensorSpec] | None = None,
     with_noise: Callable[[], Sequence[Trial]] | None = None,
 ) -> Verdict:
-    """Run the trials in order, up to the first that fails.
+    """Run the trials in order, up to the first that is wrong. A run that fails raises its error.
 
-    `specs` take the place of the runner's outputs. `with_noise` gives the same trials with the
-    reference's noise, which is slow to measure, and so is asked for only where there is a doubt.
+    Sizes that the runner does not claim to take are passed over. `specs` take the place of its
+    outputs. `with_noise` gives the same trials with the reference's noise, which is slow to
+    measure, and so is asked for only where there is a doubt.
     """
     specs = runner.outputs if specs is None else specs
+    ran: list[Trial] = []
     outputs: list[list[Array]] = []
+    last = None
     for number, trial in enumerate(trials):
+        shapes = shapes_of(trial.inputs)
+        pairs = zip(runner.inputs, shapes, strict=False)
+        if any(_smaller(spec.shape, shape) for spec, shape in pairs):
+            continue
+        if last not in (None, shapes):
+            runner.reset()
+        last = shapes
         try:
             outputs.append(runner.run(trial.inputs))
         except InferenceEngineError as error:
-            return Verdict(outputs, error=error)
+            if trial.optional and ran and is_refusal(error):
+                continue
+            raise
+        ran.append(trial)
         fault = trial.fault(specs, outputs[-1], tolerance)
-        if fault and with_noise is not None:
+        if fault and with_noise is not None and not trial.noise:
             fault = with_noise()[number].fault(specs, outputs[-1], tolerance)
         if fault:
-            return Verdict(outputs, fault)
-    return Verdict(outputs)
+            return Verdict(ran, outputs, fault)
+    return Verdict(ran, outputs)
 
 
-def keeps(error: InferenceEngineError) -> float:
-    """For how many seconds what was concluded from this error may be reused.
-
-    A passing fault says nothing of the model. A failed run may have been the machine's doing.
-    """
-    if error.transient or error.limit == "load timeout":
-        return 0.0
-    if isinstance(error, BackendUnavailableError):
-        return 0.0
-    return A_WHILE if isinstance(error, InferenceError) else math.inf
+def _smaller(own: Sequence[int], given: Sequence[int]) -> bool:
+    """A runtime that cannot resize fixes each dynamic dimension at 1."""
+    return len(own) == len(given) and any(a == 1 and b > 1 for a, b in zip(own, given, strict=True))

@@ -2,53 +2,72 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import math
 import time
 from collections.abc import Sequence
 from typing import Any
 
 from inference_engine.config.reader import Config
-from inference_engine.dispatch.binding import Binding
+from inference_engine.dispatch.binding import NOT_INSTALLED, Binding
 from inference_engine.dispatch.registry import Registry
 from inference_engine.dispatch.request import Request
 from inference_engine.dispatch.route import Route
 from inference_engine.dispatch.routing import Router
-from inference_engine.errors import BackendUnavailableError, InferenceTimeoutError, ModelError
+from inference_engine.errors import (
+    BackendCrashError,
+    BackendUnavailableError,
+    InferenceEngineError,
+    InferenceTimeoutError,
+    ModelError,
+)
 from inference_engine.runner import Model, Runner
-from inference_engine.tensors import Array
+from inference_engine.tensors import Array, TensorSpec
+from inference_engine.verification.faults import DAMAGED, is_passing
 from inference_engine.verification.tolerance import Tolerance
-from inference_engine.verification.trials import Trial, choose_trials
+from inference_engine.verification.trials import Trial, answer, choose_trials
+
+_KEPT_KEYS = ("python", "environment", "cache")
 
 
 class Reference:
-    """It runs on the CPU in a worker, whatever the INI says of delegates or MLAPI."""
+    """It runs on the CPU in a worker, whatever the INI says of delegates, MLAPI or `served by`."""
 
     def __init__(self, config: Config, registry: Registry) -> None:
-        self._registry = registry
+        self._registry, self._enabled = registry, config.enabled
+        self._options: dict[str, Any] = {"isolation": "process", "timeout": 600, "give_up_after": 9}
         self._bindings: dict[str, Binding | None] = {}
-        #: Nothing of the INI but where each runtime is installed.
+        #: Nothing of the INI but how to start each runtime, and where the cache is.
         self.config = Config(
             sections={
-                name: {"python": config.section(name)["python"]}
+                name: {k: s for k, s in config.settings(name).items() if k in _KEPT_KEYS}
                 for name in registry.backends
-                if "python" in config.section(name)
             }
         )
+
+    def beside(self, route: Route, **options: Any) -> Reference:
+        """The same under this route's `cache` and `load timeout`, and with these options."""
+        twin = copy.copy(self)
+        shared = {key: route.options[key] for key in ("cache", "load_timeout")}
+        twin._options, twin._bindings = self._options | shared | options, {}
+        return twin
 
     def name(self, format: str) -> str | None:
         return self._registry.reference_for(format)
 
     def binding(self, format: str) -> Binding | None:
-        """None where the format has no reference, or its runtime is not installed."""
+        """None where the format has no reference, or that is disabled or not installed."""
         if format not in self._bindings:
-            self._bindings[format] = None
-            if name := self.name(format):
-                request = Request(name, "cpu", {"isolation": "process", "timeout": 600})
+            binding = None
+            if (name := self.name(format)) and self._enabled(name):
+                request = Request(name, "cpu", self._options)
                 route = next(Router(request, self.config, self._registry).candidates()).outcome
-                if isinstance(route, Route):
-                    with contextlib.suppress(BackendUnavailableError):
-                        self._bindings[format] = Binding(route, self._registry)
+                try:
+                    binding = Binding(route, self._registry) if isinstance(route, Route) else None
+                except BackendUnavailableError as error:
+                    if error.code != NOT_INSTALLED:
+                        raise
+            self._bindings[format] = binding
         return self._bindings[format]
 
     def identity(self, format: str) -> Any:
@@ -56,34 +75,59 @@ class Reference:
         binding = self.binding(format)
         return binding and [binding.label, binding.probe.version, binding.python]
 
-    def readable(self, model: Model) -> Model:
-        """The model in a format that its reference reads, or a ModelError where it has none."""
+    def readable(self, model: Model) -> tuple[Binding, Model]:
+        """The reference, and the model in a format that it reads. Else a ModelError."""
         if (name := self.name(model.format)) is None:
             raise ModelError(f"no backend is the reference for the {model.format} format")
-        formats = self._registry.get(name).format_names
-        if model.format in formats:
-            return model
+        if (binding := self.binding(model.format)) is None:
+            state = "installed" if self._enabled(name) else "enabled"
+            raise ModelError(f"the {name} backend is not {state}")
+        if model.format in binding.backend.format_names:
+            return binding, model
         from inference_engine.models.tflite.cut import convert
 
-        return convert(model, formats)
+        return binding, convert(model, binding.backend.format_names)
 
     def open(self, model: Model) -> Runner:
-        readable = self.readable(model)
-        if (binding := self.binding(model.format)) is None:
-            raise ModelError(f"the {self.name(model.format)} backend is not installed")
+        binding, readable = self.readable(model)
         return binding.open(readable)
 
-    def trials(self, model: Model, tolerance: Tolerance, seconds: float = math.inf) -> list[Trial]:
-        """Telling inputs with their right outputs, or an error that says why there are none."""
-        backend = f"the {self.name(model.format)} backend"
+    def trials(
+        self, model: Model, tolerance: Tolerance, specs: Sequence[TensorSpec] | None = None
+    ) -> list[Trial]:
+        """Telling inputs with their right outputs, or an error for `excuse`."""
+        seconds = self._options.get("load_timeout") or math.inf
         with self.open(model) as runner:
-            try:
-                if trials := choose_trials(UnderLoadTimeout(runner, seconds), tolerance):
-                    return trials
-            except InferenceTimeoutError:
-                late = f"{backend} needs longer for its trial runs than `load timeout`"
-                raise InferenceTimeoutError(late, limit="load timeout") from None
-        raise ModelError(f"{backend} refuses every trial input")
+            return choose_trials(UnderLoadTimeout(runner, seconds), tolerance, specs, seconds / 2)
+
+    def answer(self, model: Model, inputs: list[list[Array]], tolerance: Tolerance) -> list[Trial]:
+        """The right outputs for these inputs, with their noise, or an error for `excuse`."""
+        with self.open(model) as runner:
+            return answer(runner, inputs, tolerance)
+
+    def excuse(self, model: Model, error: InferenceEngineError) -> str:
+        """Why the reference can never answer. Any other cause of its failure is a ModelError."""
+        name, why = self.name(model.format), error.reason.partition("\n")[0][:200].rstrip(".")
+        if error.code == DAMAGED:
+            raise ModelError(
+                f"{model.name} is damaged, as the reference ({name}) finds: {why}.",
+                advice="Copy or export it again.",
+                code=DAMAGED,
+            ) from None
+        broken = BackendCrashError | BackendUnavailableError | InferenceTimeoutError
+        if is_passing(error) or isinstance(error, broken):
+            remedy = "Raise `load timeout`" if error.limit else "Load it again"
+            raise error_like(
+                error,
+                f"{model.name} cannot be verified, because the reference ({name}) failed: {why}.",
+                f"{remedy}. To go without the check, set verify = no and no op fallback.",
+            ) from None
+        return why
+
+
+def error_like(cause: InferenceEngineError, reason: str, advice: str) -> ModelError:
+    """A passing fault, as the error that says that a route cannot load."""
+    return ModelError(reason, **cause.fields() | {"advice": advice, "transient": True})
 
 
 class UnderLoadTimeout(Runner):
@@ -91,7 +135,7 @@ class UnderLoadTimeout(Runner):
 
     def __init__(self, runner: Runner, seconds: float) -> None:
         self._runner, self._deadline = runner, time.monotonic() + seconds
-        self.inputs, self.outputs = runner.inputs, runner.outputs
+        self.inputs, self.outputs, self.stateful = runner.inputs, runner.outputs, runner.stateful
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
         if time.monotonic() > self._deadline:

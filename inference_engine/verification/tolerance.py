@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ _TINY = 1e-6
 _HALF_PRECISION = 3e-2
 #: An offset is only told from rounding in a tensor with at least this many values.
 _MANY = 16
+#: Tensors are compared this many values at a time, so that a large one is never copied whole.
+_CHUNK = 1 << 18
 #: How many times an output's measured noise is allowed, on top of the fixed tolerance.
 NOISE_MARGIN = 2
 
@@ -27,6 +29,8 @@ class Tolerance(NamedTuple):
     offset: float = 1.5
     #: The rounding inside the model, as a share of a float input's range. See `Noise`.
     jitter: float = 1e-6
+    #: The magnitude of the largest trial inputs. Half precision overflows sooner.
+    largest: float = 1000.0
 
 
 class Noise(NamedTuple):
@@ -43,21 +47,26 @@ class Noise(NamedTuple):
     def widened(self, wanted: Array, moved: Array) -> Noise:
         if wanted.shape != moved.shape:
             return Noise(np.inf, np.inf, wanted.size)
-        gaps = _gaps(wanted, moved)
-        return Noise(
-            max(self.largest, float(gaps.max(initial=0))),
-            max(self.offset, abs(_offset(wanted, moved))),
-            max(self.changed, int(np.count_nonzero(gaps))),
-        )
+        gap = _measure(wanted, moved)
+        return Noise(*map(max, self, (gap.largest, abs(gap.offset), gap.changed)))  # type: ignore[arg-type]
+
+
+class _Gap(NamedTuple):
+    """How two tensors of one shape differ: most and where, on average, and in how many values."""
+
+    largest: float = 0.0
+    at: int = 0
+    offset: float = 0.0
+    changed: int = 0
 
 
 def tolerance_for(model: Model, *, fp16: bool = False) -> Tolerance:
     """A float output is only as exact as the arithmetic inside the model."""
     if model.format in ("tflite", "circle"):
-        tensors = (tensor for graph in read_outline(model.data) for tensor in graph.tensors)
+        tensors = (tensor for graph in read_outline(model.contents[0]) for tensor in graph.tensors)
         if any(tensor.quantized for tensor in tensors):
             return Tolerance(relative=Tolerance().steps / 256, jitter=1 / 256)
-    return Tolerance(relative=_HALF_PRECISION, jitter=1e-3) if fp16 else Tolerance()
+    return Tolerance(relative=_HALF_PRECISION, jitter=1e-3, largest=100.0) if fp16 else Tolerance()
 
 
 def disagreement(
@@ -82,7 +91,13 @@ def largest_difference(expected: Sequence[Array], actual: Sequence[Array]) -> fl
     if [array.shape for array in expected] != [array.shape for array in actual]:
         return float("inf")
     pairs = zip(expected, actual, strict=True)
-    return max((float(_gaps(wanted, given).max(initial=0)) for wanted, given in pairs), default=0.0)
+    return max((_measure(wanted, given).largest for wanted, given in pairs), default=0.0)
+
+
+def peak(array: Array) -> float:
+    """The largest finite magnitude."""
+    peaks = (np.abs(part[np.isfinite(part)]).max(initial=0) for part in _chunks(array))
+    return float(max(peaks, default=0))
 
 
 def _compare(
@@ -94,48 +109,54 @@ def _compare(
         return (
             f"is {describe(given.dtype, given.shape)}, not {describe(wanted.dtype, wanted.shape)}"
         )
-    margin = NOISE_MARGIN * noise.largest
+    gap = _measure(wanted, given)
+    if not gap.changed:
+        return None
+    at = np.unravel_index(gap.at, wanted.shape)
+    example = f"{given[at]!s} for {wanted[at]!s} at {list(map(int, at))}"
+    step = 256 ** (min(wanted.dtype.itemsize, 2) - 1)
     if wanted.dtype.kind in "fc":
         relative = max(tolerance.relative, 8 * float(np.finfo(wanted.dtype).eps))
-        peak = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
-        return _worst(wanted, given, relative * peak + _TINY + margin, "")
-    if spec.quantization is None:
-        differing = int(np.count_nonzero(wanted != given))
-        # In a large arg-max map, a few ties flip however well the scores agree.
-        if differing <= NOISE_MARGIN * noise.changed + wanted.size // 10_000:
-            return None
-        at = np.unravel_index(int(np.argmax(wanted != given)), wanted.shape)
-        return f"differs in {differing} of {wanted.size} values: {_example(wanted, given, at)}"
-    step = 256 ** (min(wanted.dtype.itemsize, 2) - 1)
-    if worst := _worst(wanted, given, tolerance.steps * step + margin, " steps"):
-        return worst
-    offset, allowed = _offset(wanted, given), tolerance.offset * step + NOISE_MARGIN * noise.offset
-    if wanted.size >= _MANY and abs(offset) > allowed:
-        return f"is off by {offset:+.1f} steps on average ({allowed:.1f} allowed)"
+        allowed, unit = relative * peak(wanted) + _TINY, ""
+    elif spec.quantization is not None:
+        allowed, unit = tolerance.steps * step, " steps"
+    # In a large arg-max map, a few ties flip however well the scores agree.
+    elif gap.changed > NOISE_MARGIN * noise.changed + wanted.size // 10_000:
+        return f"differs in {gap.changed} of {wanted.size} values: {example}"
+    else:
+        return None
+    if gap.largest > (allowed := allowed + NOISE_MARGIN * noise.largest):
+        return f"differs by {gap.largest:.3g}{unit} ({allowed:.2g} allowed): {example}"
+    allowed = tolerance.offset * step + NOISE_MARGIN * noise.offset
+    if wanted.size >= _MANY and abs(gap.offset) > allowed:
+        return f"is off by {gap.offset:+.1f} steps on average ({allowed:.1f} allowed)"
     return None
 
 
-def _offset(wanted: Array, given: Array) -> float:
-    if wanted.dtype.kind not in "iu" or not wanted.size:
-        return 0.0
-    return float(np.mean(given.astype(np.float64) - wanted))
+def _chunks(array: Array) -> Iterator[Array]:
+    flat = array.reshape(-1)
+    return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
 
 
-def _gaps(wanted: Array, given: Array) -> Array:
-    wide = np.complex128 if wanted.dtype.kind == "c" else np.float64
-    with np.errstate(all="ignore"):
-        gaps = np.abs(given.astype(wide) - wanted.astype(wide))
-    same = (given == wanted) | ((given != given) & (wanted != wanted))
-    return np.where(same, 0.0, np.where(np.isnan(gaps), np.inf, gaps))
-
-
-def _worst(wanted: Array, given: Array, allowed: float, unit: str) -> str | None:
-    gaps = _gaps(wanted, given)
-    if (worst := float(gaps.max(initial=0))) <= allowed:
-        return None
-    at = np.unravel_index(int(gaps.argmax()), gaps.shape)
-    return f"differs by {worst:.3g}{unit} ({allowed:.2g} allowed): {_example(wanted, given, at)}"
-
-
-def _example(wanted: Array, given: Array, at: tuple[np.intp, ...]) -> str:
-    return f"{given[at]!s} for {wanted[at]!s} at {list(map(int, at))}"
+def _measure(wanted: Array, given: Array) -> _Gap:
+    largest, at, total, changed = -1.0, 0, 0.0, 0
+    kinds = {wanted.dtype.kind, given.dtype.kind}
+    for number, (right, other) in enumerate(zip(_chunks(wanted), _chunks(given), strict=True)):
+        if "O" in kinds:  # One runtime gives a string as str, and another as bytes.
+            right, other = (
+                np.array([s.encode() if isinstance(s, str) else s for s in each], object)
+                for each in (right, other)
+            )
+        differs = (other != right) & ((other == other) | (right == right))
+        if not differs.any():
+            continue
+        changed += int(np.count_nonzero(differs))
+        gaps = differs.astype(np.float64)
+        if "O" not in kinds:
+            with np.errstate(all="ignore"):
+                signed = other.astype(np.complex128 if "c" in kinds else np.float64) - right
+            total += float(signed.sum()) if kinds <= set("iu") else 0.0
+            gaps = np.where(differs, np.nan_to_num(np.abs(signed), nan=np.inf, posinf=np.inf), -1)
+        if gaps.max() > largest:
+            largest, at = float(gaps.max()), number * _CHUNK + int(gaps.argmax())
+    return _Gap(largest, at, total / wanted.size, changed) if changed else _Gap()

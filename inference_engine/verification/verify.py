@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from inference_engine._util import cache
+from inference_engine._util.log import warn
 from inference_engine._util.text import listing
 from inference_engine.dispatch import table
 from inference_engine.dispatch.binding import Binding
 from inference_engine.dispatch.route import Route
 from inference_engine.errors import (
-    BackendCrashError,
     InferenceEngineError,
     InferenceError,
     InferenceTimeoutError,
@@ -21,63 +23,64 @@ from inference_engine.errors import (
 )
 from inference_engine.runner import Model, Runner, cache_directory
 from inference_engine.tensors import TensorSpec
-from inference_engine.verification.judge import judge, keeps
-from inference_engine.verification.reference import Reference, UnderLoadTimeout
+from inference_engine.verification.faults import is_passing, is_refusal, keeps, retried
+from inference_engine.verification.judge import judge
+from inference_engine.verification.patterns import seeded_inputs
+from inference_engine.verification.reference import Reference, UnderLoadTimeout, error_like
 from inference_engine.verification.tolerance import Tolerance, tolerance_for
-from inference_engine.verification.trials import COUNT, EXTENTS, Trial, seeded_inputs
+from inference_engine.verification.trials import NO_TRIAL, SIZES, Trial, choose_trials
 
 #: Options that cannot change what a runtime computes.
-_IRRELEVANT = {"timeout", "load_timeout", "give_up_after", "fallback", "isolation", "float_io"}
+_IRRELEVANT = {
+    "cache", "cpus", "fallback", "float_io", "give_up_after", "isolation", "load_timeout", "nice",
+    "retry_after", "service_priority", "spot_check", "timeout", "timeout_is_default", "verify",
+}  # fmt: skip
 
 
-class _Finding(NamedTuple):
-    """A verdict in words, as the cache keeps it, and for how many seconds."""
+class Finding(NamedTuple):
+    """A verdict in words, as the cache keeps it. One that `passed` may not have been `compared`."""
 
-    passed: bool
     text: str
-    keeps: float = math.inf
+    passed: bool = True
+    compared: bool = False
+
+    def admit(self, model: Model, label: str, strict: bool) -> None:
+        """Refuse what failed. What was not compared is logged, or if `strict` refused."""
+        if not self.passed:
+            raise ModelError(
+                f"{label} cannot run {model.name} correctly: {self.text}",
+                advice="Ask for another backend, or declare a fallback."
+                if model.format not in ("tflite", "circle")
+                else "Ask for another backend, declare a fallback, or move only the faulty "
+                f"operators with {table.OP_FALLBACK_HINT}.",
+            )
+        if not self.compared and strict:
+            raise ModelError(
+                f"verify = strict refuses {model.name} on {label}. {self.text}",
+                advice="To accept it unverified, set verify = yes.",
+            )
+        if not self.compared:
+            warn(f"{model.name} is not verified on {label}. {self.text}")
 
 
 def open_verified(binding: Binding, model: Model, reference: Reference) -> tuple[Runner, str]:
     """Open the model if it passes its trial, with a sentence for the route. Else ModelError."""
-    spec = binding.spec(model)
-    in_worker = binding.route.isolation == "process"
-    runner: Runner | None = None
-    try:
-        identity: Any = binding.probe.version
-        if in_worker or identity is None:
-            runner = binding.worker().open(spec, owner=True)
-            identity = [runner.info.get(key) for key in ("version", "provider", "notes")]
-        name = cache.key(*fingerprint(model, binding), identity, reference.identity(model.format))
-        if entry := cache.read("verdicts", name):
-            passed, text = entry
-            text += f" (This verdict is from the cache in {cache_directory()}.)"
-        else:
-            runner = runner or binding.worker().open(spec, owner=True)
-            passed, text, seconds = _try_out(runner, model, binding.route, reference)
-            cache.write("verdicts", name, [passed, text], seconds)
-        if not passed:
-            raise ModelError(
-                f"{binding.label} cannot run {model.name} correctly: {text}",
-                advice="Ask for another backend, declare a fallback, or move only the faulty "
-                f"operators with {table.OP_FALLBACK_HINT}.",
-            )
-    except BaseException:
-        if runner is not None:
-            runner.close()
-        raise
-    if runner is not None and in_worker:
-        return runner, text
-    if runner is not None:
-        runner.close()
-    return binding.open(model), text
+    attempt = functools.partial(_verified, binding, model, reference.beside(binding.route))
+    runner, text = retried(attempt)
+    return runner or binding.open(model), text
 
 
-def fingerprint(model: Model, binding: Binding) -> list[Any]:
-    """The parts of a cache key that say which model ran on which route."""
+def fingerprint(binding: Binding) -> list[Any]:
+    """The parts of a cache key that say which route ran."""
     route = binding.route
     options = {key: value for key, value in route.options.items() if key not in _IRRELEVANT}
-    return [model.data, *model.companions, route.runtime, route.device, binding.python, options]
+    return [route.runtime, route.device, binding.python, binding.probe.version, options]
+
+
+def model_key(model: Model, reference: Reference) -> list[Any]:
+    """The parts of a cache key that say what ran, and against which reference."""
+    entry = model.signature and model.signature.entry
+    return [model.digest, entry, reference.identity(model.format)]
 
 
 def route_tolerance(model: Model, options: Mapping[str, Any], device: str) -> Tolerance:
@@ -88,55 +91,112 @@ def allows_fp16(device: str, options: Mapping[str, Any]) -> bool:
     return device != "cpu" and bool(options.get("allow_fp16"))
 
 
-def _try_out(runner: Runner, model: Model, route: Route, reference: Reference) -> _Finding:
-    """Try a runner out, and leave it reset."""
-    tolerance = route_tolerance(model, route.options, route.device)
-    seconds, name = route.options["load_timeout"] or math.inf, reference.name(model.format)
-    try:
-        trials = reference.trials(model, tolerance, seconds)
-        finding = _Finding(True, agreement(name, runner.outputs, trials))
-    except InferenceEngineError as error:
-        trials, why = [], error.reason.partition("\n")[0][:200].rstrip(".")
-        finding = _Finding(
-            True, f"It passed a trial run, but was not compared: {why}.", keeps(error)
-        )
-    limited = UnderLoadTimeout(runner, seconds)
-    try:
-        if not trials:
-            _run_unchecked(limited)
-        outputs, fault, failure = judge(limited, trials, tolerance)
-        if failure is not None:
-            raise failure
-        if fault:
-            where = f"on trial input {len(outputs)}, where {fault}"
-            return _Finding(False, f"it disagrees with {name} {where}.")
-        runner.reset()
-    except InferenceTimeoutError as error:
-        limit = "`load timeout`, or the driver's `timeout`"
-        return _Finding(False, f"its trial run went past {limit}.", keeps(error))
-    except (InferenceError, InputError, ModelError) as error:
-        return _Finding(False, f"its trial run failed. {error}", keeps(error))
-    return finding
+def uncompared(why: str, how: str = "") -> Finding:
+    return Finding(f"It passed a trial run, but was not compared{how}: {why}.")
 
 
-def agreement(reference: str | None, specs: Sequence[TensorSpec], trials: Sequence[Trial]) -> str:
-    """The sentence for a route that passed these trials."""
-    text = f"Verified: it agrees with {reference} on {len(trials)} trial inputs."
-    loose = [f'"{s.name}"' for i, s in enumerate(specs) if all(t.is_loose(i) for t in trials)]
+def agreement(
+    reference: str | None, specs: Sequence[TensorSpec], trials: Sequence[Trial]
+) -> Finding:
+    """What it says of a route, that it passed these trials."""
+    counted = [trial for trial in trials if trial.telling]
+    if not counted:
+        return uncompared(f"on {reference}, no trial input changes its outputs")
+    loose = [f'"{s.name}"' for i, s in enumerate(specs) if all(t.is_loose(i) for t in counted)]
+    if loose and len(loose) == len(specs):
+        return uncompared(f"on {reference}, a rounding error can change its outputs wholly")
+    text = f"Verified: it agrees with {reference} on {len(counted)} trial input"
+    text += "s" if len(counted) > 1 else ""
+    for shapes in zip(*([list(array.shape) for array in t.inputs] for t in counted), strict=True):
+        if len(sizes := dict.fromkeys(str(shape).replace(" ", "") for shape in shapes)) > 1:
+            text += f", shaped {listing(sizes)}"
+            break
     if loose:
-        text += f" That says little of {listing(loose)}, which a rounding error can change wholly."
-    return text
+        text += f". That says little of {listing(loose)}, which a rounding error can change wholly"
+    return Finding(f"{text}.", compared=True)
 
 
-def _run_unchecked(runner: Runner) -> None:
-    """Without a reference nothing says which inputs are valid, so one clean run is enough."""
-    extents = EXTENTS if any(-1 in spec.shape[1:] for spec in runner.inputs) else EXTENTS[:1]
-    attempts = [(seed, extent) for extent in extents for seed in range(COUNT)]
-    for seed, extent in attempts:
+def _verified(binding: Binding, model: Model, reference: Reference) -> tuple[Runner | None, str]:
+    """With the runner, where the route wants one in a worker."""
+    route, spec = binding.route, binding.spec(model)
+    in_worker, root = route.isolation == "process", route.options["cache"]
+    with contextlib.ExitStack() as stack:
+        runner, identity = None, None
+        if in_worker or binding.probe.version is None:
+            runner = stack.enter_context(binding.worker().open(spec, owner=True))
+            identity = [runner.info.get(key) for key in ("version", "provider", "notes")]
+        name = cache.key(*model_key(model, reference), *fingerprint(binding), identity)
+        if entry := cache.read("verdicts", name, root=root):
+            cited = f"{entry[0]} (This verdict is from the cache in {cache_directory(root=root)}.)"
+            finding = Finding(cited, *entry[1:])
+        else:
+            runner = runner or stack.enter_context(binding.worker().open(spec, owner=True))
+            finding, seconds = _try_out(runner, model, route, reference)
+            cache.write("verdicts", name, finding, seconds, root=root)
+        finding.admit(model, binding.label, route.options["verify"] == "strict")
+        if in_worker:
+            stack.pop_all()
+    return runner if in_worker else None, finding.text
+
+
+def _try_out(
+    runner: Runner, model: Model, route: Route, reference: Reference
+) -> tuple[Finding, float]:
+    """Try a runner out, and leave it reset. With the finding comes for how long it holds."""
+    tolerance = route_tolerance(model, route.options, route.device)
+    name, lasts, trials, in_vain = reference.name(model.format), math.inf, [], False
+    try:
+        trials = reference.trials(model, tolerance, runner.inputs)
+    except InferenceEngineError as error:
+        finding, lasts = uncompared(reference.excuse(model, error)), keeps(error)
+        in_vain = error.code == NO_TRIAL
+
+    @functools.cache
+    def with_noise() -> list[Trial]:
         try:
-            runner.run(seeded_inputs(runner.inputs, seed, extent))
-            return
-        except (InferenceError, InputError) as error:
-            fatal = isinstance(error, BackendCrashError | InferenceTimeoutError)
-            if (fatal and extent == extents[-1]) or (seed, extent) == attempts[-1]:
+            return reference.answer(model, [trial.inputs for trial in trials], tolerance)
+        except InferenceEngineError as error:
+            reference.excuse(model, error)
+            return trials
+
+    limited = UnderLoadTimeout(runner, route.options["load_timeout"] or math.inf)
+    try:
+        if trials:
+            verdict = judge(limited, trials, tolerance, with_noise=with_noise)
+            finding = agreement(name, runner.outputs, verdict.trials)
+            if verdict.fault:
+                where = f"on trial input {len(verdict.trials)}, where {verdict.fault}"
+                return Finding(f"it disagrees with {name} {where}.", False), lasts
+        else:
+            if (refusal := _refusal(limited, tolerance)) is not None:
+                # Where the reference too refuses them all, the inputs may be at fault.
+                if not in_vain or all(s.dtype.kind == "f" and not s.dynamic for s in runner.inputs):
+                    raise refusal
+                finding = Finding(f"It was not tried, as {name} too refuses every trial input.")
+        runner.reset()
+    except (InferenceError, InputError, ModelError) as error:
+        late = isinstance(error, InferenceTimeoutError)
+        what = "went past `load timeout`, or the driver's `timeout`." if late else "failed."
+        if is_passing(error):
+            reason = f"{model.name} cannot be verified on {route.label}: its trial run {what}"
+            reason += "" if late else f" {error.reason}"
+            raise error_like(error, reason, "Raise that." if late else "Load it again.") from None
+        text = f"its trial run {what}" + ("" if late else f" {error}")
+        return Finding(text, False), min(lasts, keeps(error))
+    return finding, lasts
+
+
+def _refusal(runner: Runner, tolerance: Tolerance) -> InferenceEngineError | None:
+    """Without a reference nothing says which inputs are valid, so one clean run is enough."""
+    try:
+        runner.run(seeded_inputs(runner.inputs, size=SIZES[0]))
+    except InferenceEngineError as error:
+        if not is_refusal(error):
+            raise
+        try:  # It may take only other sizes, axes or indices.
+            choose_trials(runner, tolerance, seconds=0)
+        except ModelError as failure:
+            if failure.code != NO_TRIAL:
                 raise
+            return error
+    return None

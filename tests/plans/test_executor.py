@@ -100,13 +100,13 @@ def test_state_carries_over_until_reset_and_probing_leaves_none(load, tmp_path):
     assert session.run(full(1))[0][0, 0] == 1
 
 
-@pytest.mark.parametrize("worker", [0, 1], ids=["without state", "with state"])
-def test_losing_any_worker_of_a_stateful_plan_is_said_until_reset(load, tmp_path, worker):
+def test_losing_the_worker_that_holds_a_plans_state_is_said_until_reset(load, tmp_path):
     session = load(accumulator(tmp_path / "m.tflite"), op_backends="ADD:beta", isolation="process")
     session.run(full(1))
-    os.kill(session.worker_pids[worker], signal.SIGKILL)
-    with pytest.raises(ie.BackendCrashError):
-        session.run(full(1))
+    os.kill(session.worker_pids[0], signal.SIGKILL)
+    assert session.run(full(1))[0][0, 0] == 2
+    assert (session.stats.crashes, session.stats.restarts) == (1, 1)
+    os.kill(session.worker_pids[1], signal.SIGKILL)
     for _ in range(2):
         with pytest.raises(ie.InferenceError, match=r"lost its state .* Call reset\(\)"):
             session.run(full(1))

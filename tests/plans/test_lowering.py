@@ -309,7 +309,7 @@ class TestCache:
         assert "from the cache" in reasons(load(four, crashes, op_fallback="tflite"))
 
     def test_a_crash_of_the_reference_does_not_leave_a_model_uncompared(
-        self, load, four, monkeypatch, wait
+        self, load, four, monkeypatch
     ):
         def crash(*arguments):
             raise ie.BackendCrashError("The tflite worker died of SIGBUS.")
@@ -317,14 +317,15 @@ class TestCache:
         text = "[ALPHA]\nmiscomputes together = ADD NEG\nop fallback = TFLITE"
         with monkeypatch.context() as patch:
             patch.setattr(Reference, "trials", crash)
-            assert "not compared" in reasons(load(four, text))
-        wait()
+            with pytest.raises(ie.ModelError, match=r"cannot be verified.*SIGBUS"):
+                load(four, text)
         assert load(four, text).run(X)[0].tolist() == FOUR
 
     def test_a_shortage_of_memory_is_not_remembered(self, load, four, tmp_path):
         text = "[ALPHA]\nstarves = MUL\ntrigger = ./busy\nop fallback = TFLITE"
         (tmp_path / "busy").touch()
-        assert load(four, text).route.shares == {"alpha": 3, "tflite": 1}
+        with pytest.raises(ie.ModelError, match="more memory than is free"):
+            load(four, text)
         (tmp_path / "busy").unlink()
         assert load(four, text).route.shares == {"alpha": 4}
 

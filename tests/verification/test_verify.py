@@ -45,6 +45,10 @@ def faults(model, trials, tolerance, data, resolver=OpResolverType.AUTO):
     found = []
     for trial in trials:
         for tensor, array in zip(interpreter.get_input_details(), trial.inputs, strict=True):
+            if array.shape != tuple(tensor["shape"]):
+                interpreter.resize_tensor_input(tensor["index"], array.shape)
+                interpreter.allocate_tensors()
+        for tensor, array in zip(interpreter.get_input_details(), trial.inputs, strict=True):
             interpreter.set_tensor(tensor["index"], array)
         interpreter.invoke()
         outputs = [interpreter.get_tensor(t["index"]) for t in interpreter.get_output_details()]
@@ -174,13 +178,13 @@ def test_a_failed_run_is_remembered_only_for_a_while(add, monkeypatch):
 
 
 def test_a_slow_reference_is_not_blamed_on_the_route(add, monkeypatch, cache):
-    def dawdle(runner, tolerance):
+    def dawdle(*arguments):
         time.sleep(4)
-        return choose_trials(runner, tolerance)
+        return choose_trials(*arguments)
 
     monkeypatch.setattr(reference, "choose_trials", dawdle)
-    with load(add, load_timeout=4) as session:
-        assert "not compared: the tflite backend needs longer" in session.route.reasons[-1]
+    with pytest.raises(ie.ModelError, match=r"the reference \(tflite\) failed.*`load timeout`"):
+        load(add, load_timeout=4)
     assert not cache.exists()
 
 

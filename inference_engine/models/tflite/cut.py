@@ -52,7 +52,8 @@ def write_part(
     except Exception as error:  # Options and subgraph numbers come unchecked from the file.
         raise ModelError(
             f"{graph.model.name} is damaged at {graph.describe(operations)} ({error!r}). "
-            "Copy or export it again."
+            "Copy or export it again.",
+            code="damaged",
         ) from error
     signature = read_signature(data)
     return Model(format=format, data=data, signature=signature, operator_numbers=tuple(operations))
@@ -145,7 +146,7 @@ class _Writer:
             old.opcodeIndex, self._codes, self._old.operatorCodes, self._new.operatorCodes
         )
         if (start := old.largeCustomOptionsOffset) > 1:
-            data = self._graph.model.data[start : start + old.largeCustomOptionsSize]
+            data = self._graph.model.contents[0][start : start + old.largeCustomOptionsSize]
             operator.customOptions = np.frombuffer(data, np.uint8)
             operator.largeCustomOptionsOffset = operator.largeCustomOptionsSize = 0
         for slot in ("builtinOptions", "builtinOptions2"):
@@ -191,7 +192,7 @@ def _convert(tree: Any, model: Model, format: str) -> None:
     def refuse(why: str) -> None:
         raise ModelError(f"This part of {model.name} has no {format} form: {why}.")
 
-    graphs = Table.root(model.data).tables(2) if model.format == "circle" else []
+    graphs = Table.root(model.contents[0]).tables(2) if model.format == "circle" else []
     if any(graph.scalar(_CIRCLE_DATA_FORMAT, "b") for graph in graphs):
         refuse("its tensors are channels-first")
     for code in tree.operatorCodes:

@@ -56,7 +56,7 @@ class Graph:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        main, *others = read_outline(model.data)
+        main, *others = read_outline(model.contents[0])
         self.inputs, self.outputs = main.inputs, main.outputs
         try:
             self.operands = [_operand(tensor) for tensor in main.tensors]
@@ -84,7 +84,7 @@ class Graph:
     @functools.cached_property
     def tree(self) -> Any:
         """The whole file as the schema's objects, which are shared and so never changed."""
-        return unpack(self.model.data, self.model.format)
+        return unpack(self.model.contents[0], self.model.format)
 
     def value(self, index: int) -> Array | None:
         """What a constant holds, unless that is sparse, packed or of no NumPy type."""

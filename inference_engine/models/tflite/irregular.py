@@ -13,7 +13,7 @@ def irregularities(model: Model) -> list[str]:
     """What in this graph some runtimes cannot take, as phrases that follow "it has"."""
     if model.format not in GRAPH_FORMATS:
         return []
-    graph = read_outline(model.data)[0]
+    graph = read_outline(model.contents[0])[0]
     stateful = model.signature is not None and model.signature.stateful
     inputs = set(graph.inputs)
     varying = inputs | {index for index, tensor in enumerate(graph.tensors) if tensor.variable}
