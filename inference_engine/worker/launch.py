@@ -36,7 +36,7 @@ class Launch(NamedTuple):
         moves = list(zip(sources, free, strict=False))
         setup = {
             "descriptors": [target for _, target in moves],
-            "name": ":".join(self.title),
+            "name": _visible(":".join(self.title)),
             "path": None if self.python else [each for each in sys.path if isinstance(each, str)],
             "homes": _homes(self.packages) if self.python else {},
         }

@@ -10,7 +10,7 @@ import resource
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from inference_engine.errors import ConfigError, InputError, causes, is_shortage
+from inference_engine.errors import ConfigError, causes, is_shortage
 
 _errno_location = ctypes.PyDLL(None).__errno_location
 _errno_location.restype = ctypes.POINTER(ctypes.c_int)
@@ -64,7 +64,7 @@ class Limits(NamedTuple):
 def shortage(error: Exception) -> str | None:
     """What this process has run out of, if that is why it has just raised `error`."""
     # Runtimes report a failed allocation in words of their own, but errno still tells of it.
-    if _errno_location()[0] == errno.ENOMEM and not isinstance(error, InputError):
+    if _errno_location()[0] == errno.ENOMEM:
         return "memory"
     first = causes(error)[-1]
     if isinstance(first, OSError):

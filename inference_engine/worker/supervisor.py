@@ -15,6 +15,7 @@ from inference_engine.errors import (
     InferenceEngineError,
     InferenceError,
     InferenceTimeoutError,
+    InputError,
 )
 from inference_engine.runner import RunnerSpec
 from inference_engine.worker import channel
@@ -200,11 +201,11 @@ class Worker:
         if not (lacking := reply["short of"]):
             return error
         self.discard()
-        kind = BackendCrashError if isinstance(error, InferenceError) else type(error)
+        kind = BackendCrashError if isinstance(error, InferenceError | InputError) else type(error)
         return self._counted(
             kind(
                 f"The {self.label} worker ran out of {lacking} while {doing}, so it was ended "
-                f"({reply['reason'].rstrip('.')}).",
+                f"({reply['reason'].rstrip('.: ')}).",
                 advice=self._limits.advice(),
                 printed=error.printed,
                 code=EXHAUSTED,
