@@ -116,4 +116,4 @@ class BackendCrashError(InferenceError):
 
 
 class RouteGivenUpError(BackendCrashError):
-    """A worker failed too often in a row, and waits for `retry after`. The message has the history."""
+    """A worker failed too often in a row, and waits for `retry after`. It lists the failures."""

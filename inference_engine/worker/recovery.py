@@ -23,7 +23,7 @@ class Recovery:
         self._give_up_after = give_up_after or math.inf
         self._retry_after = math.inf if retry_after is None else retry_after
         self._failed_at = 0.0
-        self._given_up = False
+        self._given_up = self._refused = False
 
     def report(self, event: str, cause: str) -> None:
         if self.reporter is not None:
@@ -31,7 +31,7 @@ class Recovery:
 
     def failed(self, error: InferenceEngineError) -> None:
         self.failures = [*self.failures[1 - _KEPT :], error.reason.partition("\n")[0]]
-        self._failed_at = time.monotonic()
+        self._failed_at, self._refused = time.monotonic(), False
         if len(self.failures) >= self._give_up_after and not self._given_up:
             self._given_up = True
             self.report("give-up", f"{self._count()}. The last: {self.failures[-1]}")
@@ -42,20 +42,25 @@ class Recovery:
         self.failures, self._given_up = [], False
 
     def check(self) -> None:
-        """Refuse a route that is given up, until it is due for one more try."""
+        """Refuse a route that is given up, until it is due for one more try.
+
+        It refuses at least once, or an app that calls seldom would never reach its fallback.
+        """
         if len(self.failures) < self._give_up_after:
             return
         left = self._failed_at + self._retry_after - time.monotonic()
-        if left <= 0:
+        if left <= 0 and self._refused:
             return
+        self._refused = True
         way_out = (
             "Load the model again to retry it, or declare a fallback."
             if left == math.inf
-            else f"It is tried again in {math.ceil(left)} s (`retry after`)."
+            else f"It is tried again in {max(math.ceil(left), 0)} s (`retry after`)."
         )
         history = (f"\n  {n}. {text}" for n, text in enumerate(self.failures, 1))
         raise RouteGivenUpError(
-            f"{self._label} was given up after {self._count()}. {way_out}{''.join(history)}"
+            f"{self._label} was given up after {self._count()}. {way_out}{''.join(history)}",
+            code="retry-due" if left <= 0 else None,
         )
 
     def restart_at(self) -> float:

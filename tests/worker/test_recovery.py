@@ -35,8 +35,8 @@ def test_a_given_up_route_is_tried_again_and_each_event_is_reported_once(add):
         assert reported == ["crash", "restart", "timeout", "give-up"]
         time.sleep(0.4)
         assert fail(runner, "abort").signal == signal.SIGABRT
-        fail(runner, "abort", ie.RouteGivenUpError)
         time.sleep(0.4)
+        assert fail(runner, "abort", ie.RouteGivenUpError).code == "retry-due"
         assert [runner.run([X])[0].tolist() for _ in range(2)] == [Y, Y]
     assert reported[4:] == ["restart", "crash", "restart", "return"]
 

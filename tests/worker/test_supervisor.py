@@ -118,12 +118,15 @@ def test_ctrl_c_at_any_moment_leaves_right_answers(add):
 import numpy as np, random
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 chance, n = random.Random(0), 0
+def spin():  # Python 3.14 can raise past a `try` that holds such a loop itself.
+    global n
+    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 3e-4))
+    while True:
+        n += 1
+        assert session.run(np.full((1, 4), n, "f"))[0][0, 0] == n + 2
 for _ in range(25):
     try:
-        signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 3e-4))
-        while True:
-            n += 1
-            assert session.run(np.full((1, 4), n, "f"))[0][0, 0] == n + 2
+        spin()
     except KeyboardInterrupt:
         assert session.run(np.full((1, 4), -n, "f"))[0][0, 0] == 2 - n
 """,
