@@ -1,0 +1,30 @@
+"""`inference-engine serve`."""
+
+from __future__ import annotations
+
+import logging
+
+from inference_engine._util.text import printable
+from inference_engine.cli import common
+
+
+class _Formatter(logging.Formatter):
+    """Further lines are indented, so that a name from a client cannot pass for a record."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = printable(super().format(record), keep="\n").replace("\n", "\n  ")
+        return text if record.levelno < logging.WARNING else f"{record.levelname.lower()}: {text}"
+
+
+def command(config: common.ConfigOption = None) -> None:
+    """Run the board's service, which holds models and devices for all apps.
+
+    The INI's [service] section sets it up. SIGHUP loads everything again, and SIGTERM stops it
+    once the calls under way are answered.
+    """
+    from inference_engine.service.daemon import Daemon
+
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(_Formatter())
+    logging.getLogger("inference_engine.service").setLevel(logging.INFO)
+    Daemon(config).run()

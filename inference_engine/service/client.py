@@ -1,0 +1,398 @@
+"""`isolation = service` in the app: a Runner whose model lives in the daemon."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from inference_engine._util import forks
+from inference_engine._util.frozen import FrozenDict
+from inference_engine.config.options import as_text
+from inference_engine.config.service import service_settings
+from inference_engine.dispatch.route import Route
+from inference_engine.errors import (
+    BackendCrashError,
+    BackendUnavailableError,
+    InferenceEngineError,
+    InferenceError,
+    InferenceTimeoutError,
+    InputError,
+    ModelError,
+)
+from inference_engine.models.source import Package, models_of
+from inference_engine.runner import Runner, deliver
+from inference_engine.service import wire
+from inference_engine.session.checks import changed_meaning
+from inference_engine.tensors import Array, Signature
+from inference_engine.worker import channel
+from inference_engine.worker.recovery import Recovery
+
+if TYPE_CHECKING:
+    from inference_engine.config.reader import Config
+    from inference_engine.dispatch.request import Request
+
+#: How long the daemon gets to report a timeout itself, which keeps the connection and the state.
+_GRACE = 0.1
+#: How long a daemon that is alive may take to answer a greeting.
+_GREETING = 5.0
+_LONGEST_WAIT = 86_400.0
+#: Options that concern the app's own side.
+_LOCAL = ("float_io", "isolation", "cache")
+
+
+def connect(request: Request, route: Route, config: Config) -> tuple[Runner, Route]:
+    """Have the daemon load the request. `route` is the app's own, which named the service."""
+    runner = ServiceRunner(request, route, service_settings(config).socket)
+    return runner, runner.info["route"]
+
+
+def status(config: Config) -> dict[str, Any]:
+    """What the daemon holds, for whom, and how it fares."""
+    path = service_settings(config).socket
+    with _reaching(path), _dial(path) as connection:
+        wire.send(connection, {"do": "status"})
+        return _checked(wire.finish(connection, b""))
+
+
+def unreachable(config: Config) -> str | None:
+    """Why no daemon answers, if none does."""
+    path = service_settings(config).socket
+    try:
+        with _reaching(path), _dial(path):
+            return None
+    except InferenceEngineError as error:
+        return str(error)
+
+
+class ServiceRunner(Runner):
+    """It connects again at the next call if the daemon has gone, or a call was cut short."""
+
+    isolated = True
+
+    def __init__(self, request: Request, route: Route, path: str) -> None:
+        self._connection: socket.socket | None = None
+        self._descriptors: list[int] = []
+        self._request, self._own_route, self._path = request, route, path
+        options = route.options
+        self._recovery = Recovery("The service", options["give_up_after"], options["retry_after"])
+        self._recovery.reporter = self._report
+        self._own_limit = options["timeout"]
+        self._load_limit = options["load_timeout"] or _LONGEST_WAIT
+        self._name = request.source.name if request.source else "the model"
+        self._closed = self._calling = False
+        #: Fresh means that it has no state to lose.
+        self._fresh = True
+        forks.watch(self)
+        tensors = self._open()
+        self.inputs, self.outputs, self.stateful = tensors.inputs, tensors.outputs, tensors.stateful
+
+    def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
+        self._call(inputs, None)
+        if out is not None:
+            return deliver(self._outputs, out)
+        views = self._outputs
+        return [views[0].copy()] if len(views) == 1 else [view.copy() for view in views]
+
+    def run_entry(self, name: str, inputs: Sequence[Array]) -> list[Array]:
+        self._shapes = None
+        self._call(inputs, {"entry": name})
+        return [view.copy() for view in self._outputs]
+
+    def reset(self) -> None:
+        if self.stateful and self._connection is not None:
+            self._shapes = None
+            # A new connection starts afresh too.
+            with contextlib.suppress(_LostError):
+                self._exchange((), {"do": "reset"})
+        self._fresh = True
+
+    def ready(self) -> None:
+        if self._connection is not None:
+            return
+        if self._closed:
+            raise InferenceError("The connection to the service is closed.")
+        if self.stateful and not self._fresh:
+            raise InferenceError(
+                f"{self._name} lost its state with its connection to the service. Call reset(), "
+                "and start the sequence again."
+            )
+        self._recovery.check()
+        try:
+            before = Signature(inputs=self.inputs, outputs=self.outputs)
+            if change := changed_meaning(before, self._open()):
+                self._drop()
+                raise ModelError(f"The service now serves {self._name} otherwise: {change}.")
+        except InferenceEngineError as error:
+            self._recovery.failed(error)
+            raise
+        self._report("restart", "It connected to the service again.")
+
+    def interrupt(self) -> None:
+        self._closed = True
+        if connection := self._connection:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop()
+
+    def __del__(self) -> None:
+        self._drop()
+
+    def _inherited(self) -> None:
+        self.close()
+
+    def _call(self, inputs: Sequence[Array], extra: wire.Message | None) -> None:
+        """A call that finds the daemon gone is made again, once. Lost state refuses that."""
+        for last in (False, True):
+            if self._connection is None:
+                self.ready()
+            try:
+                self._exchange(inputs, extra)
+            except _LostError:
+                if last and not self._closed:
+                    error = BackendCrashError(
+                        f"The service ended the connection while running {self._name}.",
+                        advice="Its log says why.",
+                    )
+                    self._recovery.failed(error)
+                    raise error from None
+            else:
+                self._fresh = False
+                if self._recovery.failures:
+                    self._recovery.succeeded()
+                return
+
+    def _exchange(self, inputs: Sequence[Array], extra: wire.Message | None) -> None:
+        connection = self._connection
+        assert connection is not None
+        if self._calling:
+            raise InferenceError("A signal handler cannot use the session that it interrupted.")
+        message = self._put(inputs, extra)
+        try:
+            self._calling = True
+            if message is None:
+                connection.send(channel.DONE, socket.MSG_NOSIGNAL)
+            else:
+                wire.send(connection, message)
+            try:
+                start = connection.recv(8)
+            except TimeoutError:
+                start = self._wait_longer(connection)
+            if start == channel.DONE:
+                return
+            news = wire.finish(connection, start)
+        except BaseException as error:
+            self._drop()
+            if isinstance(error, ConnectionError):
+                raise _LostError from None
+            self._fresh = False
+            raise
+        finally:
+            self._calling = False
+        self._take(news)
+
+    def _put(self, inputs: Sequence[Array], extra: wire.Message | None) -> wire.Message | None:
+        """Copy the inputs into shared memory. Returns the message that they need, if any."""
+        message, shapes = None, [array.shape for array in inputs]
+        if shapes != self._shapes:
+            self._shapes = None
+            inputs, strings = channel.pack_strings(inputs)
+            if (nbytes := sum(array.nbytes for array in inputs)) > self._room:
+                raise wire.too_large(InputError, "inputs", nbytes, self._room)
+            layout = channel.layout_of(inputs)
+            self._inputs, self._inputs_end = self._region.views(layout, wire.TENSORS)
+            self._shapes = None if strings or extra else shapes
+            message = {"do": "run", "layout": layout, "strings": strings, **(extra or {})}
+        for position, array in enumerate(inputs):
+            self._inputs[position][...] = array
+        return message
+
+    def _wait_longer(self, connection: socket.socket) -> bytes:
+        """Past the timeout, wait only for as long as the daemon has spent on loading again."""
+        start = time.monotonic()
+        connection.settimeout(_GRACE)
+        while time.monotonic() - start < min(self._extension[0], self._load_limit):
+            with contextlib.suppress(TimeoutError):
+                reply = connection.recv(8)
+                connection.settimeout(self._limit + _GRACE)
+                return reply
+        raise InferenceTimeoutError(
+            f"The service had not finished running {self._name} at its timeout of "
+            f"{self._limit:g} s, which includes waiting for its turn.",
+            advice="If it needs longer, raise `timeout` or `service priority`.",
+            limit="timeout",
+        )
+
+    def _take(self, news: wire.Message) -> None:
+        if "route" in news:
+            self._adopt(news)
+        for event, cause in news.get("events", ()):
+            self._report(event, cause)
+        if "error" in news:
+            self._shapes = None  # The daemon may have failed before it took the layout.
+            raise channel.decode_error(news, "The service", "")
+        if "layout" in news:
+            views, _ = self._region.views(news["layout"], self._inputs_end)
+            self._outputs = channel.unpack_strings(views, news["strings"])
+
+    def _open(self) -> Signature:
+        self._drop()
+        try:
+            with _reaching(self._path), _described(self._request) as (message, descriptors):
+                connection = self._connection = _dial(self._path)
+                if self._closed:
+                    raise InferenceError("The connection to the service is closed.")
+                wire.send(connection, {**message, "timeout": self._own_limit}, descriptors)
+                connection.settimeout(min(self._load_limit, _LONGEST_WAIT) + 10 * _GRACE)
+                try:
+                    reply = _checked(wire.receive(connection, self._descriptors))
+                except TimeoutError:
+                    raise InferenceTimeoutError(
+                        f"The service was still loading {self._name} at its load timeout of "
+                        f"{self._load_limit:g} s.",
+                        advice="If it needs longer, raise `load timeout`.",
+                        limit="load timeout",
+                    ) from None
+                if not self._descriptors:
+                    raise BackendUnavailableError(
+                        "This process has no free descriptor for the service's shared memory.",
+                        transient=True,
+                    )
+                self._region, self._room = channel.Region(self._descriptors[0]), reply["room"]
+                (self._extension,), _ = self._region.views(wire.EXTENSION)
+                self._adopt(reply)
+        except BaseException:
+            self._drop()
+            raise
+        return Signature.from_dict(reply["tensors"])
+
+    def _adopt(self, news: wire.Message) -> None:
+        fields, own = news["route"], self._own_route
+        self._limit = min(news["timeout"], _LONGEST_WAIT)
+        options = {key: _frozen(value) for key, value in fields["options"].items()}
+        options |= {key: own.options[key] for key in ("float_io", "isolation")}
+        options["timeout"] = None if news["timeout"] == math.inf else news["timeout"]
+        route = replace(
+            Route(**fields),
+            isolation="service",
+            options=FrozenDict(options),
+            shares=FrozenDict(fields["shares"]),
+            reasons=(
+                *(reason for reason in own.reasons if reason not in fields["reasons"]),
+                f"The service at {self._path} routes it by {news['config']}.",
+                *fields["reasons"],
+            ),
+        )
+        # The daemon's own fallbacks and reloads change both.
+        self.info, self.pids = {"route": route}, tuple(news["pids"])
+        if self._connection is not None:
+            self._connection.settimeout(self._limit + _GRACE)
+
+    def _report(self, event: str, cause: str) -> None:
+        if self.reporter is not None and not self._closed:
+            self.reporter(event, cause)
+
+    def _drop(self) -> None:
+        connection, self._connection = self._connection, None
+        self._shapes: list[tuple[int, ...]] | None = None
+        self._inputs: list[Array] = []
+        self._outputs: list[Array] = []
+        self.pids = ()
+        vars(self).pop("_region", None)
+        vars(self).pop("_extension", None)
+        wire.close_all(self._descriptors)
+        if connection is not None:
+            connection.close()
+
+
+class _LostError(Exception):
+    """The daemon closed the connection without answering."""
+
+
+def _dial(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(_GREETING)
+        connection.connect(path)
+        _checked(wire.finish(connection, b""))
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+@contextlib.contextmanager
+def _reaching(path: str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        raise BackendUnavailableError(
+            f"This user may not connect to the service at {path}.",
+            advice="Add the user to the socket's group, or set [service] socket mode.",
+        ) from None
+    except (FileNotFoundError, ConnectionRefusedError):
+        raise BackendUnavailableError(
+            f"No service is listening at {path}.",
+            advice="Start it with `inference-engine serve`, or correct [service] socket.",
+            transient=True,
+        ) from None
+    except (OSError, ValueError) as error:
+        raise BackendUnavailableError(
+            f"The service at {path} does not answer: {getattr(error, 'strerror', None) or error}.",
+            advice="Read its log, and restart it if it has hung or is of another release.",
+            transient=True,
+        ) from None
+
+
+@contextlib.contextmanager
+def _described(request: Request) -> Iterator[tuple[wire.Message, list[int]]]:
+    """The message that opens a request, and its model's open files. No path is in it."""
+    assert request.source is not None
+    forms, descriptors = [], list[int]()
+    with contextlib.ExitStack() as stack:
+        for form in request.source.forms:
+            models = []
+            for model in models_of(form):
+                fields, own = stack.enter_context(model.shared())
+                names = [path.rpartition("/")[2] for path in fields["paths"]]
+                models.append({**fields, "paths": names, "descriptors": len(own)})
+                descriptors += own
+            wiring = {**form._asdict(), "models": None} if isinstance(form, Package) else None
+            forms.append({"models": models, "package": wiring})
+        if len(descriptors) > wire.MOST_DESCRIPTORS:
+            raise ModelError(
+                f"{request.source.name} has {len(descriptors)} large files, and the service takes "
+                f"{wire.MOST_DESCRIPTORS}.",
+                advice="Export it with its weights in one file.",
+            )
+        options = {
+            key.lower(): as_text(value, "=" if key.lower() == "environment" else ":")
+            for key, value in request.options.items()
+            if key.lower() not in _LOCAL and (value is not None or key.lower().endswith("timeout"))
+        }
+        message = {
+            "do": "open",
+            "name": request.source.name,
+            "forms": forms,
+            "backend": request.backend,
+            "device": request.device and as_text(request.device),
+            "options": options,
+        }
+        yield message, descriptors
+
+
+def _checked(reply: wire.Message) -> wire.Message:
+    if "error" in reply:
+        raise channel.decode_error(reply, "The service", "")
+    return reply
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,312 @@
+"""The daemon's Unix socket. Each connection has a thread, so one that stalls holds up no other."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import logging
+import math
+import os
+import socket
+import stat
+import struct
+import threading
+import time
+from collections.abc import Callable
+
+from inference_engine._util import contents
+from inference_engine._util.memory_file import memory_file
+from inference_engine._util.text import printable
+from inference_engine.errors import (
+    BackendUnavailableError,
+    ConfigError,
+    InferenceEngineError,
+    InferenceError,
+    InputError,
+)
+from inference_engine.service import intake, wire
+from inference_engine.service.store import Client, Lease, Loaded, Store
+from inference_engine.tensors import Array
+from inference_engine.worker import channel
+
+#: How long a new connection has to say what it wants.
+_HANDSHAKE = 10.0
+#: Connections beyond `max sessions`, so that `status` still answers.
+_SPARE = 8
+# From <linux/fcntl.h>: F_SEAL_SEAL, F_SEAL_SHRINK and F_SEAL_GROW.
+_FIXED_SIZE = 0x1 | 0x2 | 0x4
+_NONSENSE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+
+_log = logging.getLogger("inference_engine.service")
+
+
+class Listener:
+    """Binds at once, and accepts from `start` on. `status` makes the answer to that request."""
+
+    def __init__(self, store: Store, status: Callable[[], wire.Message]) -> None:
+        self.path = store.settings.socket
+        self._store, self._status = store, status
+        self._changed = threading.Condition()
+        self._clients: dict[socket.socket, Client] = {}
+        self._sessions: set[socket.socket] = set()
+        self._stopping = False
+        self._socket = _bind(self.path, store.settings.socket_mode)
+
+    def start(self) -> None:
+        threading.Thread(target=self._accept, name="accept", daemon=True).start()
+
+    def stop(self) -> None:
+        """Take no more connections or calls. Calls that were sent are still answered."""
+        with contextlib.suppress(OSError):
+            os.unlink(self.path)
+        with self._changed:
+            self._stopping = True
+            for connection in (self._socket, *self._clients):
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RD)
+
+    def wait(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._clients, seconds)
+
+    def _accept(self) -> None:
+        with self._socket:
+            while not self._stopping:
+                try:
+                    self._admit(self._socket.accept()[0])
+                except OSError:  # Out of descriptors, for now.
+                    time.sleep(0.05)
+
+    def _admit(self, connection: socket.socket) -> None:
+        try:
+            client, most = _peer(connection), self._store.settings.max_sessions
+            with self._changed:
+                own = sum(each.pid == client.pid for each in self._clients.values())
+                if self._stopping:
+                    raise BackendUnavailableError("The service is stopping.", transient=True)
+                if len(self._clients) >= most + _SPARE:
+                    raise _full(f"The service already has its {most} sessions.")
+                if client.pid and own >= (most + 1) // 2 + 1:
+                    raise _too_many(most)
+                threading.Thread(target=self._serve, args=(connection, client), daemon=True).start()
+                self._clients[connection] = client
+        except Exception as error:
+            with connection, contextlib.suppress(OSError):
+                connection.setblocking(False)
+                wire.send(connection, channel.encode_error(error))
+
+    def _serve(self, connection: socket.socket, client: Client) -> None:
+        try:
+            with contextlib.ExitStack() as cleanup:
+                try:
+                    if lease := self._open(connection, client):
+                        cleanup.callback(lease.close)
+                        _Calls(connection, lease, self._store, cleanup).serve()
+                except (ConnectionError, TimeoutError):
+                    pass
+                except Exception as error:
+                    with contextlib.suppress(OSError):
+                        connection.settimeout(_HANDSHAKE)
+                        wire.send(connection, _report(error))
+                with self._changed:  # Before the unloading, which may be slow.
+                    self._sessions.discard(connection)
+        finally:
+            with self._changed:
+                del self._clients[connection]
+                connection.close()
+                self._changed.notify_all()
+
+    def _open(self, connection: socket.socket, client: Client) -> Lease | None:
+        descriptors: list[int] = []
+        try:
+            connection.settimeout(_HANDSHAKE)
+            wire.send(connection, {"ready": True})
+            message = wire.receive(connection, descriptors, wire.LONGEST_REQUEST)
+            if message["do"] == "status":
+                wire.send(connection, self._status())
+                return None
+            self._count_session(connection, client)
+            request = intake.read_request(message, descriptors, self._store.loader)
+        finally:
+            wire.close_all(descriptors)
+        limit = float(message["timeout"] or math.inf)
+        return self._store.open(request, client, limit if limit > 0 else math.inf)
+
+    def _count_session(self, connection: socket.socket, client: Client) -> None:
+        most = self._store.settings.max_sessions
+        with self._changed:
+            if len(self._sessions) >= most:
+                raise _full(f"The service already has its {most} sessions.")
+            own = sum(self._clients[each].pid == client.pid for each in self._sessions)
+            if client.pid and own >= (most + 1) // 2:
+                raise _too_many(most)
+            self._sessions.add(connection)
+
+
+class _Calls:
+    """One session's calls, and the shared memory that their tensors cross in."""
+
+    def __init__(
+        self, connection: socket.socket, lease: Lease, store: Store, cleanup: contextlib.ExitStack
+    ) -> None:
+        self._connection, self._lease = connection, lease
+        self._room = store.settings.max_request_size
+        self._memory = memory_file("inference-engine-service")
+        cleanup.callback(os.close, self._memory)
+        # Only the pages that are used take memory. Sealed, it cannot be cut short under us.
+        os.ftruncate(self._memory, 2 * (self._room + (1 << 16)))
+        contents.seal(self._memory, _FIXED_SIZE)
+        if not contents.is_sealed(self._memory, _FIXED_SIZE):
+            raise BackendUnavailableError("The service needs memfd_create, from Linux 3.17 on.")
+        self._region = channel.Region(self._memory)
+        (self._extension,), _ = self._region.views(wire.EXTENSION)
+        self._inputs: list[Array] | None = None
+        self._inputs_end = 0
+        self._outputs: list[Array] | None = None
+        self._told: tuple[object, ...] = ()
+
+    def serve(self) -> None:
+        connection, lease = self._connection, self._lease
+        opened = {"tensors": lease.model.tensors.to_dict(), "room": self._room}
+        wire.send(connection, opened | self._news(lease.model), [self._memory])
+        connection.settimeout(None)
+        # A descriptor that comes with these bytes is closed by the kernel.
+        while start := connection.recv(8):
+            message = (
+                {}
+                if start == channel.DONE
+                else wire.finish(connection, start, wire.LONGEST_REQUEST)
+            )
+            if reply := self._answer(message):
+                wire.send(connection, reply)
+            else:
+                connection.send(channel.DONE, socket.MSG_NOSIGNAL)
+
+    def _answer(self, message: wire.Message) -> wire.Message:
+        lease, model = self._lease, None
+        try:
+            model = lease.pin(self._extension)
+            reply = self._run(model, message)
+        except Exception as error:
+            self._inputs = self._outputs = None
+            reply = _report(error)
+        finally:
+            self._extension[0] = 0.0
+            if model is not None:
+                lease.unpin(model)
+        return reply | self._news(lease.model)
+
+    def _run(self, model: Loaded, message: wire.Message) -> wire.Message:
+        inputs = self._inputs
+        if message:
+            self._inputs = self._outputs = None
+            if message["do"] == "reset":
+                if model.session.stateful:
+                    model.session.reset()
+                return {}
+            layout = intake.read_layout(message, self._room)
+            self._inputs, self._inputs_end = self._region.views(layout, wire.TENSORS)
+            inputs = channel.unpack_strings(self._inputs, message["strings"])
+        elif inputs is None:
+            raise ValueError("no inputs have been laid out")
+        lease, entry = self._lease, message.get("entry")
+        results = lease.run(model, inputs, lease.client, entry=entry, extension=self._extension)
+        views = self._outputs
+        if views is not None and len(views) == len(results):
+            for view, result in zip(views, results, strict=True):
+                if result.shape != view.shape or result.dtype != view.dtype:
+                    break
+                view[...] = result
+            else:
+                return {}
+        results, strings = channel.pack_strings(results)
+        if (nbytes := sum(result.nbytes for result in results)) > self._room:
+            raise wire.too_large(InferenceError, "outputs", nbytes, self._room)
+        layout = channel.layout_of(results)
+        views, _ = self._region.views(layout, self._inputs_end)
+        for view, result in zip(views, results, strict=True):
+            view[...] = result
+        self._outputs = None if strings else views
+        return {"layout": layout, "strings": strings}
+
+    def _news(self, model: Loaded) -> wire.Message:
+        """The route and its workers, if they have changed since the client was told."""
+        route, pids = model.session.route, model.session.worker_pids
+        if (route, pids) == self._told:
+            return {}
+        restarted = bool(self._told and pids) and route is self._told[0]
+        self._told = route, pids
+        return {
+            "route": route.to_dict(),
+            "config": model.config,
+            "timeout": self._lease.timeout,
+            "pids": pids,
+            "events": [("restart", "Its worker in the service was replaced.")] if restarted else [],
+        }
+
+
+def _report(error: Exception) -> wire.Message:
+    if isinstance(error, _NONSENSE):
+        error = InputError(f"The service cannot read this request: {error!r:.200}.")
+    elif not isinstance(error, InferenceEngineError | OSError | MemoryError):
+        _log.error("A request failed.", exc_info=error)
+    return channel.encode_error(error)
+
+
+def _full(reason: str) -> BackendUnavailableError:
+    advice = "Close sessions that are not in use, or raise [service] max sessions."
+    return BackendUnavailableError(reason, advice=advice, transient=True)
+
+
+def _too_many(most: int) -> BackendUnavailableError:
+    return _full(f"This process already has half of the service's {most} sessions.")
+
+
+def _peer(connection: socket.socket) -> Client:
+    """The kernel says who it is. A process in a PID namespace that we cannot see has pid 0."""
+    pid, uid, _ = struct.unpack(
+        "iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    )
+    name = "?"
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as file:
+        name = printable(file.read().strip())
+    return Client(name, pid, uid)
+
+
+def _bind(path: str, mode: int) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        try:
+            listener.bind(path)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
+            _remove_stale(path)
+            listener.bind(path)
+        os.chmod(path, mode)  # Nobody can connect before `listen`.
+        listener.listen(socket.SOMAXCONN)
+    except BaseException as error:
+        listener.close()
+        if not isinstance(error, OSError):
+            raise
+        raise ConfigError(
+            f"The service cannot listen at {path}: {error.strerror or error}.",
+            advice="Set [service] socket to a path of under 108 bytes that this user may create.",
+        ) from None
+    return listener
+
+
+def _remove_stale(path: str) -> None:
+    if not stat.S_ISSOCK(os.lstat(path).st_mode):
+        raise ConfigError(
+            f"{path} exists and is not a socket.", advice="Set [service] socket to another path."
+        )
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(path) != errno.ECONNREFUSED:
+            raise ConfigError(
+                f"Another service is listening at {path}.",
+                advice="Stop it, or set [service] socket to another path.",
+            )
+    os.unlink(path)

@@ -1,0 +1,150 @@
+"""Makes a request, or a call's arrays, from what a client sent, trusting none of it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from inference_engine._util.text import listing, printable
+from inference_engine.config.options import spelled
+from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
+from inference_engine.dispatch.route import Route
+from inference_engine.errors import ConfigError, InputError, ModelError
+from inference_engine.models.files import hold_descriptor
+from inference_engine.models.formats import make_model
+from inference_engine.models.source import Package, Port, Source
+from inference_engine.runner import Model
+from inference_engine.service import wire
+from inference_engine.worker.channel import Layout
+
+#: The core's options that name no file and loosen none of a worker's limits.
+_HARMLESS = {
+    "api_framework", "fallback", "give_up_after", "load_timeout", "op_backends", "op_fallback",
+    "retry_after", "service_priority", "spot_check", "threads", "timeout", "verify",
+}  # fmt: skip
+#: Never `object`, whose items would be addresses of the client's choosing.
+_DTYPES = {np.dtype(code).name: np.dtype(code).itemsize for code in "?bBhHiIqQefdFD"}
+_MOST_MODELS = 64
+_MOST_TENSORS = 1024
+
+
+def read_request(message: wire.Message, descriptors: Sequence[int], loader: Loader) -> Request:
+    """A malformed message raises ValueError, LookupError, TypeError or AttributeError."""
+    source = _source(message, list(descriptors), loader)
+    options = {key.lower(): str(text) for key, text in message["options"].items()}
+    asked = Request(message["backend"], message["device"], options, source)
+    request = replace(asked, options={k: v for k, v in options.items() if _harmless(k, loader)})
+    # One that the INI locks, or already gives, changes nothing.
+    if request != asked and _settings(loader, request) != _settings(loader, asked):
+        keys = listing(f"`{spelled(key)}`" for key in options if key not in request.options)
+        raise ConfigError(
+            f"An app cannot set {keys} for the service, which takes libraries, interpreters and a "
+            "worker's limits from its own INI alone.",
+            advice=f"Leave it out of the call, and set it in {loader.config.title}.",
+        )
+    return request
+
+
+def read_layout(message: wire.Message, room: int) -> Layout:
+    """Where a call's inputs lie, checked before anything is mapped."""
+    if len(message["layout"]) > _MOST_TENSORS:
+        raise ValueError("there are too many tensors")
+    layout = [(dtype, checked_shape(shape, room)) for dtype, shape in message["layout"]]
+    if (nbytes := sum(math.prod(shape) * _DTYPES[dtype] for dtype, shape in layout)) > room:
+        raise wire.too_large(InputError, "inputs", nbytes, room)
+    for _, shape in message["strings"]:
+        checked_shape(shape, room)
+    if len({position for position, _ in message["strings"]} & {*range(len(layout))}) != len(
+        message["strings"]
+    ):
+        raise ValueError("its strings are not among its tensors")
+    return layout
+
+
+def checked_shape(shape: Any, room: int) -> tuple[int, ...]:
+    """An axis of 0 does not excuse the others, since a runtime may allocate by them."""
+    if not (
+        isinstance(shape, list)
+        and len(shape) <= wire.MOST_AXES
+        and all(type(size) is int and 0 <= size < 1 << 63 for size in shape)
+    ):
+        raise InputError(
+            f"A shape is a list of up to {wire.MOST_AXES} whole numbers from 0, not {shape!r:.80}."
+        )
+    if (count := math.prod(size or 1 for size in shape)) > room:
+        raise wire.too_large(InputError, "inputs", count, room)
+    return tuple(shape)
+
+
+def _harmless(key: str, loader: Loader) -> bool:
+    """A plugin's option is so if it is a number, a switch or a choice. Text could be a path."""
+    own = loader.registry.options_named(key, *loader.registry.names)
+    plain = all(not each.path and (each.choices or each.type in (bool, int, float)) for each in own)
+    return plain and (key in _HARMLESS or bool(own))
+
+
+def _settings(loader: Loader, request: Request) -> list[object]:
+    outcomes = (candidate.outcome for candidate in loader.candidates(request))
+    return [outcome.options for outcome in outcomes if isinstance(outcome, Route)]
+
+
+def _source(message: wire.Message, descriptors: list[int], loader: Loader) -> Source:
+    name = _name(message["name"])
+    if not 0 < sum(len(form["models"]) for form in message["forms"]) <= _MOST_MODELS:
+        raise ModelError(
+            f"The service takes a package or descriptor of 1 to {_MOST_MODELS} models."
+        )
+    forms: list[Model | Package] = []
+    for form in message["forms"]:
+        models = []
+        for fields in form["models"]:
+            own, descriptors = (
+                descriptors[: fields["descriptors"]],
+                descriptors[fields["descriptors"] :],
+            )
+            models.append(_model(fields, own, name, loader))
+        if all(models):  # A descriptor may offer a model in another form too.
+            whole = tuple(filter(None, models))
+            forms.append(_package(form["package"], whole) if form["package"] else whole[0])
+    if not forms:
+        raise ModelError(
+            f"{name} comes with native code, which the service does not take from an app.",
+            advice="Put it in the folder of [service] models and call it over HTTP, or use the "
+            "model that it was compiled from.",
+        )
+    return Source(name, tuple(forms), files=tuple(forms))
+
+
+def _model(fields: wire.Message, descriptors: list[int], name: str, loader: Loader) -> Model | None:
+    """None for one with native code. Its format, tensors and digest are worked out anew."""
+    cache = loader.config.settings().get("cache")
+    hold = functools.partial(hold_descriptor, cache=cache and cache.value, name=name)
+    sent = Model.from_shared(fields, descriptors, hold)
+    paths = list(map(_name, sent.paths))
+    if any(each[:4] == b"\x7fELF" for each in (*sent.contents, *sent.external.values())) or any(
+        path.lower().endswith(".so") for path in paths[1:]
+    ):
+        return None
+    model = make_model(paths, sent.contents, loader.registry.formats, external=sent.external)
+    # A descriptor gives the tensors of a format whose files do not.
+    return model if model.signature else replace(model, signature=sent.signature)
+
+
+def _package(wiring: wire.Message, models: tuple[Model, ...]) -> Package:
+    def ports(pairs: Any) -> tuple[Port, ...]:
+        return tuple(Port(range(len(models)).index(model), int(index)) for model, index in pairs)
+
+    edges = tuple((source, target) for source, target in map(ports, wiring["edges"]))
+    inputs, outputs = ports(wiring["inputs"]), ports(wiring["outputs"])
+    return Package(_name(wiring["name"]), models, inputs, outputs, edges)
+
+
+def _name(text: str) -> str:
+    return printable(os.path.basename(text.rstrip("/"))[-255:])

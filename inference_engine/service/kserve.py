@@ -1,0 +1,285 @@
+"""The Open Inference Protocol's bodies, as JSON and with the binary tensor extension."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from inference_engine._util.json_data import plain
+from inference_engine._util.text import did_you_mean, listing
+from inference_engine.errors import InferenceError, InputError
+from inference_engine.models.signatures import find_entry
+from inference_engine.service import wire
+from inference_engine.service.intake import checked_shape
+from inference_engine.session import checks
+from inference_engine.session.session import Session
+from inference_engine.tensors import STRING, Array, EntryPoint, TensorSpec
+
+DATATYPES = {
+    np.dtype(bool): "BOOL",
+    **{
+        np.dtype(f"{kind}{bits}"): f"{kind.upper()}{bits}"
+        for kind in ("uint", "int")
+        for bits in (8, 16, 32, 64)
+    },
+    **{np.dtype(f"float{bits}"): f"FP{bits}" for bits in (16, 32, 64)},
+    STRING: "BYTES",
+}
+#: JSON may take this share of `max request size`, since it grows tenfold when it is parsed.
+JSON_SHARE = 4
+#: Triton's other extensions. To ignore one would be to answer another question than was asked.
+_UNSUPPORTED = {"classification", "shared_memory_region", "sequence_id"}
+_ITEMS = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "O": {str}}
+
+
+class Inference(NamedTuple):
+    """A request, checked. `outputs` has the name, position and binary flag of each wanted one."""
+
+    id: str | None
+    signature: str | None
+    inputs: list[Array]
+    outputs: list[tuple[str, int, bool]]
+
+
+def tensors_of(session: Session) -> EntryPoint:
+    """The main graph's tensors, by the names that `session.infer` takes and gives."""
+    main = session._main
+    names = list(main.inputs) if main else [spec.name for spec in session.inputs]
+    if not all(names) or len(set(names)) < len(names):
+        names = [f"x{index}" for index in range(len(names))]
+    results = checks.output_names(session.outputs, main.outputs if main else ())
+    return EntryPoint(
+        name=main.name if main else "",
+        inputs=dict(zip(names, session.inputs, strict=True)),
+        outputs=dict(zip(results, session.outputs, strict=True)),
+    )
+
+
+def describe(tensors: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
+    """The protocol has no shape for an unknown rank, and no field for quantisation."""
+    described = []
+    for name, spec in tensors.items():
+        shape = [-1] if spec.unknown_rank else list(spec.shape)
+        parameters: dict[str, Any] = {"unknown_rank": True} if spec.unknown_rank else {}
+        if (quantization := spec.quantization) and quantization.axis is None:
+            parameters |= {"scale": quantization.scale, "zero_point": quantization.zero_point}
+        datatype = DATATYPES.get(spec.dtype, spec.dtype.name.upper())
+        fields = {"name": name, "datatype": datatype, "shape": shape}
+        described.append({**fields, "parameters": parameters} if parameters else fields)
+    return described
+
+
+def read_json(text: bytes, room: int) -> dict[str, Any]:
+    if len(text) > room // JSON_SHARE:
+        raise InputError(
+            f"The request has {len(text):,} bytes of JSON, and the service allows "
+            f"{room // JSON_SHARE:,}.",
+            advice="Send the tensors as binary data, or raise [service] max request size.",
+            code=wire.TOO_LARGE,
+        )
+    try:
+        request = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The request is not JSON: {error}.") from None
+    if not isinstance(request, dict):
+        raise InputError("The request must be a JSON object.")
+    return request
+
+
+def read_inference(
+    body: bytes, json_length: int, session: Session, tensors: EntryPoint, room: int
+) -> Inference:
+    """`json_length` says where the binary data begins. No array is made before its checks."""
+    if json_length > len(body):
+        raise InputError(
+            f"Inference-Header-Content-Length is {json_length:,}, but the body has "
+            f"{len(body):,} bytes."
+        )
+    request, data = read_json(body[:json_length], room), memoryview(body)[json_length:]
+    parameters = _parameters(request)
+    signature = _field(parameters, "signature", str, None)
+    if signature == tensors.name:
+        signature = None
+    elif signature is not None:
+        tensors = find_entry(session.signatures, signature, "The model")
+
+    arrays: dict[str, Array] = {}
+    nbytes = 0
+    for given in _field(request, "inputs", list):
+        name = _named(given, tensors.inputs, "input")
+        if name in arrays:
+            raise InputError(f'Input "{name}" is given twice.')
+        spec = tensors.inputs[name]
+        shape = _checked(given, name, spec, room)
+        if (nbytes := nbytes + math.prod(shape) * spec.dtype.itemsize) > room:
+            raise wire.too_large(InputError, "inputs", nbytes, room)
+        size = _field(_parameters(given), "binary_data_size", int, None)
+        if size is None:
+            arrays[name] = _from_json(_field(given, "data", list), name, spec.dtype, shape)
+        elif 0 <= size <= len(data) and "data" not in given:
+            arrays[name], data = _from_binary(data[:size], name, spec.dtype, shape), data[size:]
+        else:
+            raise InputError(
+                f'Input "{name}" has a binary_data_size of {size:,}, so it needs that many bytes '
+                f'after the JSON, and no "data". There are {len(data):,}.',
+                advice="Give the JSON's length in the header Inference-Header-Content-Length.",
+            )
+    if data:
+        raise InputError(f"The body has {len(data):,} bytes more than its inputs account for.")
+    if missing := [f'"{name}"' for name in tensors.inputs if name not in arrays]:
+        raise InputError(f"Input {listing(missing)} is missing.")
+
+    binary, names = _field(parameters, "binary_data_output", bool, False), list(tensors.outputs)
+    wanted = {
+        _named(each, tensors.outputs, "output"): _field(
+            _parameters(each), "binary_data", bool, binary
+        )
+        for each in _field(request, "outputs", list, [])
+    } or dict.fromkeys(names, binary)
+    outputs = [(name, names.index(name), flag) for name, flag in wanted.items()]
+    inputs = [arrays[name] for name in tensors.inputs]
+    return Inference(_field(request, "id", str, None), signature, inputs, outputs)
+
+
+def write_inference(
+    header: dict[str, Any], inference: Inference, results: Sequence[Array], room: int
+) -> tuple[bytes, int | None]:
+    """The body, and the length of its JSON if binary data follows. `header` names the model."""
+    outputs, blobs, nbytes = [], [], 0
+    for name, position, binary in inference.outputs:
+        array = results[position]
+        if array.dtype not in DATATYPES:
+            raise InputError(f'Output "{name}" is {array.dtype.name}, which the protocol lacks.')
+        output = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        if (nbytes := nbytes + array.nbytes) > room:
+            raise wire.too_large(InferenceError, "outputs", nbytes, room)
+        if binary:
+            blobs.append(_to_binary(array))
+            output["parameters"] = {"binary_data_size": len(blobs[-1])}
+        else:
+            output["data"] = _to_json(array, name, room)
+        outputs.append(output)
+    response = {**header, "outputs": outputs}
+    if inference.id is not None:
+        response["id"] = inference.id
+    text = json.dumps(response, separators=(",", ":")).encode()
+    return (b"".join([text, *blobs]), len(text)) if blobs else (text, None)
+
+
+def _field(holder: Mapping[str, Any], key: str, kind: type, default: Any = ...) -> Any:
+    if (value := holder.get(key)) is None and default is not ...:
+        return default
+    if type(value) is not kind:
+        noun = {str: "a string", list: "an array", int: "a whole number", dict: "an object"}
+        raise InputError(f'"{key}" must be {noun.get(kind, "true or false")}, not {value!r:.60}.')
+    return value
+
+
+def _parameters(holder: Mapping[str, Any]) -> Mapping[str, Any]:
+    parameters: Mapping[str, Any] = _field(holder, "parameters", dict, {})
+    for key in _UNSUPPORTED.intersection(parameters):
+        if parameters[key]:
+            raise InputError(f'The parameter "{key}" is not supported.', advice="Leave it out.")
+    return parameters
+
+
+def _named(given: Any, tensors: Mapping[str, TensorSpec], noun: str) -> str:
+    if not isinstance(given, dict):
+        raise InputError(f'Each {noun} must be an object with a "name", not {given!r:.60}.')
+    name: str = _field(given, "name", str)
+    if name not in tensors:
+        known = listing(f'"{each}" {spec}' for each, spec in tensors.items())
+        hint = did_you_mean(name[:200], tensors)
+        raise InputError(f'The model has no {noun} "{name:.200}".{hint} It has {known}.')
+    return name
+
+
+def _checked(given: Mapping[str, Any], name: str, spec: TensorSpec, room: int) -> tuple[int, ...]:
+    datatype, wanted = _field(given, "datatype", str), DATATYPES.get(spec.dtype)
+    if datatype != wanted:
+        hint = f" It is quantised, with {spec.quantization}." if spec.quantization else ""
+        needs = wanted or f"{spec.dtype.name}, which the protocol lacks"
+        raise InputError(f'Input "{name}" needs the datatype {needs}, got "{datatype:.20}".{hint}')
+    shape = checked_shape(given.get("shape"), room)
+    if not spec.accepts(shape):
+        raise InputError(f'Input "{name}" needs the shape {list(spec.shape)}, got {list(shape)}.')
+    return shape
+
+
+def _from_json(data: list[Any], name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    # As objects first: NumPy would read "1" as 1, and make room for the longest string in each.
+    try:
+        items = np.array(data, object)
+    except ValueError:
+        raise InputError(f'Input "{name}" has rows of differing lengths.') from None
+    if items.shape not in (shape, (math.prod(shape),)):
+        raise InputError(
+            f'Input "{name}" has the shape {list(shape)}, but its data has {list(items.shape)}.',
+            advice="Give the values flat, or nested as the shape says.",
+        )
+    flat = items.ravel().tolist()
+    if not _ITEMS[dtype.kind].issuperset(map(type, flat)):
+        wrong = next(item for item in flat if type(item) not in _ITEMS[dtype.kind])
+        raise InputError(f'Input "{name}" is {DATATYPES[dtype]}, and cannot hold {wrong!r:.60}.')
+    try:
+        if (
+            dtype.kind in "iu"
+            and flat
+            and not np.iinfo(dtype).min <= min(flat) <= max(flat) <= np.iinfo(dtype).max
+        ):
+            raise OverflowError
+        with np.errstate(over="raise"):
+            return np.array(flat, dtype).reshape(shape)
+    except (OverflowError, FloatingPointError):
+        raise InputError(
+            f'Input "{name}" has a value that {DATATYPES[dtype]} cannot hold.'
+        ) from None
+
+
+def _from_binary(
+    data: memoryview, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> Array:
+    count = math.prod(shape)
+    if dtype.kind != "O":
+        if len(data) != count * dtype.itemsize:
+            raise InputError(
+                f'Input "{name}" needs {count * dtype.itemsize:,} bytes for the shape '
+                f"{list(shape)}, but its binary_data_size is {len(data):,}."
+            )
+        if dtype.kind == "b":
+            return np.frombuffer(data, np.uint8).astype(bool).reshape(shape)
+        return np.frombuffer(data, dtype).reshape(shape)
+    items, end = [], 0
+    while end + 4 <= len(data) and len(items) < count:
+        start = end + 4
+        end = start + int.from_bytes(data[end:start], "little")
+        items.append(bytes(data[start:end]))
+    if end != len(data) or len(items) != count:
+        raise InputError(f'Input "{name}" must be {count:,} strings, each after its 4-byte length.')
+    return np.array(items, object).reshape(shape)
+
+
+def _to_binary(array: Array) -> bytes:
+    if array.dtype.kind != "O":
+        return array.tobytes()
+    items = [item.encode() if isinstance(item, str) else item for item in array.flat]
+    return b"".join(len(item).to_bytes(4, "little") + item for item in items)
+
+
+def _to_json(array: Array, name: str, room: int) -> Any:
+    advice = 'Ask for it with the parameter "binary_data".'
+    if array.size > (most := room // JSON_SHARE // 8):
+        raise InputError(
+            f'Output "{name}" has {array.size:,} values, and JSON is allowed {most:,}.',
+            advice=advice,
+        )
+    if array.dtype.kind != "O":
+        return plain(array.ravel())
+    try:
+        return [item if isinstance(item, str) else item.decode() for item in array.flat]
+    except UnicodeDecodeError:
+        raise InputError(f'Output "{name}" is not UTF-8 text.', advice=advice) from None

@@ -1,0 +1,97 @@
+"""Decides whose call runs next on one model, or on one NPU."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from inference_engine.errors import InferenceError, InferenceTimeoutError
+
+PRIORITIES = ("high", "normal", "low")
+#: A priority that has been passed over this often in a row gets the next turn.
+PATIENCE = 8
+#: The `code` of the error for a call that finds its queue full.
+QUEUE_FULL = "queue-full"
+
+
+class _Call(NamedTuple):
+    turn: threading.Lock
+    model: object
+
+
+class Scheduler:
+    """One call at a time: by priority, then one from each client in rotation.
+
+    A turn passes straight to the next call, so one that has just run cannot jump the queue.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._busy = False
+        #: For each priority, the waiting calls by client. The first client is the next.
+        self._queues: dict[str, dict[Hashable, deque[_Call]]] = {p: {} for p in PRIORITIES}
+        self._passed_over = dict.fromkeys(PRIORITIES, 0)
+
+    def enter(
+        self, model: object, client: Hashable, priority: str, seconds: float, room: int
+    ) -> None:
+        """Wait for the turn, which `leave` gives up. A client may have `room` calls waiting."""
+        with self._lock:
+            if not self._busy:
+                self._busy = True
+                return
+            queue = self._queues[priority]
+            calls = queue.setdefault(client, deque())
+            if len(calls) >= room:
+                raise queue_full(room)
+            call = _Call(threading.Lock(), model)
+            call.turn.acquire()
+            calls.append(call)
+        if call.turn.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+            return
+        with self._lock:
+            if call not in calls:  # It came at the last moment.
+                return
+            calls.remove(call)
+            if not calls:
+                del queue[client]
+        raise InferenceTimeoutError(
+            f"The call was still waiting for its turn in the service at its timeout of "
+            f"{seconds:g} s, and did not run.",
+            advice="Raise `timeout` or `service priority`. `inference-engine status` shows who "
+            "else is calling.",
+            limit="timeout",
+        )
+
+    def leave(self) -> None:
+        with self._lock:
+            waiting = [priority for priority in PRIORITIES if self._queues[priority]]
+            if not waiting:
+                self._busy = False
+                return
+            chosen = next((p for p in waiting if self._passed_over[p] >= PATIENCE), waiting[0])
+            for priority in PRIORITIES:
+                passed = priority in waiting and priority != chosen
+                self._passed_over[priority] = self._passed_over[priority] + 1 if passed else 0
+            queue = self._queues[chosen]
+            client = next(iter(queue))
+            calls = queue.pop(client)
+            calls.popleft().turn.release()
+            if calls:
+                queue[client] = calls
+
+    def waiting(self, model: object) -> int:
+        with self._lock:
+            clients = [calls for queue in self._queues.values() for calls in queue.values()]
+            return sum(call.model is model for calls in clients for call in calls)
+
+
+def queue_full(room: int) -> InferenceError:
+    return InferenceError(
+        f"The service's queue is full: {room} of this client's calls are already waiting.",
+        advice="Make fewer calls at once, or raise [service] max waiting.",
+        code=QUEUE_FULL,
+        transient=True,
+    )

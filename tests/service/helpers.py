@@ -1,0 +1,118 @@
+"""A daemon for a test, on a socket in a temporary directory and on 127.0.0.1 alone."""
+
+import http.client
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import inference_engine as ie
+from inference_engine.service import client
+from tests.support import ROOT, eventually
+
+X = np.array([[1, 2, 3, 4]], np.float32)
+_MAIN = "from inference_engine.cli.main import main; main()"
+
+
+class Service:
+    """`text` is the INI but for [service], which takes `keys`. Apps and the daemon share the file."""
+
+    def __init__(self, text="", *, http=False, prelude="", **keys):
+        # Not pytest's own directory, whose path may be too long for a socket.
+        self.home = Path(tempfile.mkdtemp(prefix="ie-"))
+        self.socket, self.ini = self.home / "socket", self.home / "board.ini"
+        self.models, self._log = self.home / "models", self.home / "log"
+        self.models.mkdir()
+        self._keys = {"socket": self.socket, "models": self.models}
+        self._keys |= {"http": "127.0.0.1:0"} if http else {}
+        self._prelude, self.process, self.port = prelude, None, None
+        self.configure(text, **keys)
+
+    def configure(self, text="", **keys):
+        self._keys |= keys
+        lines = [f"{key.replace('_', ' ')} = {value}" for key, value in self._keys.items()]
+        text = textwrap.dedent(text)
+        whole = ["[service]", *lines, "[DEFAULT]", "isolation = service", text, ""]
+        (new := self.home / "new.ini").write_text("\n".join(whole))
+        new.replace(self.ini)
+
+    def start(self, **environment):
+        readiness = self.log.count("Ready at")
+        with open(self._log, "a") as log:
+            command = [sys.executable, "-c", self._prelude + _MAIN, "serve", "--config", self.ini]
+            environment = {**os.environ, **environment}
+            self.process = subprocess.Popen(command, stderr=log, cwd=ROOT, env=environment)
+        eventually(lambda: self.log.count("Ready at") > readiness or self.process.poll(), 120)
+        assert self.process.poll() is None, self.log
+        if url := self.status()["http"]:
+            self.port = int(url.rpartition(":")[2])
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(90)
+
+    def close(self):
+        if self.process is not None:
+            self.stop(signal.SIGKILL)
+        log = self.log
+        shutil.rmtree(self.home)
+        assert "Traceback" not in log, log
+
+    @property
+    def log(self):
+        return self._log.read_text() if self._log.exists() else ""
+
+    def status(self):
+        return client.status(ie.read_config(self.ini))
+
+    def loaded(self, name):
+        return [model for model in self.status()["models"] if model["name"] == name]
+
+    def load(self, model, *arguments, **options):
+        return ie.load(model, *arguments, config=self.ini, **options)
+
+    def holdings(self):
+        """What a leak would add to: descriptors, mappings of memory files, threads and workers."""
+        home = Path(f"/proc/{self.process.pid}")
+        tasks = list((home / "task").iterdir())
+        parents = subprocess.run(["ps", "-eo", "ppid="], capture_output=True, text=True).stdout
+        return {
+            "descriptors": len(list((home / "fd").iterdir())),
+            "mappings": (home / "maps").read_text().count("memfd:"),
+            "threads": len(tasks),
+            "children": parents.split().count(str(self.process.pid)),
+        }
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=30)
+
+    def http(self, method, path, body=None, headers=()):
+        """The status and the body, parsed if it is JSON."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        try:
+            data = json.dumps(body) if isinstance(body, dict | list) else body
+            connection.request(method, path, data, dict(headers))
+            response = connection.getresponse()
+            data = response.read()
+        finally:
+            connection.close()
+        is_json = response.getheader("content-type") == "application/json"
+        return response.status, json.loads(data) if is_json else data
+
+    def infer(self, name, x=X, **fields):
+        body = {"inputs": [tensor(x)], **fields}
+        return self.http("POST", f"/v2/models/{name}/infer", body)
+
+
+def tensor(x=X, **changes):
+    data = x.ravel().tolist()
+    return {"name": "x", "datatype": "FP32", "shape": list(x.shape), "data": data, **changes}
