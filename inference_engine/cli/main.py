@@ -15,7 +15,18 @@ import inference_engine
 from inference_engine._util.text import printable
 from inference_engine.errors import InferenceEngineError
 
-_COMMANDS = ("run", "explain", "inspect", "bench", "doctor", "compare", "plan", "tune")
+_COMMANDS = (
+    "run",
+    "explain",
+    "inspect",
+    "bench",
+    "doctor",
+    "compare",
+    "plan",
+    "tune",
+    "serve",
+    "status",
+)
 
 
 def _show_version(wanted: bool) -> None:
