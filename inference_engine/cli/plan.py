@@ -11,6 +11,7 @@ from inference_engine.cli import common
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.models.tflite.graph import ranges
+from inference_engine.plans.package import EDGE
 from inference_engine.tools import plan as tool
 
 
@@ -52,7 +53,10 @@ def _show(report: tool.Report, name: str) -> None:
     numbered += [(str(number), segment) for number, segment in enumerate(report.segments)]
     _table(
         ("segment", "backend", "model", "operators"),
-        [(title, s.backend, s.model, ranges(s.operators) or "all") for title, s in numbered],
+        [
+            (title, s.backend, s.model, "" if s.backend == EDGE else ranges(s.operators) or "all")
+            for title, s in numbered
+        ],
     )
     several = len({segment.model for _, segment in numbered}) > 1
     _table(

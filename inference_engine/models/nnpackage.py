@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import graphlib
 import json
+import math
 import os
 import posixpath
 import re
@@ -15,9 +16,10 @@ import stat
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from inference_engine._util.contents import Contents
 from inference_engine._util.text import listing
 from inference_engine.errors import ModelError
-from inference_engine.models.files import check_fits, read_file
+from inference_engine.models.files import Opener, check_fits, hold_file, read_file
 from inference_engine.models.formats import make_model
 from inference_engine.models.source import Package, Port
 from inference_engine.plugin import Format
@@ -31,7 +33,7 @@ MAX_MODELS = 256
 ALWAYS_UNPACKED_BYTES = 64 << 20
 MAX_EXPANSION = 100
 
-_Reader = Callable[[str], bytes]
+_Reader = Callable[[str], Contents]
 _OTHER_ARCHIVES = {
     "data.pkl": "a PyTorch checkpoint",
     "model.weights.h5": "a Keras model",
@@ -39,13 +41,15 @@ _OTHER_ARCHIVES = {
 }
 
 
-def read_package(path: str, archive: bytes | None, formats: Sequence[Format]) -> Model | Package:
+def read_package(
+    path: str, archive: bytes | None, formats: Sequence[Format], opener: Opener = hold_file
+) -> Model | Package:
     """The package in the directory `path`, or in `archive`, the bytes of the zip at `path`.
 
     One model with its own inputs and outputs is returned as that model.
     """
-    read = _directory(path) if archive is None else _archive(path, archive)
-    manifest = _parse(path, read(MANIFEST))
+    read = _directory(path, opener) if archive is None else _archive(path, archive)
+    manifest = _parse(path, read(MANIFEST)[:])
     names = _model_names(path, manifest)
 
     def load(name: str) -> Model:
@@ -118,12 +122,14 @@ def check_wiring(package: Package, signatures: Sequence[Signature | None]) -> No
 
 
 def _fits(given: TensorSpec, wanted: TensorSpec) -> bool:
-    sizes = zip(given.shape, wanted.shape, strict=False)
-    return (
-        (given.dtype, given.quantization) == (wanted.dtype, wanted.quantization)
-        and len(given.shape) == len(wanted.shape)
-        and all(a == b or -1 in (a, b) for a, b in sizes)
-    )
+    """As onert does, an edge converts between float and quantised, and between ranks."""
+    kinds = {"quantised" if spec.quantization else spec.dtype.name for spec in (given, wanted)}
+    same = (given.dtype, given.quantization) == (wanted.dtype, wanted.quantization)
+    if not same and kinds != {"quantised", "float32"}:
+        return False
+    if len(given.shape) == len(wanted.shape):
+        return all(a == b or -1 in (a, b) for a, b in zip(given.shape, wanted.shape, strict=True))
+    return given.dynamic or wanted.dynamic or math.prod(given.shape) == math.prod(wanted.shape)
 
 
 def _kind(spec: TensorSpec) -> str:
@@ -213,7 +219,7 @@ def _inside(path: str, name: str) -> str:
     return normal
 
 
-def _directory(path: str) -> _Reader:
+def _directory(path: str, opener: Opener) -> _Reader:
     root = os.path.realpath(path)
     if not os.path.lexists(os.path.join(root, MANIFEST)):
         raise ModelError(
@@ -221,11 +227,11 @@ def _directory(path: str) -> _Reader:
             "Give the path of the model file."
         )
 
-    def read(name: str) -> bytes:
+    def read(name: str) -> Contents:
         file = os.path.join(path, name)
         if os.path.commonpath([root, os.path.realpath(file)]) != root:
             raise _leaves(path, name)
-        return read_file(file)
+        return read_file(file) if name == MANIFEST else opener(file)
 
     return read
 

@@ -44,7 +44,7 @@ class Assembly:
         """Append a whole model that reads these slots, and return those of its outputs."""
         runner = self._hosts.open(label, model)
         count = model.signature.operators if model.signature else None
-        return self._append(label, runner, inputs, model.name, range(count or 0))
+        return self.append(label, runner, inputs, model.name, range(count or 0))
 
     def add_graph(
         self,
@@ -77,14 +77,14 @@ class Assembly:
             runner, fed = self._open(graph, segment, given, results, slots, known)
             sources = [slots[index] for index in given]
             sources += [self._constant(graph, index, value) for index, value in fed.items()]
-            written = self._append(segment.backend, runner, sources, name, segment.operations)
+            written = self.append(segment.backend, runner, sources, name, segment.operations)
             slots |= zip(results, written, strict=True)
         for index in outputs:
             if index not in slots:
                 slots[index] = self._constant(graph, index, _value(graph, index, known))
         return [slots[index] for index in outputs]
 
-    def _append(
+    def append(
         self,
         label: str,
         runner: Runner,
@@ -92,6 +92,7 @@ class Assembly:
         model: str,
         operations: Sequence[int],
     ) -> list[int]:
+        """Append a step that reads these slots, and return those that it writes."""
         plan = self.plan
         outputs = [self.slot(spec) for spec in runner.outputs]
         plan.steps.append(Step(label, runner, list(inputs), outputs, model, operations))
@@ -150,7 +151,7 @@ class Assembly:
 def refine(spec: TensorSpec, actual: TensorSpec) -> TensorSpec:
     """The file's own tensor, with whatever a runtime has settled of the shape that it left open."""
     if not spec.shape:
-        return replace(spec, shape=actual.shape)
+        return replace(spec, shape=actual.shape, unknown_rank=actual.unknown_rank)
     if len(spec.shape) != len(actual.shape):
         return spec
     sizes = zip(spec.shape, actual.shape, strict=True)

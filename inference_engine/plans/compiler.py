@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from inference_engine._util import cache
+from inference_engine._util.frozen import FrozenDict
 from inference_engine._util.text import listing
 from inference_engine.dispatch.binding import Binding
 from inference_engine.errors import (
@@ -26,7 +27,7 @@ from inference_engine.plans.assembly import Assembly, input_specs, refine
 from inference_engine.plans.executor import PlanRunner
 from inference_engine.plans.hosts import Hosts, identity
 from inference_engine.plans.lowering import Lowering, lower, pinned
-from inference_engine.plans.package import add_package
+from inference_engine.plans.package import EDGE, add_package
 from inference_engine.plans.pins import resolve_pins
 from inference_engine.plans.plan import Move
 from inference_engine.plans.probing import Prober, patience
@@ -42,7 +43,7 @@ class _Member:
     """One model to be served, and what has been decided about it."""
 
     def __init__(self, model: Model, binding: Binding) -> None:
-        self.model = model
+        self.model, self.binding, self.label = model, binding, binding.label
         self._cache = cache_directory("plans", root=binding.route.options["cache"])
         self.irregular = [] if binding.backend.takes_irregular_graphs else irregularities(model)
         self.lowering = Lowering()
@@ -60,14 +61,20 @@ class _Member:
 
 
 class Compiler:
-    """Serves one route. `entries` has each NAME[/device] of its options bound, or why not."""
+    """Serves one route.
+
+    `entries` has each NAME[/device] of its options bound, or why not. `readers` has the same for
+    each format in a package that the route's own backend does not read.
+    """
 
     def __init__(
         self,
         binding: Binding,
         entries: Mapping[str, Binding | InferenceEngineError],
         reference: Reference,
+        readers: Mapping[str, Binding | InferenceEngineError] = FrozenDict(),
     ) -> None:
+        self._readers = readers
         self._binding, self._entries, self._reference = binding, entries, reference
         self._options, self._chosen = binding.route.options, binding.label
         self._bindings = {binding.label: binding}
@@ -82,7 +89,7 @@ class Compiler:
                 f"op backends pins an operator by index, but {form.name} holds several models. "
                 "Pin by type."
             )
-        members = [_Member(model, self._binding) for model in models]
+        members = [_Member(model, self._reader(model)) for model in models]
         runner = self._open_unless_stale(form, members)
         if runner is None:
             runner, _ = self._open(form, members, use_cache=False)
@@ -90,6 +97,19 @@ class Compiler:
         for member in members:
             notes += self._explain(member, f"{member.model.name}: " if len(members) > 1 else "")
         return runner, notes
+
+    def _reader(self, model: Model) -> Binding:
+        reader = self._readers.get(model.format, self._binding)
+        if isinstance(reader, InferenceEngineError):
+            raise reader.reworded(
+                f"No backend can run {model.name} of this package. {reader.reason}"
+            )
+        if reader is not self._binding:
+            self._notes.append(
+                f"{reader.label} runs {model.name}, as {self._chosen} does not read the "
+                f"{model.format} format."
+            )
+        return self._bindings.setdefault(reader.label, reader)
 
     def _open_unless_stale(
         self, form: Model | Package, members: Sequence[_Member]
@@ -120,7 +140,8 @@ class Compiler:
     ) -> tuple[Runner, dict[str, Any]]:
         for member in members:
             self._lower(member, use_cache)
-        working = [m for m in members if not m.model.signature or m.model.signature.operators != 0]
+        own = [member for member in members if member.label == self._chosen]
+        working = [m for m in own if not m.model.signature or m.model.signature.operators != 0]
         if working and all(member.lowering.idle for member in working):
             raise self._refusal(working[0], working[0].lowering.idle)
         if isinstance(form, Model) and self._stays_whole(members[0]):
@@ -139,7 +160,7 @@ class Compiler:
                 add_package(
                     assembly,
                     form,
-                    self._chosen,
+                    [member.label for member in members],
                     lambda n, slots: self._add(assembly, members[n], slots),
                 )
             else:
@@ -159,13 +180,13 @@ class Compiler:
 
     def _stays_whole(self, member: _Member) -> bool:
         moves = member.lowering.moves
-        return not member.irregular and all(move.backend == self._chosen for move in moves)
+        return not member.irregular and all(move.backend == member.label for move in moves)
 
     def _lower(self, member: _Member, use_cache: bool) -> None:
-        model = member.model
+        model, binding, chosen = member.model, member.binding, member.label
         if model.format not in GRAPH_FORMATS:
-            if self._options["verify"] != "no":
-                runner, verdict = open_verified(self._binding, model, self._reference)
+            if binding.route.options["verify"] != "no":
+                runner, verdict = open_verified(binding, model, self._reference)
                 runner.close()
                 member.lowering = Lowering(finding=Finding(verdict, compared=True))
             return
@@ -174,7 +195,8 @@ class Compiler:
         name = cache.key(
             *model_key(model, self._reference),
             [[*fingerprint(b), b.route.options["verify"] == "no"] for b in self._bindings.values()],
-            patience(self._options),
+            chosen,
+            patience(binding.route.options),
         )
         root = self._options["cache"]
         entry = cache.read("plans", name, root=root) if use_cache else None
@@ -183,19 +205,19 @@ class Compiler:
         else:
             member.remembered = None
             start = pinned(member.graph, resolve_pins(member.graph, pins))
-            placed = start.backends(member.graph, self._chosen)
+            placed = start.backends(member.graph, chosen)
             used = set(placed.values())
             busy = {placed[unit[0]] for unit in passes.working_units(member.graph)}
             idle = ""
-            if busy and self._chosen not in busy and self._binding.route.device != "cpu":
+            if busy and chosen not in busy and binding.route.device != "cpu":
                 idle = (
-                    f"op backends leaves {self._chosen} no operator of {model.name}, so that "
+                    f"op backends leaves {chosen} no operator of {model.name}, so that "
                     "device would compute nothing. Pin fewer, or ask for the CPU."
                 )
             member.lowering = start._replace(idle=idle)
             verify = any(self._bindings[label].route.options["verify"] != "no" for label in used)
             if passes.live_units(member.graph) and (fallbacks or verify):
-                lowering, keeps, identities = retried(lambda: self._probe(member.graph, start))
+                lowering, keeps, identities = retried(lambda: self._probe(member, start))
                 member.lowering = lowering._replace(idle=idle or lowering.idle)
                 # A refusal opens nothing, so nothing would show that its runtime had changed.
                 refused = member.lowering.refusal or member.lowering.idle
@@ -204,13 +226,15 @@ class Compiler:
         if member.lowering.refusal:
             raise self._refusal(member, member.lowering.refusal)
         if (finding := member.lowering.finding) and not member.lowering.idle:
-            labels = {self._chosen, *(move.backend for move in member.lowering.moves)}
+            labels = {chosen, *(move.backend for move in member.lowering.moves)}
             strict = any(self._bindings[n].route.options["verify"] == "strict" for n in labels)
-            finding.admit(model, self._chosen, strict)
+            finding.admit(model, chosen, strict)
 
-    def _probe(self, graph: Graph, start: Lowering) -> tuple[Lowering, float, dict[str, Any]]:
-        with Prober(graph, self._bindings, self._reference) as prober:
-            return *lower(prober, start, self._chosen, self._fallbacks), prober.hosts.identities
+    def _probe(self, member: _Member, start: Lowering) -> tuple[Lowering, float, dict[str, Any]]:
+        with Prober(
+            member.graph, {member.label: member.binding, **self._bindings}, self._reference
+        ) as prober:
+            return *lower(prober, start, member.label, self._fallbacks), prober.hosts.identities
 
     def _refusal(self, member: _Member, why: str) -> ModelError:
         return ModelError("\n".join([member.cite(why), *self._notes]))
@@ -236,9 +260,9 @@ class Compiler:
         """Append one model that reads these slots, and return those of its outputs."""
         model, specs = member.model, assembly.plan.specs
         if self._stays_whole(member):
-            return assembly.add_model(model, self._chosen, inputs)
+            return assembly.add_model(model, member.label, inputs)
         graph, units = member.graph, passes.live_units(member.graph)
-        placed = member.lowering.backends(graph, self._chosen)
+        placed = member.lowering.backends(graph, member.label)
         backends = {index: placed[index] for unit in units for index in unit}
         fold = passes.foldable(graph) if len(set(backends.values())) > 1 else ()
         given = dict(zip(graph.inputs, inputs, strict=True))
@@ -257,7 +281,7 @@ class Compiler:
             shares[step.backend] += len(step.operations)
         infos = [step.runner.info for step in plan.steps if step.backend == self._chosen]
         notes = [note for step in plan.steps for note in step.runner.info.get("notes", ())]
-        count = len(plan.steps)
+        count = sum(step.backend != EDGE for step in plan.steps)
         summary = f"It runs as a plan of {count} segment{'s' * (count != 1)}"
         if len(+shares) > 1:
             summary += "; operators: " + ", ".join(f"{k} {n}" for k, n in (+shares).items())
@@ -273,7 +297,7 @@ class Compiler:
         notes = []
         if member.irregular:
             notes.append(
-                f"The graph is rewritten for {self._chosen}, because it has "
+                f"The graph is rewritten for {member.label}, because it has "
                 f"{listing(member.irregular)}."
             )
         groups: dict[tuple[str, str, str], list[Move]] = {}

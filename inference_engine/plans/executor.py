@@ -139,7 +139,7 @@ class PlanRunner(Runner):
 
     @property
     def reporter(self) -> Callable[[str, str], object] | None:
-        return next((step.runner.reporter for step in self.plan.steps), None)
+        return self.plan.steps[0].runner.reporter if self.plan.steps else None
 
     @reporter.setter
     def reporter(self, reporter: Callable[[str, str], object] | None) -> None:

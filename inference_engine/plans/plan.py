@@ -54,13 +54,13 @@ class Plan:
     def lifetimes(self) -> dict[int, tuple[int, int]]:
         """The first and last step of each slot that belongs in the arena.
 
-        Inputs, constants and outputs do not, so nothing can overwrite them.
+        Inputs, constants and outputs do not, so nothing can overwrite them. Nor do strings.
         """
         spans: dict[int, tuple[int, int]] = {}
-        outputs = set(self.outputs)
+        apart = {*self.outputs, *(slot for slot, spec in enumerate(self.specs) if spec.is_string)}
         for number, step in enumerate(self.steps):
             spans |= {slot: (spans[slot][0], number) for slot in step.inputs if slot in spans}
-            spans |= {slot: (number, number) for slot in step.outputs if slot not in outputs}
+            spans |= {slot: (number, number) for slot in step.outputs if slot not in apart}
         return spans
 
     def close(self, hosts: Hosts | None = None) -> None:

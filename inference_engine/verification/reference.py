@@ -60,7 +60,10 @@ class Reference:
         if format not in self._bindings:
             binding = None
             if (name := self.name(format)) and self._enabled(name):
-                request = Request(name, "cpu", self._options)
+                options = dict(self._options)
+                if "weight_cache" in self._registry.options(name):  # A check should fill no cache.
+                    options["weight_cache"] = "no"
+                request = Request(name, "cpu", options)
                 route = next(Router(request, self.config, self._registry).candidates()).outcome
                 try:
                     binding = Binding(route, self._registry) if isinstance(route, Route) else None

@@ -34,6 +34,7 @@ from inference_engine.verification.trials import NO_TRIAL, SIZES, Trial, choose_
 _IRRELEVANT = {
     "cache", "cpus", "fallback", "float_io", "give_up_after", "isolation", "load_timeout", "nice",
     "retry_after", "service_priority", "spot_check", "timeout", "timeout_is_default", "verify",
+    "weight_cache",
 }  # fmt: skip
 
 

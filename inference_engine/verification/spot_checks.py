@@ -1,0 +1,213 @@
+"""Runs one call in N again on the reference, behind the caller's back."""
+
+from __future__ import annotations
+
+import math
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from inference_engine._util.log import warn
+from inference_engine.dispatch.route import Route
+from inference_engine.errors import InferenceEngineError, ModelError, RouteGivenUpError
+from inference_engine.models.source import Package
+from inference_engine.runner import Model, Runner
+from inference_engine.tensors import Array
+from inference_engine.verification.faults import is_refusal, keeps
+from inference_engine.verification.reference import Reference
+from inference_engine.verification.tolerance import Tolerance
+from inference_engine.verification.trials import Trial, answer
+from inference_engine.verification.verify import route_tolerance
+
+_Call = tuple[list[Array], list[Array]]
+_LOWEST_PRIORITY = 19
+_TIME_TO_CLOSE = 2.0
+
+
+def watched(runner: Runner, model: Model | Package, route: Route, reference: Reference) -> Runner:
+    """The runner with spot checks, or else as it is. Either way its `info` gains a note."""
+    every = route.options["spot_check"]
+    try:
+        if isinstance(model, Package):
+            raise ModelError("no reference runs a package of several models")
+        if runner.stateful:
+            raise ModelError("a stateful model's outputs depend on earlier calls")
+        reference = reference.beside(
+            route, nice=_LOWEST_PRIORITY, threads=1, retry_after=route.options["retry_after"]
+        )
+        _, readable = reference.readable(model)
+        tolerance = route_tolerance(model, route.options, route.device)
+        runner = _Watched(runner, _Checker(readable, route, reference, tolerance), every)
+        note = f"One call in {every} is checked against {reference.name(model.format)}."
+    except ModelError as error:
+        note = f"It gets no spot checks: {error.reason.rstrip('.')}."
+        warn(f"{model.name} on {route.label}: {note}")
+    except BaseException:
+        runner.close()
+        raise
+    runner.info = {**runner.info, "notes": [*runner.info.get("notes", ()), note]}
+    return runner
+
+
+class _Checker:
+    """A thread with the reference's worker, which it starts at the first check."""
+
+    def __init__(
+        self, model: Model, route: Route, reference: Reference, tolerance: Tolerance
+    ) -> None:
+        self.reporter: Callable[[str, str], object] | None = None
+        #: Whether it is free for a call. Only the caller clears this, and only the thread sets it.
+        self.idle = True
+        #: Why the route has ended, once it has.
+        self.ending: str | None = None
+        self._model, self._route, self._reference = model, route, reference
+        self._tolerance = tolerance
+        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+        self._runner: Runner | None = None
+        self._faults: list[str] = []
+        self._answered = self._stopped = self._warned = False
+        self._thread = threading.Thread(
+            target=self._serve, name="inference-engine-spot-checks", daemon=True
+        )
+        try:
+            self._thread.start()
+        except RuntimeError as error:
+            raise ModelError(f"their thread cannot be started ({error})") from None
+
+    def submit(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        self.idle = False
+        self._calls.put(([array.copy() for array in inputs], [array.copy() for array in outputs]))
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._calls.put(None)
+        if not self.idle and (runner := self._runner):
+            runner.interrupt()
+
+    def join(self) -> None:
+        if self._runner is not None:  # One that is still loading is ended as soon as it has.
+            self._thread.join(_TIME_TO_CLOSE)
+
+    def _serve(self) -> None:
+        try:
+            while (call := self._calls.get()) is not None:
+                try:
+                    self._check(*call)
+                except (InferenceEngineError, MemoryError) as error:
+                    if not (self._warned or self._stopped):
+                        warn(f"A spot check of {self._model.name} could not be made: {error}")
+                    self._warned = True
+                    if isinstance(error, ModelError) and keeps(error) == math.inf:
+                        return  # The reference will never load this model.
+                if self.ending:
+                    return
+                del call
+                self.idle = True
+        finally:
+            if self._runner is not None:
+                self._runner.close()
+
+    def _check(self, inputs: list[Array], outputs: list[Array]) -> None:
+        # Runtimes differ legitimately in what they make of NaN and infinity.
+        if not all(np.isfinite(array).all() for array in inputs if array.dtype.kind in "fc"):
+            return
+        runner = self._runner = self._runner or self._reference.open(self._model)
+        if self._stopped:
+            return
+        specs, tolerance = runner.outputs, self._tolerance
+        try:
+            fault = Trial(inputs, runner.run(inputs)).fault(specs, outputs, tolerance)
+            self._answered = True
+            fault = fault and answer(runner, [inputs], tolerance)[0].fault(
+                specs, outputs, tolerance
+            )
+        except InferenceEngineError as error:
+            if not (self._answered and is_refusal(error)):
+                raise
+            fault = f"the route answered an input that is not valid ({error.reason.rstrip('.')})"
+        if fault:
+            self._disagreed(f"Against {self._reference.name(self._model.format)}, {fault}.")
+        self._report("spot check", "")
+
+    def _disagreed(self, fault: str) -> None:
+        self._faults.append(fault)
+        count = len(self._faults)
+        if count >= (self._route.options["give_up_after"] or math.inf):
+            history = "".join(f"\n  {n}. {text}" for n, text in enumerate(self._faults, 1))
+            self.ending = (
+                f"{self._route.label} was given up after {count} wrong "
+                f"{'answers' if count > 1 else 'answer'} in spot checks. Ask for another backend, "
+                f"or declare a fallback.{history}"
+            )
+        self._report("disagreement", fault)
+        if self.ending:
+            self._report("give-up", self.ending.partition(". ")[0] + ".")
+
+    def _report(self, event: str, cause: str) -> None:
+        if self.reporter is not None:
+            self.reporter(event, cause)
+
+
+class _Watched(Runner):
+    def __init__(self, runner: Runner, checker: _Checker, every: int) -> None:
+        self._runner, self._run, self._checker = runner, runner.run, checker
+        self._every = self._left = every
+        self.inputs, self.outputs = runner.inputs, runner.outputs
+        self.info, self.isolated = runner.info, runner.isolated
+        self._stop = weakref.finalize(self, checker.stop)
+
+    def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
+        checker = self._checker
+        if checker.ending:
+            raise RouteGivenUpError(checker.ending, code="disagreement")
+        outputs = self._run(inputs, out)
+        self._left -= 1
+        if not self._left:
+            self._left = self._every
+            if checker.idle:
+                checker.submit(inputs, outputs)
+        return outputs
+
+    def run_entry(self, name: str, inputs: Sequence[Array]) -> list[Array]:
+        if self._checker.ending:
+            raise RouteGivenUpError(self._checker.ending, code="disagreement")
+        return self._runner.run_entry(name, inputs)
+
+    def ready(self) -> None:
+        self._runner.ready()
+
+    def reset(self) -> None:
+        self._runner.reset()
+
+    def interrupt(self) -> None:
+        self._runner.interrupt()
+
+    def close(self) -> None:
+        self._stop()
+        try:
+            self._runner.close()
+        finally:
+            self._checker.join()
+
+    @property
+    def pids(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self._runner.pids
+
+    @property
+    def observer(self) -> Callable[[str, float, float], object] | None:
+        return self._runner.observer
+
+    @observer.setter
+    def observer(self, observer: Callable[[str, float, float], object] | None) -> None:
+        self._runner.observer = observer
+
+    @property
+    def reporter(self) -> Callable[[str, str], object] | None:
+        return self._checker.reporter
+
+    @reporter.setter
+    def reporter(self, reporter: Callable[[str, str], object] | None) -> None:
+        self._runner.reporter = self._checker.reporter = reporter
