@@ -14,7 +14,17 @@ from inference_engine._util.text import listing
 from inference_engine.errors import InferenceEngineError
 
 _PARTS = ("another model", "another folder", "other settings")
+_OPENING = b'{"job": "%s"'
 _WAY_OUT = "Name another output file, or delete this one to start again."
+
+
+def is_begun_with(path: str | os.PathLike[str], stamp: str) -> bool:
+    """Whether this is a results file whose first row bears the stamp."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(256).lstrip().startswith(_OPENING % stamp.encode())
+    return False
 
 
 class Ledger:
@@ -66,7 +76,7 @@ class Ledger:
 
     def _read(self) -> None:
         file, end, previous = self._reader, 0, None
-        opening = b'{"job": "%s"' % self._stamp.encode()
+        opening = _OPENING % self._stamp.encode()
         # The first byte alone, as someone else's file may be one huge line.
         if file.peek(1)[:1] not in b"{\n":
             raise self._foreign(1)

@@ -17,8 +17,8 @@ from inference_engine.config.options import as_text
 from inference_engine.dispatch.loader import ConfigSource, Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.errors import InferenceError, InputError
-from inference_engine.models.descriptor import Descriptor
 from inference_engine.models.source import Package, Source, models_of
+from inference_engine.session.checks import dequantize
 from inference_engine.session.members import Crew, is_members_fault
 from inference_engine.session.session import Session
 from inference_engine.tensors import Array, TensorSpec
@@ -38,6 +38,8 @@ class Row(NamedTuple):
     run_failed: bool = False
     #: For whoever started the run, who may be on another machine.
     warning: str | None = None
+    #: (path, content) of the files that go with the row, to be written there too.
+    files: tuple[tuple[str, bytes], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +47,14 @@ class _BySession(Preprocess):
     """With float_io only the session knows the quantisation that a picture's pixels stand for."""
 
     session: Session
+    recipe: Recipe
 
     def apply(self, picture: Any, spec: TensorSpec) -> tuple[Array, str]:
-        return self.session.preprocess(picture), ""
+        steps, stored = self.recipe.preprocess, self.session.stored_inputs[0]
+        if self.recipe.normalization:
+            steps = self.session.metadata.normalizing(steps, 0, stored)
+        array, _ = steps.apply(picture, stored)
+        return array if stored.dtype == spec.dtype else dequantize(array, stored), ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +70,13 @@ class Recipe:
     preprocess: Preprocess
     top: int | None
     labels: tuple[str, ...]
+    #: The mean and std that the model's metadata gives pictures, where it is to be applied.
+    normalization: tuple[tuple[float, ...] | None, ...] = ()
+
+    @property
+    def destinations(self) -> tuple[str, ...]:
+        """The folders that rows' files go to."""
+        return ()
 
     @cached_property
     def stamp(self) -> str:
@@ -76,20 +90,23 @@ class Recipe:
                     contents += [model.signature.inputs, model.signature.outputs]
             if isinstance(form, Package):
                 contents += [form.inputs, form.outputs, form.edges]
+        return "-".join(
+            hashlib.sha256(ascii(part).encode()).hexdigest()[:8]
+            for part in (contents, self.directory, self._settings())
+        )
+
+    def _settings(self) -> list[object]:
+        """What release 0.1.0 did not know is left out where it has its default."""
         options = sorted((k, as_text(v)) for k, v in self.options.items() if k not in _PACE)
         request = [as_text(value).lower().replace(" ", "") for value in (self.backend, self.device)]
         steps = list(vars(self.preprocess).values())
         if steps[4:] == list(vars(Preprocess()).values())[4:]:
-            del steps[4:]  # Release 0.1.0 knew only the first four.
-        settings = [request, options, steps, self.top, self.labels]
-        return "-".join(
-            hashlib.sha256(ascii(part).encode()).hexdigest()[:8]
-            for part in (contents, self.directory, settings)
-        )
+            del steps[4:]
+        return [request, options, steps, self.top, self.labels, *self.normalization]
 
     def crew(self, config: ConfigSource) -> Crew:
         load = Loader(config).load
-        source = self.source._replace(descriptor=Descriptor("", self.labels, self.preprocess))
+        source = self.source._replace(descriptor=None)  # The recipe has what it said.
         return Crew(
             [partial(load, Request(self.backend, self.device, self.options, source))] * self.jobs
         )
@@ -98,18 +115,21 @@ class Recipe:
         """The row for a (name, path). It raises only what would be true of every sample."""
         name, path = sample
         try:
-            inputs = read_inputs([path], session.inputs, _BySession(session=session))
-            results = session.run(*inputs.arrays)
+            return self._row(session, name, path)
         except Exception as error:  # No file, however odd, may keep a run from getting past it.
             if is_members_fault(error) or getattr(error, "code", None) == SETTINGS:
                 raise
             return self.error_row(name, str(session.route), error, path)
+
+    def _row(self, session: Session, name: str, path: str) -> Row:
+        inputs = read_inputs([path], session.inputs, _BySession(session=session, recipe=self))
+        results = session.run(*inputs.arrays)
         try:
             result = self._result(session, results)
         except InputError as error:
-            if not session.outputs[0].dynamic:
+            if session.outputs[0].dynamic:
                 raise
-            return self.error_row(name, str(session.route), error, path)
+            raise error.reworded(error.reason, code=SETTINGS) from None
         warning = label_mismatch(results[0], self.labels) if "top" in result else None
         return Row(self._line(name, str(session.route), result), warning=warning)
 

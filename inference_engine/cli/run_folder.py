@@ -1,4 +1,4 @@
-"""`inference-engine run MODEL DIR`."""
+"""A folder as the input of `run` or `predict`, and the progress of any long run."""
 
 from __future__ import annotations
 
@@ -13,27 +13,49 @@ from typing import Any
 
 import typer
 
-from inference_engine.batch.folders import Tally, run_folder
+from inference_engine.batch.folders import Tally, make_recipe, write_rows
+from inference_engine.batch.rows import Recipe
 from inference_engine.cli import common
+from inference_engine.dispatch.loader import ConfigSource
 from inference_engine.errors import InferenceEngineError
 from inference_engine.models.source import Source
 
 _LOG_INTERVAL = 10.0
+#: Takes how many are done, of how many if that is known, and those words.
+Show = Callable[[int, int | None, str], None]
 
 
-def run(source: Source, directory: str, output: str | None, **arguments: Any) -> None:
+def run(
+    source: Source,
+    directory: str,
+    output: str | None,
+    *,
+    config: ConfigSource,
+    scheduler: str | None,
+    **arguments: Any,
+) -> None:
+    recipe = make_recipe(source, directory, output or sys.stdout, **arguments)
+    if recipe.normalization:
+        mean, std = (", ".join(f"{n:g}" for n in each or ()) for each in recipe.normalization)
+        common.say(f"pictures get mean {mean} and std {std}, from the model's metadata")
+    follow(recipe, directory, output, config, scheduler)
+
+
+def follow(
+    recipe: Recipe, directory: str, output: str | None, config: ConfigSource, scheduler: str | None
+) -> None:
     # Dask logs tracebacks for what we then report in a line.
     for name in ("distributed", "tornado", "asyncio"):
         logging.getLogger(name).addHandler(logging.NullHandler())
         logging.getLogger(name).propagate = False
     os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")
-    # Rows that scroll past on the terminal would tear the bar apart.
-    bar = sys.stderr.isatty() and (output is not None or not sys.stdout.isatty())
     try:
-        with _bar() if bar else contextlib.nullcontext(_log_lines()) as progress:
-            tally = run_folder(
-                source, directory, output or sys.stdout, progress=progress, **arguments
-            )
+        with progress(output, "reading the folder") as show:
+
+            def count(tally: Tally) -> None:
+                show(tally.resumed + tally.written, tally.total, _summary(tally))
+
+            tally = write_rows(recipe, directory, output or sys.stdout, config, scheduler, count)
     except KeyboardInterrupt:
         common.say("interrupted" + "; run the same command again to resume" * bool(output))
         raise typer.Exit(128 + signal.SIGINT) from None
@@ -52,31 +74,36 @@ def _summary(tally: Tally) -> str:
     return f"{text}, {tally.failed:,} failed"
 
 
-def _log_lines() -> Callable[[Tally], None]:
+def progress(output: str | None, title: str) -> contextlib.AbstractContextManager[Show]:
+    """A bar on a terminal, and otherwise a line now and then."""
+    # Rows that scroll past on the terminal would tear the bar apart.
+    if sys.stderr.isatty() and (output is not None or not sys.stdout.isatty()):
+        return _bar(title)
     latest = time.monotonic()
 
-    def show(tally: Tally) -> None:
+    def show(done: int, total: int | None, text: str) -> None:
         nonlocal latest
         if time.monotonic() > latest + _LOG_INTERVAL:
             latest = time.monotonic()
-            common.say(_summary(tally))
+            common.say(text)
 
-    return show
+    return contextlib.nullcontext(show)
 
 
 @contextlib.contextmanager
-def _bar() -> Iterator[Callable[[Tally], None]]:
+def _bar(title: str) -> Iterator[Show]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TimeRemainingColumn
 
     columns = BarColumn(), "{task.description}", TimeRemainingColumn()
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("reading the folder", total=None)
+        task, begun = bar.add_task(title, total=None), False
 
-        def show(tally: Tally) -> None:
-            done = tally.resumed + tally.written
-            update = bar.update if tally.written else bar.reset  # Old rows are no sign of speed.
-            update(task, total=tally.total, completed=done, description=_summary(tally))
+        def show(done: int, total: int | None, text: str) -> None:
+            nonlocal begun
+            update = bar.update if begun else bar.reset  # Old rows are no sign of speed.
+            update(task, total=total, completed=done, description=text)
+            begun = True
 
         yield show

@@ -29,11 +29,6 @@ class Placement(NamedTuple):
     #: The size that results refer to. It is above `size` for a JPEG decoded at reduced size.
     source: Size
 
-    @property
-    def spare(self) -> int:
-        """By what factor the picture could be smaller and still fill the target."""
-        return min(self.window[2] // self.target[2], self.window[3] // self.target[3])
-
     def to_source(self) -> tuple[Array, Array]:
         """(scale, offset), each as x, y: a point p of the canvas is p * scale + offset."""
         reduction = np.divide(self.source, self.size)

@@ -105,7 +105,11 @@ def _reduce(image: Image, name: str, spare: Callable[[Size], int] | None, steps:
         if (factor := max(factor, 2 if large else 1)) > 1:
             image.draft(None, (width // factor or 1, height // factor or 1))
             steps.append(f"decoded at {image.width}x{image.height}")
-    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+    check_size(name, *image.size)
+
+
+def check_size(name: str, width: int, height: int) -> None:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
         raise _too_large(name, f"is {width:,}x{height:,} pixels")
 
 

@@ -1,0 +1,126 @@
+"""What a Predictor answers. Places are in the source picture's own pixels, best first."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from inference_engine._util.json_data import plain
+from inference_engine.tensors import Array
+from inference_engine.vision.drawing import Canvas
+
+
+@dataclass(kw_only=True, eq=False)
+class Result:
+    task: ClassVar[str]
+    #: The picture's width and height.
+    size: tuple[int, int]
+    #: The `color` of the frame that it was found in.
+    color: str = field(default="rgb", repr=False)
+
+    def draw(self, picture: Any, color: str | None = None) -> Array:
+        """A copy of the picture with this drawn on it: BGR for a BGR frame, and otherwise RGB."""
+        canvas = Canvas(picture, color or self.color, self.size)
+        self._draw(canvas)
+        return canvas.pixels
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, fit for JSON."""
+        return {"task": self.task, "width": self.size[0], "height": self.size[1], **self._data()}
+
+    def _draw(self, canvas: Canvas) -> None:
+        raise NotImplementedError
+
+    def _data(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+@dataclass(kw_only=True, eq=False)
+class _Scored(Result):
+    class_ids: Array
+    scores: Array
+    #: The name of each of `class_ids`. A class without one is "class 7".
+    labels: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def _captions(self) -> list[tuple[int, str]]:
+        rows = zip(self.class_ids.tolist(), self.labels, self.scores, strict=True)
+        return [(class_id, f"{label} {score:.2f}") for class_id, label, score in rows]
+
+    def _data(self) -> dict[str, Any]:
+        ids, scores = self.class_ids.tolist(), _rounded(self.scores, 6)
+        return {"class_ids": ids, "scores": scores, "labels": list(self.labels)}
+
+
+@dataclass(kw_only=True, eq=False)
+class Classification(_Scored):
+    task = "classify"
+
+    def _draw(self, canvas: Canvas) -> None:
+        canvas.legend(self._captions())
+
+
+@dataclass(kw_only=True, eq=False)
+class Detections(_Scored):
+    task = "detect"
+    #: float32 [N, 4] as x1, y1, x2, y2.
+    boxes: Array
+
+    def _draw(self, canvas: Canvas) -> None:
+        canvas.boxes(self.boxes, self._captions())
+
+    def _data(self) -> dict[str, Any]:
+        return super()._data() | {"boxes": _rounded(self.boxes, 2)}
+
+
+@dataclass(kw_only=True, eq=False)
+class Segmentation(Result):
+    """`to_dict` does not hold the mask, only how many pixels each class has."""
+
+    task = "segment"
+    #: The class of each pixel, as [height, width]: uint8, or uint16 past 256 classes.
+    mask: Array = field(repr=False)
+    #: Every class's name.
+    labels: tuple[str, ...]
+
+    def _areas(self) -> list[tuple[int, int]]:
+        counts = np.bincount(self.mask.ravel())
+        return [(int(i), int(counts[i])) for i in np.argsort(-counts, kind="stable") if counts[i]]
+
+    def _draw(self, canvas: Canvas) -> None:
+        canvas.tint(self.mask)
+        shares = [(i, pixels / self.mask.size) for i, pixels in self._areas() if i]
+        canvas.legend(
+            [(i, f"{self.labels[i]}: {share:.0%}") for i, share in shares if share > 0.005]
+        )
+
+    def _data(self) -> dict[str, Any]:
+        classes = [{"class_id": i, "label": self.labels[i], "pixels": n} for i, n in self._areas()]
+        return {"classes": classes}
+
+
+@dataclass(kw_only=True, eq=False)
+class Keypoints(Result):
+    task = "pose"
+    #: float32 [people, K, 2] as x, y.
+    points: Array
+    #: float32 [people, K].
+    scores: Array
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def _draw(self, canvas: Canvas) -> None:
+        for person, (points, scores) in enumerate(zip(self.points, self.scores, strict=True)):
+            canvas.skeleton(points, scores, person)
+
+    def _data(self) -> dict[str, Any]:
+        return {"points": _rounded(self.points, 2), "scores": _rounded(self.scores, 6)}
+
+
+def _rounded(values: Array, digits: int) -> Any:
+    return plain(values.astype(np.float64).round(digits))

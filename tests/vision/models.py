@@ -1,0 +1,35 @@
+"""Models whose outputs a test dictates."""
+
+import numpy as np
+
+import inference_engine as ie
+from inference_engine.testing import GraphBuilder
+
+
+def giving(*outputs, shape=(1, 64, 64, 3), dtype="uint8", names=None, **options):
+    """A session that gives these arrays for any picture. One may be (array, quantisation)."""
+    graph = GraphBuilder()
+    graph.input("picture", shape, dtype)
+    tensors = []
+    for index, output in enumerate(outputs):
+        array, quantization = output if isinstance(output, tuple) else (output, None)
+        array = np.float32(array) if isinstance(array, list) else array
+        tensors.append(graph.constant(array, names[index] if names else None, quantization))
+    return ie.load(graph.build(tensors), "tflite", **options)
+
+
+def mean_color(path, shape=(1, 4, 4, 3)):
+    """Write a classifier whose scores are the picture's mean red, green and blue."""
+    graph = GraphBuilder()
+    axes = graph.constant(np.int32([1, 2]))
+    return graph.save(path, [graph.op("MEAN", [graph.input("picture", shape), axes], [1, 3])])
+
+
+def best_channel(path):
+    """Write a segmenter whose three logits are the pixel's red, green and blue."""
+    graph = GraphBuilder()
+    return graph.save(path, [graph.op("RELU", [graph.input("picture", [1, 16, 16, 3])])])
+
+
+def plain(color, width=64, height=48):
+    return np.full((height, width, 3), color, np.uint8)

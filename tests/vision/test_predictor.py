@@ -1,0 +1,237 @@
+import io
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+import inference_engine as ie
+from inference_engine.testing import GraphBuilder
+from inference_engine.vision import Predictor
+from tests.support import DIGITS, python, require
+from tests.vision.models import best_channel, giving, mean_color, plain
+
+ORANGE = (200, 100, 20)
+RAW = {"mean": 0, "std": 1}
+NOISE = np.random.default_rng(0).integers(0, 256, (30, 52, 3), np.uint8)
+CLASSES = [[0, 1]]
+
+
+def encoded(pixels, kind="png", **options):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, kind, **options)
+    return file.getvalue()
+
+
+def nv12(rgb):
+    planar = cv2.cvtColor(rgb, cv2.COLOR_RGB2YUV_I420)
+    chroma = planar[len(rgb) :].reshape(2, -1).T.reshape(-1, rgb.shape[1])
+    return np.vstack([planar[: len(rgb)], chroma])
+
+
+def tensor(picture, color="rgb", shape=(1, 6, 8, 3), **settings):
+    return Predictor(giving(CLASSES, shape=shape), **settings).prepare(picture, color)[0][0]
+
+
+@pytest.mark.parametrize(
+    ("picture", "color"),
+    [
+        (NOISE, "rgb"),
+        (NOISE[..., ::-1].copy(), "BGR"),
+        (NOISE[..., ::-1], "bgr"),
+        (NOISE[..., ::-1].copy()[..., ::-1], "rgb"),
+        (NOISE.repeat(2, 0).repeat(3, 1)[::2, ::3], "rgb"),
+        (NOISE[::-1].copy()[::-1], "rgb"),
+        (np.asfortranarray(NOISE), "rgb"),
+        (np.pad(NOISE, ((2, 2), (0, 12), (0, 1)))[2:-2, :52, :3], "rgb"),
+        (cv2.cvtColor(NOISE, cv2.COLOR_RGB2BGRA), "bgr"),
+        (Image.fromarray(NOISE), "bgr"),
+        (encoded(NOISE), "rgb"),
+    ],
+    ids=itertools.count(),
+)
+def test_every_kind_of_picture_gives_opencvs_pixels(picture, color):
+    assert np.array_equal(tensor(picture, color)[0], cv2.resize(NOISE, (8, 6)))
+
+
+@pytest.mark.parametrize("fit", ["stretch", "letterbox", "crop"])
+@pytest.mark.parametrize("resample", ["linear", "antialias"])
+def test_nv12_is_read_as_opencv_converts_it(fit, resample):
+    smooth = cv2.resize(NOISE[:2, :3], (104, 60))
+    frame = np.pad(nv12(smooth), ((0, 0), (0, 24)))[:, :104]  # Cameras pad their rows.
+    expected = tensor(cv2.cvtColor(frame, cv2.COLOR_YUV2RGB_NV12), fit=fit, resample=resample)
+    difference = tensor(frame, "nv12", fit=fit, resample=resample).astype(int) - expected
+    assert np.abs(difference).max() <= 4
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 6, 8, 3), (1, 3, 6, 8), (6, 8, 4), (1, 6, 8, 1), (1, 6, 8), (1, 1, 6, 8)]
+)
+@pytest.mark.parametrize(
+    ("dtype", "color"), [("float32", "rgb"), ("float16", "bgr"), ("int8", "grey")]
+)
+def test_the_tensor_is_that_of_preprocess(shape, dtype, color):
+    graph = GraphBuilder()
+    graph.input("x", shape, dtype, None if dtype[0] == "f" else ie.Quantization(0.5, 0))
+    session = ie.load(graph.build([graph.constant(np.float32(CLASSES))]), "tflite")
+    mean = (1, 20, 40) if 3 in shape else 9
+    steps = ie.Preprocess(color=color, mean=mean, std=4, fit="letterbox", resample="linear")
+    for picture in (NOISE, NOISE[..., 0], encoded(NOISE)):
+        (ours,), _ = Predictor(session, preprocess=steps).prepare(picture)
+        expected, _ = steps.apply(picture, session.inputs[0])
+        assert (ours.dtype, ours.shape) == (expected.dtype, expected.shape)
+        # Grey is made after the resize here, and before it there.
+        assert ours == pytest.approx(
+            expected, abs=1 if color == "grey" or 1 in shape[1:] or shape == (1, 6, 8) else 0
+        )
+
+
+def test_a_large_jpeg_is_decoded_smaller_and_results_keep_its_upright_size():
+    photo = np.hstack([plain((250, 0, 0), 400, 600), plain((0, 0, 250), 400, 600)])
+    exif = Image.Exif()
+    exif[0x0112] = 6  # To be shown a quarter turn clockwise, which puts the red half on top.
+    predict = Predictor(giving([[[0, 0, 0.5, 1]]], [[0]], [[1]], [1]))
+    (pixels,), origin = predict.prepare(jpeg := encoded(photo, "jpeg", exif=exif))
+    assert origin.placement.size == (150, 200)
+    assert pixels[0, [8, 56], 32].argmax(1).tolist() == [0, 2]
+    found = predict(jpeg)
+    assert (found.boxes.tolist(), found.draw(jpeg).shape) == ([[0, 0, 600, 400]], (800, 600, 3))
+
+
+@pytest.mark.parametrize(
+    ("picture", "color", "words"),
+    [
+        (NOISE / 255, "rgb", r"needs uint8 pixels .* got float64\[30,52,3\]"),
+        (NOISE.transpose(2, 0, 1), "rgb", r"got uint8\[3,30,52\]"),
+        (NOISE[None], "rgb", r"got uint8\[1,30,52,3\]"),
+        (NOISE[:0], "rgb", r"got uint8\[0,52,3\]"),
+        (NOISE, "nv12", r"height \* 3 / 2"),
+        (NOISE[:29, :, 0], "nv12", "even height"),
+        (NOISE, "grey", "A frame in grey needs"),
+        (NOISE, "yuyv", "Use rgb, bgr, grey or nv12"),
+        (None, "bgr", "not None"),
+        ("absent.jpg", "rgb", "absent.jpg cannot be read"),
+        (b"", "rgb", "not a kind of picture"),
+        (encoded(NOISE, "jpeg")[:900], "rgb", "truncated"),
+    ],
+    ids=itertools.count(),
+)
+def test_a_bad_picture_is_an_input_error(picture, color, words):
+    with pytest.raises(ie.InputError, match=words):
+        tensor(picture, color)
+
+
+def test_keywords_override_the_descriptor(tmp_path):
+    mean_color(tmp_path / "m.tflite")
+    (tmp_path / "m.yaml").write_text(
+        "model: m.tflite\nlabels: [r, g, b]\npreprocess: {std: 100, color: bgr}\ndecode: {top: 2}"
+    )
+    session = ie.load(tmp_path / "m.yaml")
+    assert Predictor(session)(plain(ORANGE)).labels == ("b", "g")
+    predict = Predictor(session, color="rgb", preprocess={"fit": "crop"}, decode={"top": 1})
+    found = predict(plain(ORANGE))
+    assert (found.labels, found.scores.tolist()) == (("r",), [2])
+    assert (
+        str(predict) == "classify: crop to 4x4 (linear), RGB, NHWC, (pixel - 0) / 100; best 1 of 3"
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "error", "words"),
+    [
+        ((1, 4, 4, 3), {}, ie.ModelError, "preprocess: {mean: M, std: S}"),
+        ((1, -1, -1, 3), RAW, ie.ModelError, "preprocess: {size: "),
+        ((1, 4, 4, 3), {"treshold": 1}, ie.InputError, "Did you mean threshold"),
+        ((1, 4, 4, 3), {"decode": {"fit": "crop"}}, ie.InputError, "decode must be a dict of"),
+        ((1, 4, 4, 3), {"background": False}, ie.InputError, "whole number"),
+        ((1, 4, 4, 3), {"mean": (1, 2)}, ie.InputError, "mean has 2 values"),
+        ((1, 4, 4, 3), RAW | {"task": "pose", "kind": "ssd"}, ie.InputError, "ssd is for detect"),
+    ],
+)
+def test_settings_that_are_missing_or_wrong(tmp_path, shape, settings, error, words):
+    with pytest.raises(error, match=words):
+        Predictor(ie.load(mean_color(tmp_path / "m.tflite", shape)), **settings)
+
+
+def test_dynamic_outputs_are_learnt_from_a_trial():
+    graph = GraphBuilder()
+    model = graph.build([graph.op("RELU", [graph.input("x", [-1, -1, -1, 3])])])
+    predict = Predictor(ie.load(model), size=(8, 6), labels=["r", "g", "b"], **RAW)
+    assert predict(plain((0, 9, 0))).mask.tolist() == [[1] * 64] * 48
+
+
+@pytest.mark.parametrize("backend", ["mlapi", "one", "opencv"])
+def test_any_route_serves(backend):
+    require(backend)
+    with ie.load(DIGITS / "digits.yaml", backend) as session:
+        assert Predictor(session)(DIGITS / "seven.png").labels[0] == "seven"
+
+
+@pytest.mark.parametrize("load", [ie.load, lambda model: ie.Pool(model, size=2)])
+def test_threads_share_it_and_a_stream_keeps_its_order(tmp_path, load):
+    def camera():
+        frame = plain(0, 4, 4)
+        for n in itertools.count():
+            frame[:] = n % 200
+            yield {5: None, 6: encoded(frame), 7: b"junk"}.get(n, frame)
+
+    with load(mean_color(tmp_path / "m.tflite")) as session:
+        predict = Predictor(session, **RAW)
+        with ThreadPoolExecutor(4) as threads:
+            results = list(threads.map(predict, [plain(n, n + 1) for n in range(99)]))
+        assert [(r.scores[0], r.size[0]) for r in results] == [(n, n + 1) for n in range(99)]
+        results = list(itertools.islice(predict.map(camera(), return_exceptions=True), 99))
+        assert [type(results.pop(n)) for n in (7, 5)] == [ie.InputError] * 2
+        assert [r.scores[0] for r in results] == [n for n in range(99) if n not in (5, 7)]
+        with pytest.raises(ie.InputError, match="not None"):
+            list(predict.map(camera()))
+
+
+def test_the_input_never_shares_memory_with_the_frame():
+    frame = NOISE[:6, :8].copy()
+    assert not np.shares_memory(tensor(frame), frame)
+
+
+def test_a_drawing_is_a_copy_in_the_frames_own_colour_order():
+    predict = Predictor(
+        giving([[[0.5, 0.25, 0.9, 0.75]]], [[3]], [[1]], [1]), labels=["\x1b\ud800猫"] * 4
+    )
+    frame = plain(ORANGE, 400, 200)
+    drawn = predict(frame).draw(frame)
+    assert (frame == ORANGE).all()
+    changed = (drawn != frame).any(2)
+    assert changed[[100, 180, 140, 140], [200, 200, 100, 300]].all()
+    assert not changed[104:176, 104:296].any() and not changed[184:].any()
+    flipped = frame[..., ::-1].copy()
+    assert np.array_equal(predict(flipped, "bgr").draw(flipped)[..., ::-1], drawn)
+    assert predict(nv12(frame), "nv12").draw(nv12(frame)).shape == frame.shape
+    with pytest.raises(ie.InputError, match="of 400x200, and cannot be drawn on one of 64x48"):
+        predict(frame).draw(plain(0))
+
+
+def test_a_mask_tints_all_but_the_background_and_a_skeleton_joins_what_is_seen(tmp_path):
+    frame = np.hstack([plain((9, 0, 0), 200, 200), plain((0, 9, 0), 200, 200)])
+    predict = Predictor(ie.load(best_channel(tmp_path / "m.tflite")), task="segment", **RAW)
+    changed = (predict(frame).draw(frame) != frame).any(2)
+    assert changed[100:].tolist() == [[False] * 200 + [True] * 200] * 100
+    pose = np.zeros((1, 1, 17, 3), np.float32)
+    pose[0, 0, [5, 7, 9]] = [[0.5, 0.1, 1], [0.5, 0.5, 1], [0.5, 0.9, 0.1]]
+    changed = (Predictor(giving(pose))(frame).draw(frame) != frame).any(2)
+    assert changed[100, [120, 280, 360]].tolist() == [True, False, False]
+
+
+def test_opencv_is_needed_only_by_a_predictor():
+    code = """if True:
+        import sys
+        sys.modules["cv2"] = None
+        import inference_engine as ie
+        from inference_engine import vision
+        session = ie.load(sys.argv[1], "tflite")
+        print(session.preprocess(sys.argv[2]).shape, "vision.results" in str(sys.modules))
+        vision.Predictor(session)
+    """
+    result = python(code, DIGITS / "digits.yaml", DIGITS / "seven.png")
+    assert result.stdout == "(1, 8, 8, 1) False\n"
+    assert 'pip install "inference-engine[vision]"' in result.stderr
