@@ -57,7 +57,8 @@ InputsArgument = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="INPUT",
-        help="A picture, .npy or raw file for each input, or one .npz. Default: seeded values.",
+        help="A picture, .npy, CSV or raw file for each input, as FILE or NAME=FILE, or one .npz. "
+        "Default: seeded values.",
     ),
 ]
 _BACKEND = typer.Option(
@@ -118,7 +119,9 @@ def overrides(settings: Iterable[str] | None) -> dict[str, Any]:
         if not equals:
             raise typer.BadParameter(f'"{setting}" is not KEY=VALUE.', param_hint="--set")
         if normal_key(key) == opts.FLOAT_IO.name:
-            message = "float_io is an argument for Python, not an INI key."
+            message = (
+                "float_io is not an INI key. It is an argument in Python, and `run` has --float-io."
+            )
             raise typer.BadParameter(message, param_hint="--set")
         options[normal_key(key)] = value
         _checked(Request(options={normal_key(key): value}))
@@ -136,7 +139,7 @@ def preprocessing(source: Source, mean: str | None, std: str | None) -> Preproce
 def describe_config(config: Config) -> str:
     """Which INI was read, or where to install one."""
     if config.path:
-        return f"Configuration: {config.path}"
+        return f"Configuration: {printable(config.path)}"
     return (
         "Configuration: built-in defaults, as there is no INI file. To install one:\n"
         f"  inference-engine explain --template > {SYSTEM_PATH}"

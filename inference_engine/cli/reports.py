@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from inference_engine._util.text import printable
 from inference_engine.config.options import duration
 
 
@@ -44,7 +45,7 @@ def progress(verb: str, total: float | None = None) -> Iterator[Callable[..., No
     with Progress(*columns, console=Console(stderr=True), transient=True, disable=hidden) as bar:
         task = bar.add_task(verb, total=total)
         yield lambda doing, done=None: bar.update(
-            task, description=f"{verb} {doing}", completed=done
+            task, description=printable(f"{verb} {doing}"), completed=done
         )
 
 
@@ -65,4 +66,4 @@ def print_details(details: Iterable[tuple[str, str]]) -> None:
     for label, text in details:
         labels.setdefault(text, []).append(label)
     for text, names in labels.items():
-        print(f"\n{', '.join(names)}:\n{textwrap.indent(text, '  ')}")
+        print(printable(f"\n{', '.join(names)}:\n{textwrap.indent(text, '  ')}", keep="\n"))

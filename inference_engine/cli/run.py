@@ -10,13 +10,17 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from inference_engine.batch.inputs import read_inputs
+from inference_engine._util.text import printable
+from inference_engine.batch.inputs import read_inputs, split_argument
 from inference_engine.batch.scores import DEFAULT_TOP, is_scores, label_mismatch, top_scores
 from inference_engine.cli import common
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.errors import InferenceEngineError
-from inference_engine.models.labels import read_labels
+from inference_engine.models.labels import class_count, read_labels
+from inference_engine.models.reader import fitted_labels
+from inference_engine.models.signatures import entry_for
+from inference_engine.session.checks import output_names
 from inference_engine.tensors import Array, TensorSpec, describe
 
 
@@ -27,13 +31,18 @@ def command(
     device: common.DeviceOption = None,
     config: common.ConfigOption = None,
     settings: common.SetOption = None,
+    signature: common.SignatureOption = None,
+    float_io: Annotated[
+        bool, typer.Option("--float-io", help="Take and give real values for a quantised model.")
+    ] = False,
     mean: common.MeanOption = None,
     std: common.StdOption = None,
     top: Annotated[
         int | None, typer.Option(min=1, metavar="K", help="Show the K best classes.")
     ] = None,
     labels: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The classes' names, one a line.")
+        str | None,
+        typer.Option(metavar="FILE", help="The classes' names: lines, CSV, JSON, YAML or .pbtxt."),
     ] = None,
     output: Annotated[
         str | None,
@@ -61,11 +70,11 @@ def command(
     Where INPUT is a folder, each sample in it gives a line of JSON, and it exits 1 if any failed.
     """
     folder = _folder(inputs or [], jobs, scheduler, config)
-    options = common.overrides(settings)
+    options = common.overrides(settings) | ({"float_io": True} if float_io else {})
     loader = Loader(config)
-    source = loader.read(common.model_paths(model))
+    source = loader.read(common.model_paths(model), signature)
     preprocess = common.preprocessing(source, mean, std)
-    names = read_labels(labels) if labels else ()
+    names = fitted_labels(read_labels(labels), source) if labels else ()
     if folder is not None:
         from inference_engine.cli import run_folder
 
@@ -85,41 +94,59 @@ def command(
         )
         return
     if output and os.path.exists(output):
-        for path in (*common.model_paths(model), *(inputs or ()), labels, loader.config.path):
+        files = (split_argument(each)[1] for each in inputs or ())
+        for path in (*common.model_paths(model), *files, labels, loader.config.path):
             if path and os.path.exists(path) and os.path.samefile(path, output):
-                raise typer.BadParameter(f"it would overwrite {path}.", param_hint="--output")
+                raise typer.BadParameter(
+                    f"it would overwrite {printable(path)}.", param_hint="--output"
+                )
     with loader.load(Request(backend, device, options, source)) as session:
-        arrays, notes = read_inputs(inputs or (), session.inputs, preprocess)
+        entry = entry_for(source, session.inputs)
+        arrays, notes = read_inputs(
+            inputs or (),
+            session.inputs,
+            preprocess,
+            names=entry.inputs if entry else (),
+            stored=session.stored_inputs,
+            metadata=session.metadata,
+        )
         for line in (f"route: {session.route}", *(f"input {note}" for note in notes)):
-            common.say(line)
+            common.say(printable(line))
         results = session.run(*arrays)
-    specs, names = session.outputs, names or session.labels
+    specs = session.outputs
+    # A file's own labels are for --top: without it, scripts expect the outputs as stored.
+    if not names and (top or (source.descriptor and source.descriptor.labels)):
+        names = session.labels
+    aliases = list(entry.outputs) if entry else [None] * len(specs)
     if output:
         _save(output, specs, results)
         common.say(f"saved {output}")
 
     report: dict[str, Any] = {"route": session.route.to_dict(), "preprocessing": notes}
     report["outputs"] = [
-        spec.to_dict() | {"shape": result.shape, "values": result}
-        for spec, result in zip(specs, results, strict=True)
+        spec.to_dict() | {"shape": result.shape, "values": result, "signature_name": alias}
+        for spec, alias, result in zip(specs, aliases, results, strict=True)
     ]
     best = []
     if results and (top or labels or (names and is_scores(results[0]))):
         best = top_scores(results[0], specs[0], top or DEFAULT_TOP, names)
         report["top"] = [score._asdict() for score in best]
-        if mismatch := label_mismatch(results[0], names):
+        # The session has already spoken for its own labels, if it knows the number of classes.
+        mismatch = label_mismatch(results[0], names)
+        if mismatch and (labels or class_count(specs) is None):
             common.say(f"warning: {mismatch}")
     if as_json:
         common.print_json(report)
     elif best:
         for index, label, score in best:
-            print(
-                f"{score:.3f}  {label} (class {index})" if label else f"{score:.3f}  class {index}"
-            )
+            title = f"{printable(label)} (class {index})" if label else f"class {index}"
+            print(f"{score:.3f}  {title}")
     else:
-        for spec, result in zip(specs, results, strict=True):
-            quantised = f" ({spec.quantization})" if spec.quantization else ""
-            print(f'output "{spec.name}" {describe(result.dtype, result.shape)}{quantised}')
+        for spec, alias, result in zip(specs, aliases, results, strict=True):
+            line = f'output "{spec.name}" {describe(result.dtype, result.shape)}'
+            line += f" ({spec.quantization})" if spec.quantization else ""
+            line += f', "{alias}" in the signature' if alias not in (None, spec.name) else ""
+            print(printable(line))
             print(np.array2string(result, threshold=200, precision=6, suppress_small=True))
 
 
@@ -143,13 +170,17 @@ def _folder(
 
 def _save(path: str, specs: Sequence[TensorSpec], results: Sequence[Array]) -> None:
     # Not np.savez, which would add to the path and takes some tensor names for its own arguments.
-    names = [spec.name for spec in specs]
-    if not all(names) or len(set(names)) < len(names):
-        names = [f"y{index}" for index in range(len(names))]
     try:
         with zipfile.ZipFile(path, "w") as archive:
-            for name, result in zip(names, results, strict=True):
+            for name, result in zip(output_names(specs), results, strict=True):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, result)
+                    np.save(member, _without_objects(result))
     except OSError as error:
         raise InferenceEngineError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def _without_objects(array: Array) -> Array:
+    """Strings in NumPy's own types, since objects could only be pickled."""
+    if not array.dtype.hasobject:
+        return array
+    return array.astype(str if any(isinstance(item, str) for item in array.flat) else bytes)

@@ -216,7 +216,7 @@ def _from_table(text: str, name: str, declared: bool) -> Names | None:
         return _headless(text, name) if declared else None
     header, *rows = _rows(text, delimiter)[-position:] or [[]]
     rows = [row for row in rows if row != header and not (row[0][:1] == "#" and len(row) > 1)]
-    if len(header) == 1:
+    if len(header) == 1 or not rows:
         return [f"{delimiter} ".join(row) for row in rows]
     if long := next((row for row in rows if any(row[len(header) :])), None):
         raise ModelError(

@@ -57,7 +57,7 @@ def parse_labels(data: bytes, name: str) -> Labels:
     if "\0" in text:
         raise ModelError(f"{name} is binary data, not labels. Save it as text, CSV, JSON or YAML.")
     plain = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
-    names = forms.parse(plain, name)
+    names = forms.parse(plain, name) if plain.strip() else []
     if names is None:
         labels = _from_lines(_lines(plain), name)
     else:
@@ -120,7 +120,7 @@ def _either(*readings: Sequence[str]) -> Labels:
         matches = [_IDENTIFIED.fullmatch(label) for label in reading]
         if all(match or not label for match, label in zip(matches, reading, strict=True)):
             reading = [forms.unquote(match[1]) if match else "" for match in matches]
-        named.append(tuple(reading))
+        named.append(tuple(label.replace("\xa0", " ") for label in reading))
     labels = Labels(named[0] if named else ())
     labels.readings = named
     return labels
@@ -147,9 +147,11 @@ def _from_lines(lines: list[str], name: str) -> Labels:
     for rows in (filled, filled[1:] if len(filled) > 2 else []):  # The first may be a header.
         if names := _numbered(rows, name):
             return _indexed(names, name, *([rows] if min(names) else []))
-    if len(filled) == 1 and len(cells := forms.split_row(next(filter(None, kept)))) > 1:
+    if len(filled) == 1 and len(cells := forms.split_row(max(kept))) > 1:
         return _either(cells, filled)
-    headless = filled[1:] if filled and forms.is_heading(filled[0]) else []
+    if not filled:
+        return Labels()
+    headless = filled[1:] if forms.is_heading(filled[0]) else []
     spaced = [forms.unquote(line) for line in kept]
     labels = _either(filled, spaced, lines, headless)
     if len(spaced) > len(filled) and not (len(filled) > 2 and spaced[::2] == filled):
@@ -166,7 +168,7 @@ def _from_lines(lines: list[str], name: str) -> Labels:
 
 def _without_comments(lines: list[str]) -> list[str]:
     """A blank line beside a comment goes with it. Labels may themselves be # or hashtags."""
-    comments = [line.startswith(("#", "//")) for line in lines]
+    comments = [line.startswith(("#", "//", "```")) for line in lines]
     marked = [line for line, comment in zip(lines, comments, strict=True) if comment]
     if marked == ["#"] or len(marked) == sum(map(bool, lines)):
         comments = [

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from inference_engine._util.log import warn
@@ -11,7 +11,7 @@ from inference_engine.errors import ModelError
 from inference_engine.models.source import Package, Source
 from inference_engine.models.tflite.read import read_signature
 from inference_engine.runner import Model
-from inference_engine.tensors import EntryPoint
+from inference_engine.tensors import EntryPoint, TensorSpec
 
 DEFAULT = "serving_default"
 
@@ -20,6 +20,16 @@ def entry_points(form: Model | Package) -> dict[str, EntryPoint]:
     """A form's signatures, by name."""
     signature = form.signature if isinstance(form, Model) else None
     return {entry.name: entry for entry in signature.entry_points} if signature else {}
+
+
+def entry_for(source: Source, inputs: Sequence[TensorSpec]) -> EntryPoint | None:
+    """The chosen signature of the form that has these inputs, as the one that a session runs."""
+    names = [spec.name for spec in inputs]
+    for form in source.forms:
+        signature = form.signature if isinstance(form, Model) else None
+        if signature and [spec.name for spec in signature.inputs] == names:
+            return signature.main
+    return None
 
 
 def find_entry(entries: Mapping[str, EntryPoint], name: object, model: str) -> EntryPoint:

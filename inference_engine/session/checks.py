@@ -252,5 +252,5 @@ def _quantisation_hint(spec: TensorSpec) -> str:
         return ""
     return (
         f" The model is quantised ({spec.quantization}): quantise the input, or load with "
-        "float_io=True and pass real values."
+        "float_io=True (--float-io) and pass real values."
     )

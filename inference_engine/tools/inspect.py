@@ -6,6 +6,7 @@ import collections
 from typing import Any
 
 from inference_engine.models import onnx
+from inference_engine.models.metadata import read_metadata
 from inference_engine.models.source import Source, models_of
 from inference_engine.models.tflite.objects import operator_name
 from inference_engine.models.tflite.read import read_outline
@@ -14,26 +15,34 @@ from inference_engine.runner import Model
 
 def inspect(source: Source) -> list[dict[str, Any]]:
     """A report for each model file behind a path. What a format does not tell is None."""
-    groups = map(models_of, source.forms)
-    return [_report(model) for group in groups for model in group]
+    return [
+        _report(model, file)
+        for form, stored in zip(source.forms, source.files or source.forms, strict=True)
+        for model, file in zip(models_of(form), models_of(stored), strict=True)
+    ]
 
 
-def _report(model: Model) -> dict[str, Any]:
+def _report(model: Model, file: Model) -> dict[str, Any]:
     signature = model.signature.to_dict() if model.signature else {}
-    types = _operator_types(model)
+    types = _operator_types(file)
+    metadata = read_metadata(model).to_dict()
     return {
         "name": model.name,
         "format": model.format,
-        "bytes": len(model.data),
+        "bytes": len(file.buffer),
         **{key: signature.get(key) for key in ("inputs", "outputs", "stateful")},
         "operators": None if types is None else dict(collections.Counter(types).most_common()),
+        "signature": signature.get("entry"),
+        "signatures": {
+            entry["name"]: {side: entry[side] for side in ("inputs", "outputs")}
+            for entry in signature.get("entry_points", ())
+        },
+        "metadata": metadata if any(metadata.values()) else None,
     }
 
 
 def _operator_types(model: Model) -> list[str] | None:
     if model.format in ("tflite", "circle"):
-        operators = (op for graph in read_outline(model.data) for op in graph.operators)
+        operators = (op for graph in read_outline(model.buffer) for op in graph.operators)
         return [operator_name(op.code, op.custom, model.format) for op in operators]
-    if model.format == "onnx" and model.signature and model.signature.operators is not None:
-        return onnx.operator_types(model.data)
-    return None
+    return onnx.operator_types(model.buffer) if model.format == "onnx" else None

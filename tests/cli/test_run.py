@@ -1,4 +1,5 @@
 import json
+import platform
 
 import numpy as np
 import pytest
@@ -16,7 +17,10 @@ def test_the_parrot_is_a_macaw():
     )
     flags = ["--backend", "tflite", "--top", 3, "--labels", shared(labels)]
     result = cli("run", model, shared("inputs/parrot.jpg"), *flags)
-    assert result.stdout.splitlines()[0] == "0.762  macaw (class 89)"
+    score, label = result.stdout.splitlines()[0].split(maxsplit=1)
+    assert label == "macaw (class 89)"
+    # Arm's kernels round otherwise.
+    assert float(score) == pytest.approx(0.762, abs=0 if platform.machine() == "x86_64" else 0.05)
     assert len(result.stdout.splitlines()) == 3
 
 

@@ -106,3 +106,30 @@ def test_the_outline_agrees_with_the_published_schema(name):
             (codes[op.opcodeIndex], tuple(op.inputs)) for op in theirs.operators
         ]
     assert read_signature(pack(tree, format)) == read_signature(data)
+
+
+@pytest.mark.parametrize("kind", [bytes, bytearray, memoryview])
+def test_a_model_may_be_bytes(add, kind):
+    with ie.load(kind(Path(add).read_bytes())) as session:
+        assert session.run([[1, 2, 3, 4]])[0].tolist() == [[3, 4, 5, 6]]
+
+
+def test_bytes_that_are_no_model_are_named():
+    with pytest.raises(ie.ModelError, match=r"The model is not .* a PNG picture"):
+        ie.load(b"\x89PNG\r\n\x1a\n")
+
+
+def test_weights_in_an_external_buffer_are_refused():
+    graph = GraphBuilder()
+    x, weights = graph.input("x", [4]), graph.tensor("weights", [4])
+    graph.graph.tensors[weights].externalBuffer = 1
+    with pytest.raises(ie.ModelError, match=r'"weights" in another file \(external_buffer\)'):
+        ie.load(graph.build([graph.op("ADD", [x, weights])]))
+
+
+def test_a_custom_operators_empty_shape_is_unknown_and_a_builtin_ones_is_a_scalar():
+    graph = GraphBuilder()
+    x = graph.input("x", [])
+    outputs = read_signature(graph.build([graph.op("Mine", [x]), graph.op("NEG", [x])])).outputs
+    assert list(map(str, outputs)) == ["float32[...]", "float32[]"]
+    assert [ie.TensorSpec.from_dict(spec.to_dict()) for spec in outputs] == list(outputs)

@@ -11,6 +11,7 @@ import math
 import zipfile
 from dataclasses import replace
 
+from inference_engine._util.log import warn
 from inference_engine.errors import ModelError
 from inference_engine.models.label_forms import parse_literal
 from inference_engine.models.labels import LARGEST_FILE, parse_labels
@@ -32,7 +33,7 @@ _SETTINGS_FILES = ("metadata.json", "TFLITE_ULTRALYTICS_METADATA.json", "temp_me
 
 
 def read(model: Model) -> Metadata:
-    packed = _Packed(model.buffer)
+    packed = _Packed(model.buffer, model.name)
     try:
         buffer = _metadata_buffer(model.buffer)
         metadata = Metadata() if buffer is None else _model(Table.root(buffer), model, packed)
@@ -72,6 +73,10 @@ def _model(root: Table, model: Model, packed: _Packed) -> Metadata:
             raise ModelError(f"it describes {len(tables)} {side}, and the model has {count}.")
         sides.append(tuple(_tensor(table, packed) for table in tables))
     inputs, outputs = sides
+    for tensor, spec in zip(inputs, model.signature.inputs, strict=False):
+        for numbers in filter(None, (tensor.mean, tensor.std)):
+            if len(numbers) not in (1, *spec.shape) and not spec.dynamic:
+                raise ModelError(f"it normalises {spec} by {len(numbers)} values.")
     labels = next((output.labels for output in outputs if output.labels), ())
     return Metadata(name=root.text(0), inputs=inputs, outputs=outputs, labels=labels)
 
@@ -104,7 +109,8 @@ def _tensor(table: Table, packed: _Packed) -> TensorMetadata:
 class _Packed:
     """The zip at the end of a model, if there is one."""
 
-    def __init__(self, data: Bytes) -> None:
+    def __init__(self, data: Bytes, title: str) -> None:
+        self._title = title
         self._labels: dict[str, tuple[str, ...]] = {}
         self._allowance = LARGEST_FILE
         try:
@@ -114,7 +120,11 @@ class _Packed:
 
     def labels(self, name: str) -> tuple[str, ...]:
         if name not in self._labels:
-            self._labels[name] = parse_labels(self._read(name), name)
+            try:
+                self._labels[name] = parse_labels(self._read(name), name)
+            except ModelError as error:  # The normalisation matters more, and still holds.
+                self._labels[name] = ()
+                warn(f"The metadata of {self._title} is damaged, so it gives no labels: {error}")
         return self._labels[name]
 
     def settings(self) -> dict[str, str]:

@@ -1,0 +1,176 @@
+"""Reads a tensor from text: a table of numbers such as CSV, or strings."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+import os
+import re
+
+import numpy as np
+
+from inference_engine.errors import InputError
+from inference_engine.tensors import STRING, Array, TensorSpec
+
+#: No number is written with more characters than this, separators included.
+_WIDEST = 100
+_ROOM_FOR_TITLES = 1 << 16
+_Row = tuple[int, list[str]]
+
+
+def read_numbers(path: str, spec: TensorSpec) -> tuple[Array, str]:
+    """The values in the input's shape, and how they were read."""
+    size, count = os.path.getsize(path), math.prod(spec.smallest_shape)
+    if not spec.dynamic and size > count * _WIDEST + _ROOM_FOR_TITLES:
+        raise InputError(f"{path} has {size:,} bytes, far more than {_input(spec)} can take.")
+    # A spreadsheet's #N/A or #DIV/0! starts no comment.
+    text = re.sub(r"(?m)^[ \t]*(#(?!N/A|[A-Z/0]+[!?])|//|sep=).*", "", _text(path))
+    last = next((line for line in reversed(text.split("\n")) if re.search(r"\d", line)), "")
+    delimiter = next((each for each in ";\t|," if each in last), " ")
+    rows = _rows(path, text, delimiter)
+    titled = next(
+        (i for i, (_, cells) in enumerate(rows) if any(map(_is_number, cells))), len(rows)
+    )
+    if titled < len(rows) - 1 and _is_counted_header(rows[titled][1]):
+        titled += 1
+    header, rows = rows[titled - 1][1] if titled else None, rows[titled:]
+    if not rows:
+        raise InputError(f"{path} holds no numbers, which {_input(spec)} needs.")
+    # Columns go by position, so the header is shown for the user to check.
+    how = "numbers as text" + (f' below "{", ".join(header)[:80]}"' if header else "")
+    if header and not header[0] and len(header) == len(rows[0][1]):  # As pandas and R save them.
+        rows, how = [(line, cells[1:]) for line, cells in rows], f"{how}, without the row names"
+    while rows[0][1] and not any(cells[0] for _, cells in rows if cells):
+        rows = [(line, cells[1:]) for line, cells in rows]
+    _check_plain(path, rows, spec)
+    comma = any("," in cell for _, cells in rows for cell in cells)
+    if comma:
+        _check_decimal_commas(path, rows)
+    table = _array(path, rows, spec)
+    return _shaped(path, table, spec), how + ", with decimal commas" * comma
+
+
+def read_strings(path: str, spec: TensorSpec) -> tuple[Array, str]:
+    """The cells of a .csv or .tsv, else the lines of a file, or all of it for one string."""
+    text, extension = _text(path).rstrip("\n"), os.path.splitext(path)[1].lower()
+    if extension in (".csv", ".tsv"):
+        rows = _rows(path, text, "," if extension == ".csv" else "\t")
+        _check_even(path, rows)
+        cells, how = [cells for _, cells in rows], "a string a cell"
+    elif not spec.dynamic and math.prod(spec.shape) == 1:
+        cells, how = [[text]], "as one string"
+    else:
+        cells, how = [[line] for line in text.split("\n")], "a string a line"
+    return _shaped(path, np.array(cells, STRING, ndmin=2), spec), how
+
+
+def _input(spec: TensorSpec) -> str:
+    return f'input "{spec.name}" {spec}'
+
+
+def _text(path: str) -> str:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read()
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InputError(
+            f"{path} is not UTF-8 text. Save it as UTF-8, or name it .raw if it holds raw values."
+        )
+    return text
+
+
+def _rows(path: str, text: str, delimiter: str) -> list[_Row]:
+    """Each row that is not empty, with its line and without empty cells at its end."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    rows = []
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            rows += [(reader.line_num, cells)] * bool(cells)
+    except csv.Error as error:
+        raise InputError(f"{path}:{reader.line_num}: {error}.") from None
+    return rows
+
+
+def _is_number(cell: str) -> bool:
+    return bool(re.fullmatch(r"(?i)[-+\u2212]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf(inity)?)", cell))
+
+
+def _is_counted_header(cells: list[str]) -> bool:
+    return len(cells) > 1 and cells == ["", *map(str, range(len(cells) - 1))]
+
+
+def _check_even(path: str, rows: list[_Row]) -> None:
+    for line, cells in rows:
+        if len(cells) != len(rows[0][1]):
+            raise InputError(
+                f"{path}:{line} has {len(cells)} values, and line {rows[0][0]} has "
+                f"{len(rows[0][1])}. Give every row the same number."
+            )
+
+
+def _check_plain(path: str, rows: list[_Row], spec: TensorSpec) -> None:
+    _check_even(path, rows)
+    line, first = rows[0]
+    counts = len(first) > 1 and first == list(map(str, range(len(first))))
+    if spec.dynamic and counts and any("." in cell for _, cells in rows[1:2] for cell in cells):
+        raise InputError(
+            f"{path}:{line} counts from 0, so it could be a header or a sample. "
+            "Remove it, or write its numbers with a decimal point."
+        )
+
+
+def _check_decimal_commas(path: str, rows: list[_Row]) -> None:
+    """1,234 may be a thousand, unless another number shows that a comma is the decimal mark."""
+    marked = [(line, cell) for line, cells in rows for cell in cells if {".", ","} & {*cell}]
+    unclear = [(line, cell) for line, cell in marked if "." in cell]
+    if all(re.fullmatch(r"\D?[1-9]\d{0,2}(,\d{3})+", cell) for _, cell in marked):
+        unclear = marked
+    if unclear:
+        line, cell = unclear[0]
+        raise InputError(
+            f'{path}:{line}: "{cell[:40]}" is ambiguous in a file with commas in its numbers. '
+            "Write decimal points, and no separator of thousands."
+        )
+
+
+def _array(path: str, rows: list[_Row], spec: TensorSpec) -> Array:
+    values: list[int | float] = []
+    whole = spec.dtype.kind in "biu"
+    for line, cells in rows:
+        for column, cell in enumerate(cells, 1):
+            typed = cell.replace(",", ".").replace("\u2212", "-")
+            try:
+                value = float(typed)
+                if whole and value.is_integer():  # A float would round a large id.
+                    value = int(typed) if typed.lstrip("+-").isdigit() else int(value)
+            except ValueError:
+                problem = f'"{cell[:40]}", which is not a number' if cell else "empty"
+                raise InputError(f"{path}:{line}: column {column} is {problem}.") from None
+            values.append(value)
+    table = np.array(values).reshape(len(rows), -1)
+    return table.astype(bool) if spec.dtype.kind == "b" and {*values} <= {0, 1} else table
+
+
+def _shaped(path: str, table: Array, spec: TensorSpec) -> Array:
+    """One row or column is taken in order. A wider table's rows must be whole trailing axes."""
+    height, width = table.shape
+    if spec.accepts(table.shape):
+        return table
+    if spec.accepts(padded := (1,) * (len(spec.shape) - 2) + table.shape):
+        return table.reshape(padded)
+    # Only the last dynamic size grows: the others are a batch.
+    shape = list(spec.smallest_shape)
+    if -1 in spec.shape and (least := math.prod(shape)):
+        shape[len(shape) - 1 - spec.shape[::-1].index(-1)] = table.size // least
+    in_rows = any(math.prod(shape[axis:]) == width for axis in range(len(shape)))
+    if math.prod(shape) != table.size or not (in_rows or 1 in table.shape):
+        raise InputError(
+            f"{path} holds {height} row(s) of {width} value(s), which do not fit {_input(spec)}."
+        )
+    return table.reshape(shape)

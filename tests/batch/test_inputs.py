@@ -1,0 +1,112 @@
+import io
+import wave
+import zipfile
+
+import numpy as np
+import pytest
+
+import inference_engine as ie
+from inference_engine.batch.inputs import read_inputs
+
+ROW = [[1.5, -2, 3, 4]]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, data, shape=(1, 4), dtype="float32"):
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return read_inputs([tmp_path / name], [ie.TensorSpec("x", shape, dtype)]).arrays[0].tolist()
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("x.csv", "1.5,-2.0,3.0,4.\n"),  # As long as the tensor's own bytes.
+        ("x", "1.5,-2.0,3.0,4.\n"),
+        ("x.csv", '\ufeffMy data\r\n\r\na,b,c,d,,\r\n"1.5", -2, 3e0, +4,,\r\n,,,\r\n'),
+        ("x.csv", "a;b;c;d\n1,5;\u22122;3;4"),
+        ("x.csv", ",0,1,2,3\n7,1.5,-2,3,4"),
+        ("x.tsv", "1.5\t-2\t3\t4"),
+        ("x.txt", "# saved by NumPy\n1.5e+00  -2 3 4\n"),
+        ("x.txt", "1.5\n-2\n3\n4\n"),
+    ],
+)
+def test_text_is_read_as_numbers(read, name, text):
+    assert read(name, text) == ROW
+
+
+def test_rows_fill_the_inputs_shape(read):
+    assert read("x.csv", "1,2\n3,4\n5,6", (-1, 2)) == [[1, 2], [3, 4], [5, 6]]
+    assert read("x.csv", "1,2\n3,4", (1, 2, 2, 1)) == [[[[1], [2]], [[3], [4]]]]
+    assert read("x.csv", "1\n2\n3", (-1, -1)) == [[1], [2], [3]]
+    assert read("x.csv", f"{2**60 + 1},2.0", (1, -1), "int64") == [[2**60 + 1, 2]]
+    assert read("x.csv", "1,0", (2,), "bool") == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("1,2,x,4", 'x.csv:1: column 3 is "x"'),
+        ("1,,3,4", "column 2 is empty"),
+        ("#DIV/0!,2,3,4\n1,2,3,4", "#DIV/0!"),
+        ("1,2,3,4\n1,2,3", "x.csv:2 has 3 values"),
+        ("1,5\n2,5", "2 row.s. of 2 value"),
+        ("1,234;2;3;4", "ambiguous"),
+        ("0,1,2,3\n1.5,2,3,4", "a header or a sample"),
+        ("a,b,c,d", "holds no numbers"),
+        ("1,2,3,4".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_doubtful_text_is_refused_with_its_place(read, text, words):
+    with pytest.raises(ie.InputError, match=words):
+        read("x.csv", text, (-1, 4))
+
+
+def test_fractions_are_not_cut_to_fit_integers(read):
+    with pytest.raises(ie.InputError, match=r"needs int8.*got float64"):
+        read("x.csv", "1.5,2,3,4", dtype="int8")
+
+
+def sound():
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, 16000, 0, "NONE", ""))
+        writer.writeframes(bytes(20))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("extension", "data", "kind"),
+    [
+        (".wav", sound(), "WAV audio"),
+        (".json", b"[[1, 2, 3, 4.0]]", "JSON"),
+        (".heic", b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "a HEIC picture"),
+        (".gz", b"\x1f\x8b\x08" + bytes(13), "a compressed archive"),
+        (".h5", b"\x89HDF\r\n\x1a\n" + bytes(8), "an HDF5"),
+    ],
+)
+def test_known_kinds_are_refused_by_name_whatever_their_size(read, extension, data, kind):
+    for name in (f"x{extension}", "x", "x.dat"):
+        with pytest.raises(ie.InputError, match=f"is {kind}"):
+            read(name, data, [len(data)], "uint8")
+    assert read("x.raw", data, [len(data)], "uint8") == list(data)
+
+
+def test_strings_come_from_lines_cells_a_whole_file_or_an_array(read):
+    assert read("x.txt", "a, b\r\né\n", [-1], "string") == ["a, b", "é"]
+    assert read("x.csv", 'a,"b, c"\n', [1, 2], "string") == [["a", "b, c"]]
+    assert read("x.txt", "two\nlines\n", [1], "string") == ["two\nlines"]
+    assert read("x.bin", b"\xff\0", [], "string") == b"\xff\0"
+    np.save(file := io.BytesIO(), ["a", "bc"])
+    assert read("x.npy", file.getvalue(), [2], "string") == ["a", "bc"]
+
+
+@pytest.mark.parametrize(("descr", "shape"), [("<f4", (1 << 28,)), ("|V268435456", (1, 4))])
+def test_an_archive_is_judged_by_its_header_before_it_is_unpacked(read, descr, shape):
+    file, header = io.BytesIO(), {"descr": descr, "fortran_order": False, "shape": shape}
+    with zipfile.ZipFile(file, "w") as archive, archive.open("x.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(member, header)
+    with pytest.raises(ie.InputError, match=r"needs float32\[1,4\], got"):
+        read("x.npz", file.getvalue())
