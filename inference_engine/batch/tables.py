@@ -41,8 +41,8 @@ def read_numbers(path: str, spec: TensorSpec) -> tuple[Array, str]:
     how = "numbers as text" + (f' below "{", ".join(header)[:80]}"' if header else "")
     if header and not header[0] and len(header) == len(rows[0][1]):  # As pandas and R save them.
         rows, how = [(line, cells[1:]) for line, cells in rows], f"{how}, without the row names"
-    while rows[0][1] and not any(cells[0] for _, cells in rows if cells):
-        rows = [(line, cells[1:]) for line, cells in rows]
+    margin = min(next((i for i, cell in enumerate(cells) if cell), 0) for _, cells in rows)
+    rows = [(line, cells[margin:]) for line, cells in rows]
     _check_plain(path, rows, spec)
     comma = any("," in cell for _, cells in rows for cell in cells)
     if comma:

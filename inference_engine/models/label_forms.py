@@ -71,7 +71,9 @@ def is_heading(line: str) -> bool:
 
 def unquote(label: str) -> str:
     """`"crane, bird"` as CSV or code would write it, and perhaps with a comma after it."""
-    match = re.fullmatch(r"""(["'])((?:(?!\1).|\1\1)*)\1[,;]?""", label[:1000])
+    match = (
+        re.fullmatch(r"""(["'])((?:(?!\1).|\1\1)*)\1[,;]?""", label) if len(label) < 1000 else None
+    )
     return match[2].replace(match[1] * 2, match[1]).strip() if match else label
 
 

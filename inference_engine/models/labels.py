@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from inference_engine._util.log import warn
@@ -15,9 +16,10 @@ from inference_engine.models.files import read_file
 from inference_engine.tensors import TensorSpec
 
 LARGEST_FILE = 8 << 20
+_MOST_LINES = 500_000
 _LARGEST_INDEX = 1_000_000
 _NUMBERED = re.compile(r"(\d{1,9})(?:\.0)?(?:\s*[:,;=|]\s*|[.)]?\s+)(\S.*)")
-_NUMBER_LAST = re.compile(r"(.*[^\s:,;=])[\s:,;=]{1,40}(\d{1,9})")
+_NUMBER_LAST = re.compile(r"(.{0,500}[^\s:,;=])[\s:,;=]{1,40}(\d{1,9})")
 #: WordNet's synsets and Freebase's ids, before a name.
 _IDENTIFIED = re.compile(r"(?:n\d{8}|/[mgt]/\w+)[\s:,;]+(\S.*)")
 
@@ -56,6 +58,8 @@ def parse_labels(data: bytes, name: str) -> Labels:
     text = decode(data).removeprefix("\ufeff").rstrip("\x1a")
     if "\0" in text:
         raise ModelError(f"{name} is binary data, not labels. Save it as text, CSV, JSON or YAML.")
+    if max(text.count("\n"), text.count("\r")) > _MOST_LINES:
+        raise ModelError(f"{name} has over {_MOST_LINES:,} lines, too many for labels.")
     plain = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
     names = forms.parse(plain, name) if plain.strip() else []
     if names is None:
@@ -184,8 +188,8 @@ def _without_comments(lines: list[str]) -> list[str]:
 def _numbered(lines: Sequence[str], name: str) -> dict[int, str] | None:
     """Lines such as `0 person` or `person,0`, as opposed to `20 km/h` or `class 1`."""
     for pattern, index, label in ((_NUMBERED, 1, 2), (_NUMBER_LAST, 2, 1)):
-        rows: list[Any] = [pattern.fullmatch(line[:1000]) for line in lines]
-        if not rows or not all(rows):
+        rows: list[Any] = list(takewhile(bool, (pattern.fullmatch(line) for line in lines)))
+        if not rows or len(rows) < len(lines):
             continue
         pairs = [(int(row[index]), forms.unquote(row[label])) for row in rows]
         names = dict(pairs)

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any
 from inference_engine._util.log import warn
 from inference_engine.errors import ModelError
 from inference_engine.models import onnx
-from inference_engine.models.label_forms import labels_key
-from inference_engine.models.labels import class_count, fit_labels, parse_labels
 from inference_engine.runner import Model
 from inference_engine.tensors import TensorSpec
 
@@ -97,13 +95,22 @@ def read_metadata(model: Model | Package) -> Metadata:
     except ModelError as error:
         warn(f"The metadata of {model.name} is damaged, so it is not used: {error}")
         return Metadata()
-    if metadata.labels and (count := class_count(model.signature.outputs)):
+    if not metadata.labels:
+        return metadata
+    from inference_engine.models.labels import class_count, fit_labels
+
+    if count := class_count(model.signature.outputs):
         return replace(metadata, labels=fit_labels(metadata.labels, count))
     return metadata
 
 
 def from_properties(properties: Mapping[str, str]) -> Metadata:
     """Exporters write the labels under one of a few keys, as JSON, a Python literal or lines."""
+    if not properties:
+        return Metadata()
+    from inference_engine.models.label_forms import labels_key
+    from inference_engine.models.labels import parse_labels
+
     key = labels_key(key for key, value in properties.items() if value.strip())
     labels = parse_labels(properties[key].encode(), f'"{key}"') if key else ()
     return Metadata(labels=labels, properties=properties)

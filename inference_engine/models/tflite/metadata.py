@@ -1,23 +1,21 @@
-"""Reads TFLite Metadata (schema M001), and the files that are zipped onto the end of a model.
+"""Reads TFLite Metadata (schema M001): what each input and output is.
 
 The schema is published only inside tflite-support and mediapipe, of tens of megabytes each.
 """
 
 from __future__ import annotations
 
-import io
-import json
 import math
-import zipfile
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from inference_engine._util.log import warn
 from inference_engine.errors import ModelError
-from inference_engine.models.label_forms import parse_literal
-from inference_engine.models.labels import LARGEST_FILE, parse_labels
 from inference_engine.models.metadata import BoxFormat, Metadata, TensorMetadata, from_properties
 from inference_engine.models.tflite.flatbuffer import Bytes, RepeatedError, Table, TruncatedError
 from inference_engine.runner import Model
+
+if TYPE_CHECKING:
+    from inference_engine.models.tflite.packed import Packed
 
 #: The names that the published writers give a detector's outputs.
 _ROLES = {
@@ -28,14 +26,18 @@ _BOX_KINDS = {1: "corners", 2: "upper left", 3: "center"}
 _IMAGE, _BOXES = 2, 3
 _NORMALIZATION = 1
 _LABEL_FILES = (2, 3)
-#: Where Ultralytics' exports keep their settings.
-_SETTINGS_FILES = ("metadata.json", "TFLITE_ULTRALYTICS_METADATA.json", "temp_meta.txt")
+#: A zip ends with this mark, then at most 64 KiB of comment.
+_ZIP_END, _ZIP_TAIL = b"PK\x05\x06", 22 + 65535
 
 
 def read(model: Model) -> Metadata:
-    packed = _Packed(model.buffer, model.name)
     try:
         buffer = _metadata_buffer(model.buffer)
+        if buffer is None and _ZIP_END not in bytes(model.buffer[-_ZIP_TAIL:]):
+            return Metadata()  # As for most models, which so need not import zipfile.
+        from inference_engine.models.tflite.packed import Packed
+
+        packed = Packed(model.buffer, model.name)
         metadata = Metadata() if buffer is None else _model(Table.root(buffer), model, packed)
     except (TruncatedError, RepeatedError):
         raise ModelError("its tables do not hold together.") from None
@@ -61,7 +63,7 @@ def _metadata_buffer(data: Bytes) -> Bytes | None:
     return None
 
 
-def _model(root: Table, model: Model, packed: _Packed) -> Metadata:
+def _model(root: Table, model: Model, packed: Packed) -> Metadata:
     assert model.signature is not None
     graphs, sides = root.tables(3), []
     for slot, side in ((2, "inputs"), (3, "outputs")):
@@ -81,7 +83,7 @@ def _model(root: Table, model: Model, packed: _Packed) -> Metadata:
     return Metadata(name=root.text(0), inputs=inputs, outputs=outputs, labels=labels)
 
 
-def _tensor(table: Table, packed: _Packed) -> TensorMetadata:
+def _tensor(table: Table, packed: Packed) -> TensorMetadata:
     name = table.text(0)
     tensor = TensorMetadata(name=name, role=_ROLES.get(name.lower()))
     content = table.table(3)
@@ -104,75 +106,3 @@ def _tensor(table: Table, packed: _Packed) -> TensorMetadata:
     # Further label files are translations of the first.
     files = [file.text(0) for file in table.tables(6) if file.scalar(2, "b") in _LABEL_FILES]
     return replace(tensor, labels=packed.labels(files[0])) if files else tensor
-
-
-class _Packed:
-    """The zip at the end of a model, if there is one."""
-
-    def __init__(self, data: Bytes, title: str) -> None:
-        self._title = title
-        self._labels: dict[str, tuple[str, ...]] = {}
-        self._allowance = LARGEST_FILE
-        try:
-            self._zip: zipfile.ZipFile | None = zipfile.ZipFile(_Reader(data))
-        except Exception:  # Most models have none, and weights can look like the end of one.
-            self._zip = None
-
-    def labels(self, name: str) -> tuple[str, ...]:
-        if name not in self._labels:
-            try:
-                self._labels[name] = parse_labels(self._read(name), name)
-            except ModelError as error:  # The normalisation matters more, and still holds.
-                self._labels[name] = ()
-                warn(f"The metadata of {self._title} is damaged, so it gives no labels: {error}")
-        return self._labels[name]
-
-    def settings(self) -> dict[str, str]:
-        for name in _SETTINGS_FILES:
-            if self._zip is not None and name in self._zip.namelist():
-                settings = parse_literal(self._read(name).decode(errors="replace"), name)
-                try:
-                    return {
-                        str(key): value if isinstance(value, str) else json.dumps(value)
-                        for key, value in settings.items()
-                    }
-                except (AttributeError, TypeError, ValueError, RecursionError):
-                    raise ModelError(f"{name} is not a mapping of plain values.") from None
-        return {}
-
-    def _read(self, name: str) -> bytes:
-        if self._zip is None or name not in self._zip.namelist():
-            raise ModelError(f"it names the file {name}, which is not packed in the model.")
-        member = self._zip.getinfo(name)
-        self._allowance -= member.file_size
-        # zipfile bounds what it unpacks at a time for these two methods only.
-        if self._allowance < 0 or member.compress_type not in (
-            zipfile.ZIP_STORED,
-            zipfile.ZIP_DEFLATED,
-        ):
-            raise ModelError(f"{name} is over {LARGEST_FILE >> 20} MiB, or oddly compressed.")
-        try:
-            with self._zip.open(member) as file:
-                return file.read(member.file_size)
-        except Exception as error:  # zipfile and zlib each have their own errors.
-            raise ModelError(f"{name} cannot be unpacked: {error}.") from None
-
-
-class _Reader(io.RawIOBase):
-    """A buffer as a file. BytesIO would copy it."""
-
-    def __init__(self, data: Bytes) -> None:
-        self._data, self._position = data, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(0, offset + (0, self._position, len(self._data))[whence])
-        return self._position
-
-    def read(self, size: int | None = -1) -> bytes:
-        end = None if size is None or size < 0 else self._position + size
-        part = bytes(self._data[self._position : end])
-        self._position += len(part)
-        return part
