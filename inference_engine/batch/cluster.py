@@ -121,7 +121,7 @@ class _Dealer:
         self._exhausted = self._served = self._warned = False
         self._called = self._staffed = time.monotonic()
         self._time_to_fetch, self._patience = 2.0, _TIME_TO_ANSWER
-        self._model: Any = None
+        self._send_model(None)
 
     def rows(self) -> Iterator[Row]:
         self._call_roll()
@@ -140,15 +140,13 @@ class _Dealer:
                 self._held -= len(row.line)
                 yield row
 
-    def _submit(self, address: str, *call: Any, **options: Any) -> Any:
+    def _submit(self, address: str | None, *call: Any) -> Any:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            return self._client.submit(*call, pure=False, workers=[address], **options)
+            return self._client.submit(*call, pure=False, workers=address and [address])
 
     def _call_roll(self) -> None:
         present = self._client.nthreads(callback_timeout=3 * _TIME_TO_CONNECT)
-        if present and self._model is None:
-            self._send_model(present)
         self._called = time.monotonic()
         for address in self._machines.keys() - present:
             _log.warning("The worker %s is gone. The others take over its samples.", address)
@@ -180,14 +178,9 @@ class _Dealer:
             self._warned = True
             _log.warning("Waiting up to %g s for a worker to join.", _TIME_WITHOUT_WORKERS)
 
-    def _send_model(self, addresses: Iterable[str]) -> None:
-        """The other workers fetch it from the first, which must therefore be one that answers."""
-        pings = {self._submit(address, int): address for address in addresses}
-        self._wait(pings, _TIME_TO_CONNECT)
-        first = pings[max(pings, key=lambda ping: ping.done())]
+    def _send_model(self, address: str | None) -> None:
         # A task rather than scattered data: the scheduler keeps it, whichever workers die.
-        model = pickle.dumps(Station(self._recipe))
-        self._model = self._submit(first, bytes, model, allow_other_workers=True)
+        self._model = self._submit(address, bytes, pickle.dumps(Station(self._recipe)))
 
     def _wait(self, tasks: Iterable[Any], seconds: float) -> None:
         import distributed
@@ -199,6 +192,16 @@ class _Dealer:
         """The next roll call offers such a worker the model again, which it takes if it wakes."""
         everyone, since = list(self._machines.values()), time.monotonic() - self._patience
         late = [machine for machine in everyone if machine.batches and machine.heard < since]
+        if late and not self._model.done():  # Dask gave the model to a frozen one.
+            pings = {self._submit(machine.address, int): machine for machine in everyone}
+            self._wait(pings, _TIME_TO_CONNECT)
+            if awake := [machine for ping, machine in pings.items() if ping.done()]:
+                _log.warning("A worker does not answer, so the model goes to %s.", awake[0].address)
+                self._send_model(awake[0].address)
+                for machine in everyone:
+                    self._remove(machine, lost=False)
+                self._patience *= 2
+                return
         others = any(machine.loaded and machine not in late for machine in everyone)
         for machine in late:
             silent = f"The worker {machine.address} has not answered for {self._patience:.3g} s."
