@@ -15,7 +15,7 @@ from inference_engine.config.reader import Config, read_config
 from inference_engine.dispatch.binding import Binding
 from inference_engine.dispatch.failover import Failover, Failures, combined, explained
 from inference_engine.dispatch.registry import discover
-from inference_engine.dispatch.request import Request
+from inference_engine.dispatch.request import Request, reads
 from inference_engine.dispatch.route import Route, with_reasons
 from inference_engine.dispatch.routing import Candidate, Router
 from inference_engine.errors import (
@@ -26,7 +26,7 @@ from inference_engine.errors import (
 from inference_engine.models.files import hold_file, peek_file
 from inference_engine.models.reader import read_source
 from inference_engine.models.signatures import choose
-from inference_engine.models.source import ModelPath, Package, Source, formats_of
+from inference_engine.models.source import ModelPath, Package, Source, models_of
 from inference_engine.runner import Model, Runner
 from inference_engine.session.faults import FaultLog, Faults
 from inference_engine.session.recovery import Opened
@@ -109,7 +109,7 @@ class Loader:
 
     def load(self, request: Request, profiler: Profiler | None = None) -> Session:
         assert request.source is not None
-        failover = self._failover(request, checked_profiler(profiler))
+        failover = self._failover(_Opening(self, request, checked_profiler(profiler), True))
         runner, route, form, _ = failover.next()
         source = request.source
         place = next(n for n, each in enumerate(source.forms) if each is form)
@@ -117,13 +117,12 @@ class Loader:
         return Session(runner, route, failover, source, profiler)
 
     def open(self, request: Request) -> tuple[Runner, Route]:
-        """What `load` would wrap in a session, for the caller to close."""
-        return self._failover(request, None).next()[:2]
+        """What `load` would wrap in a session, less any spot checks, for the caller to close."""
+        return self._failover(_Opening(self, request, None, False)).next()[:2]
 
-    def _failover(self, request: Request, profiler: Profiler | None) -> Failover:
-        opening = _Opening(self, request, profiler)
-        name = opening.source.name
-        return Failover(name, self.candidates(request), opening.open, Faults(name, self._log))
+    def _failover(self, opening: _Opening) -> Failover:
+        name, candidates = opening.source.name, self.candidates(opening.request)
+        return Failover(name, candidates, opening.open, Faults(name, self._log))
 
 
 def _route_of(candidate: Candidate) -> Route:
@@ -145,10 +144,13 @@ def _within_memory(name: str) -> Iterator[None]:
 class _Opening:
     """Opens the model of one request on any of its candidates."""
 
-    def __init__(self, loader: Loader, request: Request, profiler: Profiler | None) -> None:
+    def __init__(
+        self, loader: Loader, request: Request, profiler: Profiler | None, for_an_app: bool
+    ) -> None:
+        self._for_an_app = for_an_app
         assert request.source is not None
         self.source = request.source
-        self._loader, self._request, self._profiler = loader, request, profiler
+        self._loader, self.request, self._profiler = loader, request, profiler
 
     def open(self, candidate: Candidate) -> Opened:
         route = _route_of(candidate)
@@ -164,7 +166,7 @@ class _Opening:
 
     def _form(self, runtime: str) -> Model | Package:
         backend, forms = self._loader.registry.backends.get(runtime), self.source.forms
-        readable = (f for f in forms if backend and formats_of(f) <= backend.format_names)
+        readable = (f for f in forms if backend and reads(backend, f))
         return next(readable, forms[0])
 
     def _open_here(self, candidate: Candidate) -> Opened:
@@ -173,6 +175,10 @@ class _Opening:
         form = self._form(binding.route.runtime)
         with self._phase("load"):
             runner, notes = self._open_form(binding, form)
+            if binding.route.options["spot_check"] and self._for_an_app:
+                from inference_engine.verification.spot_checks import watched
+
+                runner = watched(runner, form, binding.route, self._reference())
         info = runner.info
         signature = form.signature if isinstance(form, Model) else None
         whole = {binding.label: signature.operators} if signature and signature.operators else {}
@@ -190,7 +196,12 @@ class _Opening:
         if isinstance(form, Package) or _may_need_plan(binding, form, bool(entries)):
             from inference_engine.plans.compiler import Compiler
 
-            return Compiler(binding, self._bind_all(entries), self._reference()).open(form)
+            # A package's models that this backend does not read go where auto would send them.
+            own = binding.backend.format_names
+            labels = {m.format: self._auto(m) for m in models_of(form) if m.format not in own}
+            bound = self._bind_all([*entries, *labels.values()])
+            readers = {format: bound[label] for format, label in labels.items()}
+            return Compiler(binding, bound, self._reference(), readers).open(form)
         notes = (
             [f"The {form.format} format cannot be split, so no operator moves."] if entries else []
         )
@@ -201,10 +212,14 @@ class _Opening:
             return runner, [*notes, verdict]
         return binding.open(form), notes
 
+    def _auto(self, model: Model) -> str:
+        request = Request(source=Source(model.name, (model,)), section="")
+        return next(self._loader.candidates(request)).label
+
     def _bind_all(self, entries: Sequence[str]) -> dict[str, Binding | InferenceEngineError]:
         # Routed without the model, since a part of it may be converted for another backend.
         loader = self._loader
-        request = Request(options=self._request.options)
+        request = Request(options=self.request.options)
         router = Router(request, loader.config, loader.registry, loader.serving)
         bound: dict[str, Binding | InferenceEngineError] = {}
         for entry in dict.fromkeys(entries):

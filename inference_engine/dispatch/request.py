@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from inference_engine._util.frozen import FrozenDict
-from inference_engine.models.source import Source, formats_of
+from inference_engine.models.source import Package, Source, formats_of
 from inference_engine.plugin import Backend
+from inference_engine.runner import Model
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,14 @@ class Request:
     def is_read_by(self, backend: Backend | None) -> bool:
         """Whether the backend reads one of the model's forms. Without a model, any does."""
         forms = self.source.forms if self.source else ()
-        return backend is not None and (
-            not forms or any(formats_of(form) <= backend.format_names for form in forms)
-        )
+        return backend is not None and (not forms or any(reads(backend, form) for form in forms))
 
     def __str__(self) -> str:
         text = f"{self.backend}/{self.device}" if self.device else self.backend
         return f"{text} for [model {self.section}]" if self.section else text
+
+
+def reads(backend: Backend, form: Model | Package) -> bool:
+    """Of a package that mixes kinds of model, such as .tvn and .circle, one kind is enough."""
+    formats, own = formats_of(form), backend.format_names
+    return formats <= own or not (formats <= {"tflite", "circle"} or formats.isdisjoint(own))
