@@ -92,6 +92,10 @@ def rows_from_cluster(
             ) from error
 
 
+def _weight(row: Row) -> int:
+    return len(row.line) + sum(len(content) for _, content in row.files)
+
+
 def _connect(address: str) -> Any:
     if not isinstance(address, str) or not address.strip():  # Dask would start a cluster.
         raise ConfigError(f"scheduler must be an address such as tcp://host:8786, not {address!r}.")
@@ -137,7 +141,7 @@ class _Dealer:
                     self._again.remove(sample)
                     self._settle(sample, sample.row)
             while self._ahead and self._ahead[0].settled and (row := self._ahead.popleft().row):
-                self._held -= len(row.line)
+                self._held -= _weight(row)
                 yield row
 
     def _submit(self, address: str | None, *call: Any) -> Any:
@@ -328,7 +332,7 @@ class _Dealer:
 
     def _settle(self, sample: _Sample, row: Row) -> None:
         sample.row, sample.settled = row, True
-        self._held += len(row.line)
+        self._held += _weight(row)
 
     def _leave_out(self, machine: _Machine, why: str) -> None:
         _log.warning("The worker %s is left out: %s", machine.address, why)

@@ -15,7 +15,7 @@ from inference_engine.dispatch.loader import ConfigSource, Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.dispatch.route import Route
 from inference_engine.errors import ConfigError, InputError, ModelError
-from inference_engine.models.source import ModelPath
+from inference_engine.models.source import ModelPath, Source
 from inference_engine.session.calls import check_is_dict
 from inference_engine.session.checks import check_inputs, narrowest
 from inference_engine.session.faults import Stats, total
@@ -44,7 +44,7 @@ class Pool(Loaded):
 
     def __init__(
         self,
-        model: ModelPath,
+        model: ModelPath | Source,
         backend: str = "auto",
         device: str | Sequence[str] | None = None,
         *,
