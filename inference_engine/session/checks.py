@@ -129,11 +129,12 @@ def _by_name(
     given: Mapping[Any, Any], specs: Sequence[TensorSpec], aliases: Collection[str]
 ) -> list[Any]:
     tensors = [spec.name for spec in specs]
+    for kind in (aliases, tensors):
+        if len(given) == len(kind) == len(specs) and given.keys() == {*kind}:
+            return [given[name] for name in kind]
     names, distinct = list(aliases) or tensors, len(set(tensors)) == len(tensors)
     if not (distinct or aliases):
         raise InputError("The model's inputs do not have distinct names. Pass them in order.")
-    if given.keys() == set(names):
-        return [given[name] for name in names]
     # Where a name is of both kinds, the signature's meaning wins.
     positions = {name: i for kind in (tensors * distinct, names) for i, name in enumerate(kind)}
     values = {}

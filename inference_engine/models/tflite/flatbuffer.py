@@ -16,6 +16,8 @@ Bytes = bytes | memoryview | mmap.mmap
 #: As in FlatBuffers' own verifier.
 MOST_TABLES = 1_000_000
 _MOST_SLOTS = 16
+_SLOTS = [f"<{count}H" for count in range(_MOST_SLOTS + 1)]
+_ABSENT = (0,) * _MOST_SLOTS
 
 
 class TruncatedError(Exception):
@@ -48,7 +50,8 @@ class Table:
         self._data = data = file.data
         vtable = position - _unpack("<i", data, position)[0]
         count = min(max(_unpack("<H", data, vtable)[0] - 4, 0) // 2, _MOST_SLOTS)
-        self._fields = _unpack(f"<{count}H", data, vtable + 4)
+        # Padded, so that any slot can be looked up without a check. Every load does thousands.
+        self._fields = _unpack(_SLOTS[count], data, vtable + 4) + _ABSENT
 
     @classmethod
     def root(cls, data: Bytes) -> Table:
@@ -60,8 +63,8 @@ class Table:
 
     def scalar(self, slot: int, code: str, default: int = 0) -> Any:
         """The number in a slot. `code` is its type in the struct module's letters."""
-        position = self.locate(slot)
-        return _unpack("<" + code, self._data, position)[0] if position else default
+        offset = self._fields[slot]
+        return _unpack("<" + code, self._data, self.position + offset)[0] if offset else default
 
     def table(self, slot: int) -> Table | None:
         position = self.follow(slot)
@@ -90,9 +93,9 @@ class Table:
 
     def span(self, slot: int, itemsize: int) -> tuple[int, int]:
         """Where a vector's items start, and how many there are."""
-        position = self.follow(slot)
-        if not position:
+        if not self._fields[slot]:
             return 0, 0
+        position = self.follow(slot)
         count = _unpack("<I", self._data, position)[0]
         if position + 4 + count * itemsize > len(self._data):
             raise TruncatedError
@@ -103,13 +106,15 @@ class Table:
 
     def locate(self, slot: int) -> int:
         """Where a field lies in the file, or 0 if it is left out."""
-        offset: int = self._fields[slot] if slot < len(self._fields) else 0
+        offset: int = self._fields[slot]
         return offset and self.position + offset
 
     def follow(self, slot: int) -> int:
         """Where the table, vector or text of a field lies, or 0."""
-        position = self.locate(slot)
-        return position and position + int(_unpack("<I", self._data, position)[0])
+        if not (offset := self._fields[slot]):
+            return 0
+        position: int = self.position + offset
+        return position + int(_unpack("<I", self._data, position)[0])
 
 
 def _unpack(layout: str, data: Bytes, position: int) -> tuple[Any, ...]:

@@ -151,7 +151,7 @@ def _has_data(buffer: Table, file_size: int) -> bool:
 
 def _check_tensor(tensor: Table) -> None:
     """Count what the schema's own classes would unpack, since they check nothing."""
-    if max(tensor.count(0), tensor.count(7)) > _MOST_AXES:
+    if tensor.count(0) > _MOST_AXES or tensor.count(7) > _MOST_AXES:
         raise _damaged(f"a tensor has more than {_MOST_AXES} axes")
     tensor.span(7, 4)
     tensor.span(3, 1)
