@@ -17,7 +17,7 @@ from inference_engine.cli import common
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.errors import InferenceEngineError
-from inference_engine.models.labels import class_count, read_labels
+from inference_engine.models.labels import class_count, fit_labels, read_labels
 from inference_engine.models.reader import fitted_labels
 from inference_engine.models.signatures import entry_for
 from inference_engine.session.checks import output_names
@@ -74,7 +74,7 @@ def command(
     loader = Loader(config)
     source = loader.read(common.model_paths(model), signature)
     preprocess = common.preprocessing(source, mean, std)
-    names = fitted_labels(read_labels(labels), source) if labels else ()
+    names = read_labels(labels) if labels else ()
     if folder is not None:
         from inference_engine.cli import run_folder
 
@@ -89,7 +89,7 @@ def command(
             scheduler=scheduler,
             preprocess=preprocess,
             top=top or (DEFAULT_TOP if labels else None),
-            labels=names,
+            labels=fitted_labels(names, source),
             **options,
         )
         return
@@ -129,6 +129,7 @@ def command(
     ]
     best = []
     if results and (top or labels or (names and is_scores(results[0]))):
+        names = fit_labels(names, results[0].size)
         best = top_scores(results[0], specs[0], top or DEFAULT_TOP, names)
         report["top"] = [score._asdict() for score in best]
         # The session has already spoken for its own labels, if it knows the number of classes.

@@ -48,13 +48,13 @@ class Labels(tuple[str, ...]):
 
 
 def read_labels(path: str) -> Labels:
-    if os.path.isfile(path) and os.path.getsize(path) > LARGEST_FILE:
-        raise ModelError(f"{path} is over {LARGEST_FILE >> 20} MiB, too large for labels.")
+    _check_size(os.path.getsize(path) if os.path.isfile(path) else 0, path)
     return parse_labels(read_file(path), path)
 
 
 def parse_labels(data: bytes, name: str) -> Labels:
     """The form is told by the content, and by the extension of `name` where that is not enough."""
+    _check_size(len(data), name)
     text = decode(data).removeprefix("\ufeff").rstrip("\x1a")
     if "\0" in text:
         raise ModelError(f"{name} is binary data, not labels. Save it as text, CSV, JSON or YAML.")
@@ -113,6 +113,11 @@ def count_mismatch(labels: int, scores: int) -> str | None:
     return f"There are {labels} labels for {scores} scores, so they may be misplaced.{hint}"
 
 
+def _check_size(size: int, name: str) -> None:
+    if size > LARGEST_FILE:
+        raise ModelError(f"{name} is over {LARGEST_FILE >> 20} MiB, too large for labels.")
+
+
 def _lines(text: str) -> list[str]:
     return [line.strip() for line in re.split(r"\r\n|\r|\n", text.rstrip())]
 
@@ -135,7 +140,7 @@ def _spread(names: Mapping[int, str]) -> tuple[str, ...]:
 
 
 def _indexed(names: Mapping[int, str], name: str, *others: Sequence[str]) -> Labels:
-    if max(names, default=0) >= _LARGEST_INDEX:
+    if max(names, default=0) >= min(_LARGEST_INDEX, 1000 * len(names) + 30_000):
         raise ModelError(f"{name} has the index {max(names)}, far beyond its number of labels.")
     spread, from_one = _spread(names), min(names, default=0) == 1
     # Trainers also close the gaps, as between COCO's 80 classes that are numbered up to 90.
@@ -157,7 +162,8 @@ def _from_lines(lines: list[str], name: str) -> Labels:
         return Labels()
     headless = filled[1:] if forms.is_heading(filled[0]) else []
     spaced = [forms.unquote(line) for line in kept]
-    labels = _either(filled, spaced, lines, headless)
+    literal = [line for line in lines if not line.startswith(("# ", "// "))]
+    labels = _either(filled, spaced, literal, headless)
     if len(spaced) > len(filled) and not (len(filled) > 2 and spaced[::2] == filled):
         # A blank line between labels is how some files leave out a class.
         readings, first = labels.readings, next(i for i, line in enumerate(spaced) if line)

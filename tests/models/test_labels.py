@@ -1,5 +1,6 @@
 import json
 import pickle
+import random
 
 import pytest
 
@@ -20,40 +21,40 @@ def read(name, text, count=4):
     return fit_labels(parse_labels(text.encode(), name), count)
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("l.txt", "# Pets\n\nnone\ncat  # the usual\n#birds\ncrane, bird\ndog\n"),
-        ("l.txt", "\nnone\ncat\n\ncrane, bird\ndog"),
-        ("l.txt", "none\r\r\ncat\r\r\ncrane, bird\r\r\ndog\r\r\n"),
-        ("l.txt", "labels\n" + "\n".join(FOUR)),
-        ("l.txt", numbered('"{1}",\n')),
-        ("l.txt", numbered("{}: {}\n")),
-        ("l.txt", "id name\n" + numbered("{} {}\n")),
-        ("l.txt", "dog 3\ncat 1\nnone 0\ncrane, bird 2"),
-        ("l.txt", numbered("n0144076{} {}\n")),
-        ("l.txt", numbered("{0} n0144076{0} {1}\n")),
-        ("l.txt", "1. none\n2. cat\n3. crane, bird\n4. dog"),
-        ("l.txt", 'none,cat,"crane, bird",dog'),
-        ("l.txt", repr(dict(enumerate(FOUR))).replace(", 2", ",\n 2")),
-        ("l.txt", "name\tid\n" + numbered("{1}\t{0}\n")),
-        ("l.csv", "My classes\n\nIndex;MID;Display Name;;\n" + numbered("{0};/m/0{0};{1};;\n")),
-        ("l.csv", ",label\n" + numbered('{},"{}"\n')),
-        ("l.csv", 'label,name\n3,dog\n0,none\n1,cat\n2,"crane, bird"'),
-        ("l.csv", "name\n" + "\n".join(FOUR)),
-        ("l.csv", "Nr;Bezeichnung\n" + numbered("{};{}\n")),
-        ("l.csv", numbered('/m/0{},"{}"\n')),
-        ("labels", json.dumps(FOUR)),
-        ("l.json", json.dumps({"3": "dog", "0": "none", "1": "cat", "2": "crane, bird"})),
-        ("l.json", json.dumps({"model_type": "vit", "id2label": dict(enumerate(FOUR))})),
-        ("l.json", json.dumps({name: i for i, name in reversed([*enumerate(FOUR)])})),
-        ("l.json", json.dumps({i: [f"n0{i}", name] for i, name in enumerate(FOUR)})),
-        ("l.json", json.dumps({"categories": [{"id": i, "name": FOUR[i]} for i in (3, 1, 2, 0)]})),
-        ("l.yaml", "test:\nnames:\n" + numbered("  {}: {}\n")),
-        ("l.txt", "nc: 4\nnames: [none, cat, 'crane, bird', dog]"),
-        ("l.yml", numbered("- {1}\n")),
-    ],
-)
+FORMS = [
+    ("l.txt", "# Pets\n\nnone\ncat  # the usual\n#birds\ncrane, bird\ndog\n"),
+    ("l.txt", "\nnone\ncat\n\ncrane, bird\ndog"),
+    ("l.txt", "none\r\r\ncat\r\r\ncrane, bird\r\r\ndog\r\r\n"),
+    ("l.txt", "labels\n" + "\n".join(FOUR)),
+    ("l.txt", numbered('"{1}",\n')),
+    ("l.txt", numbered("{}: {}\n")),
+    ("l.txt", "id name\n" + numbered("{} {}\n")),
+    ("l.txt", "dog 3\ncat 1\nnone 0\ncrane, bird 2"),
+    ("l.txt", numbered("n0144076{} {}\n")),
+    ("l.txt", numbered("{0} n0144076{0} {1}\n")),
+    ("l.txt", "1. none\n2. cat\n3. crane, bird\n4. dog"),
+    ("l.txt", 'none,cat,"crane, bird",dog'),
+    ("l.txt", repr(dict(enumerate(FOUR))).replace(", 2", ",\n 2")),
+    ("l.txt", "name\tid\n" + numbered("{1}\t{0}\n")),
+    ("l.csv", "My classes\n\nIndex;MID;Display Name;;\n" + numbered("{0};/m/0{0};{1};;\n")),
+    ("l.csv", ",label\n" + numbered('{},"{}"\n')),
+    ("l.csv", 'label,name\n3,dog\n0,none\n1,cat\n2,"crane, bird"'),
+    ("l.csv", "name\n" + "\n".join(FOUR)),
+    ("l.csv", "Nr;Bezeichnung\n" + numbered("{};{}\n")),
+    ("l.csv", numbered('/m/0{},"{}"\n')),
+    ("labels", json.dumps(FOUR)),
+    ("l.json", json.dumps({"3": "dog", "0": "none", "1": "cat", "2": "crane, bird"})),
+    ("l.json", json.dumps({"model_type": "vit", "id2label": dict(enumerate(FOUR))})),
+    ("l.json", json.dumps({name: i for i, name in reversed([*enumerate(FOUR)])})),
+    ("l.json", json.dumps({i: [f"n0{i}", name] for i, name in enumerate(FOUR)})),
+    ("l.json", json.dumps({"categories": [{"id": i, "name": FOUR[i]} for i in (3, 1, 2, 0)]})),
+    ("l.yaml", "test:\nnames:\n" + numbered("  {}: {}\n")),
+    ("l.txt", "nc: 4\nnames: [none, cat, 'crane, bird', dog]"),
+    ("l.yml", numbered("- {1}\n")),
+]
+
+
+@pytest.mark.parametrize(("name", "text"), FORMS)
 def test_every_form_gives_the_same_labels(name, text):
     assert read(name, text) == FOUR
 
@@ -89,6 +90,21 @@ def test_labels_from_one_leave_class_zero_unnamed_if_the_model_has_it(name, text
 )
 def test_labels_that_only_look_like_markup_stay(labels):
     assert read("l.txt", "\n".join(labels), 3) == labels
+
+
+def test_a_comment_never_makes_up_a_missing_class():
+    assert read("l.txt", "cat\n# and now\ndog", 3) == ("cat", "dog")
+
+
+def test_no_damage_raises_anything_but_our_error():
+    chance, refused = random.Random(0), 0
+    for name, text in FORMS * 40:
+        at, cut = chance.randrange(len(text)), chance.choice([0, 1, 5, 999])
+        try:
+            read(name, text[:at] + chance.choice("\"',;:{}[]#-\n 1\u00b2") + text[at + cut :])
+        except ie.ModelError:
+            refused += 1
+    assert refused > 100
 
 
 def test_yaml_words_stay_words():

@@ -54,7 +54,7 @@ class Packed:
         if self._zip is None or name not in self._zip.namelist():
             raise ModelError(f"it names the file {name}, which is not packed in the model.")
         member = self._zip.getinfo(name)
-        self._allowance -= member.file_size
+        self._allowance -= max(member.file_size, LARGEST_FILE // 64)  # So at most 64 are read.
         # zipfile bounds what it unpacks at a time for these two methods only.
         if self._allowance < 0 or member.compress_type not in (
             zipfile.ZIP_STORED,
