@@ -73,6 +73,10 @@ class ServiceRunner(Runner):
     """It connects again at the next call if the daemon has gone, or a call was cut short."""
 
     isolated = True
+    #: The shapes of the inputs as they are laid out, where the next call may reuse that.
+    _shapes: list[tuple[int, ...]] | None
+    _inputs: list[Array]
+    _outputs: list[Array]
 
     def __init__(self, request: Request, route: Route, path: str) -> None:
         self._connection: socket.socket | None = None
@@ -301,10 +305,7 @@ class ServiceRunner(Runner):
 
     def _drop(self) -> None:
         connection, self._connection = self._connection, None
-        self._shapes: list[tuple[int, ...]] | None = None
-        self._inputs: list[Array] = []
-        self._outputs: list[Array] = []
-        self.pids = ()
+        self._shapes, self._inputs, self._outputs, self.pids = None, [], [], ()
         vars(self).pop("_region", None)
         vars(self).pop("_extension", None)
         wire.close_all(self._descriptors)

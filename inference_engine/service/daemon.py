@@ -196,7 +196,8 @@ class Daemon:
         self._stopping = True
         self._notify("STOPPING=1")
         _log.info("Stopping, once the calls under way are answered.")
-        deadline, servers = time.monotonic() + DRAIN, [self._listener, *filter(None, [self._web])]
+        deadline = time.monotonic() + DRAIN
+        servers: list[Listener | Web] = [self._listener, *filter(None, [self._web])]
         for server in servers:
             server.stop()
         for server in servers:

@@ -33,7 +33,7 @@ DATATYPES = {
 JSON_SHARE = 4
 #: Triton's other extensions. To ignore one would be to answer another question than was asked.
 _UNSUPPORTED = {"classification", "shared_memory_region", "sequence_id"}
-_ITEMS = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "O": {str}}
+_ITEMS: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "O": {str}}
 
 
 class Inference(NamedTuple):
@@ -253,7 +253,7 @@ def _from_binary(
         if dtype.kind == "b":
             return np.frombuffer(data, np.uint8).astype(bool).reshape(shape)
         return np.frombuffer(data, dtype).reshape(shape)
-    items, end = [], 0
+    items, end = list[bytes](), 0
     while end + 4 <= len(data) and len(items) < count:
         start = end + 4
         end = start + int.from_bytes(data[end:start], "little")

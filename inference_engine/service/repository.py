@@ -149,7 +149,7 @@ class Repository:
 
 def _files_of(source: Source) -> tuple[list[str], list[str]]:
     """An entry's `needs` and `parts`."""
-    needs, parts = [], list(source.descriptor.files[1:]) if source.descriptor else []
+    needs, parts = list[str](), list(source.descriptor.files[1:]) if source.descriptor else []
     for model in (model for form in source.forms for model in models_of(form)):
         needs += model.paths
         parts += model.paths if model.paths[1:] else ()

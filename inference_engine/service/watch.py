@@ -33,7 +33,7 @@ class Watch:
 
 
 def _stamp(paths: Iterable[str]) -> dict[str, tuple[int, ...]]:
-    stamp = {}
+    stamp: dict[str, tuple[int, ...]] = {}
     for path in paths:
         inside = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
         for each in (path, *inside):

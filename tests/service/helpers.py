@@ -16,6 +16,7 @@ import numpy as np
 
 import inference_engine as ie
 from inference_engine.service import client
+from inference_engine.testing import GraphBuilder
 from tests.support import ROOT, eventually
 
 X = np.array([[1, 2, 3, 4]], np.float32)
@@ -23,7 +24,7 @@ _MAIN = "from inference_engine.cli.main import main; main()"
 
 
 class Service:
-    """`text` is the INI but for [service], which takes `keys`. Apps and the daemon share the file."""
+    """`text` is the INI but for [service], which takes `keys`. Apps read the same file."""
 
     def __init__(self, text="", *, http=False, prelude="", **keys):
         # Not pytest's own directory, whose path may be too long for a socket.
@@ -116,3 +117,22 @@ class Service:
 def tensor(x=X, **changes):
     data = x.ravel().tolist()
     return {"name": "x", "datatype": "FP32", "shape": list(x.shape), "data": data, **changes}
+
+
+def signatures_model(path):
+    """`serving_default` gives difference = a - b and `other` gives twice = 2c, under other names."""
+    graph = GraphBuilder()
+    first, second = graph.input("arg0", [1, 4]), graph.input("arg1", [1, 4])
+    total = graph.op("SUB", [first, second], name="call:0")
+    graph.signature("serving_default", {"a": first, "b": second}, {"difference": total})
+    graph.subgraph("other")
+    third = graph.input("arg2", [2])
+    graph.signature("other", {"c": third}, {"twice": graph.op("ADD", [third, third])})
+    return graph.save(path)
+
+
+def strings_model(path):
+    """Picks the words at positions 1 and 0."""
+    graph = GraphBuilder()
+    words, order = graph.input("words", [2], "string"), graph.constant(np.int32([1, 0]))
+    return graph.save(path, [graph.op("GATHER", [words, order], name="swapped")])

@@ -1,0 +1,94 @@
+"""Runtimes that crash or hang in the service, and a daemon that goes away."""
+
+import os
+import signal
+import time
+
+import pytest
+
+import inference_engine as ie
+from tests.doubles.faulty_runner import trigger
+from tests.service.helpers import X
+from tests.support import alive, counter_model, eventually, python
+
+pytestmark = pytest.mark.slow
+Y = [[3, 4, 5, 6]]
+
+
+def test_an_app_whose_inputs_keep_crashing_a_shared_model_gives_up_alone(faulty, service, add):
+    daemon = service("[FAULTY]\ngive up after = 3\n").start()
+    with daemon.load(add, "faulty") as innocent:
+        culprit = python(
+            """
+import sys, inference_engine as ie
+from tests.doubles.faulty_runner import trigger
+with ie.load(sys.argv[1], "faulty", config=sys.argv[2]) as session:
+    for _ in range(4):
+        try:
+            session.run(trigger("segfault"))
+        except ie.BackendCrashError as error:
+            print(type(error).__name__, error.signal)
+    print(session.stats.crashes)
+""",
+            add,
+            daemon.ini,
+        )
+        assert culprit.stdout == "BackendCrashError 11\n" * 3 + "RouteGivenUpError None\n3\n"
+        assert innocent.run(X)[0].tolist() == Y
+        assert innocent.stats.errors == 0
+
+
+def test_a_hang_ends_at_the_timeout_and_loading_again_does_not_count(faulty, service, add):
+    daemon = service("[FAULTY]\nat load = slow\n").start()
+    with daemon.load(add, "faulty", timeout=0.5) as session:
+        (worker,) = session.worker_pids
+        with pytest.raises(ie.InferenceTimeoutError):
+            session.run(trigger("hang"))
+        eventually(lambda: not alive(worker))
+        assert session.run(X)[0].tolist() == Y
+        assert session.stats.timeouts == 1
+
+
+def test_the_daemons_fallback_shows_in_the_apps_route(faulty, service, add):
+    daemon = service("[FAULTY]\ngive up after = 1\nfallback = TFLITE\n").start()
+    with daemon.load(add, "faulty") as session:
+        with pytest.raises(ie.BackendCrashError):
+            session.run(trigger("abort"))
+        assert session.run(X)[0].tolist() == Y
+        assert (session.route.runtime, session.route.isolation) == ("tflite", "service")
+
+
+def test_apps_connect_again_after_a_restart_and_lost_state_is_said(service, add, tmp_path):
+    daemon = service().start()
+    counter = counter_model(tmp_path / "sum.tflite")
+    with daemon.load(add) as stateless, daemon.load(counter) as stateful:
+        stateful.run(X)
+        workers = stateless.worker_pids + stateful.worker_pids
+        daemon.stop(signal.SIGKILL)
+        eventually(lambda: not any(map(alive, workers)))
+        with pytest.raises(ie.BackendUnavailableError, match="No service is listening"):
+            stateless.run(X)
+        daemon.start()
+        assert stateless.run(X)[0].tolist() == Y
+        with pytest.raises(ie.InferenceError, match="lost its state"):
+            stateful.run(X)
+        stateful.reset()
+        assert stateful.run(X)[0].tolist() == X.tolist()
+
+        assert daemon.stop() == 0
+        daemon.start()
+        assert stateless.run(X)[0].tolist() == Y
+        assert (stateless.stats.errors, stateless.stats.restarts) == (1, 2)
+
+
+def test_a_frozen_daemon_is_a_timeout_and_its_late_answer_is_never_taken(service, add):
+    daemon = service("timeout = 1 s\n").start()
+    with daemon.load(add) as session:
+        session.run(X)
+        os.kill(daemon.process.pid, signal.SIGSTOP)
+        start = time.monotonic()
+        with pytest.raises(ie.InferenceTimeoutError):
+            session.run(100 * X)
+        assert time.monotonic() - start < 20
+        os.kill(daemon.process.pid, signal.SIGCONT)
+        assert session.run(X)[0].tolist() == Y

@@ -1,0 +1,60 @@
+import math
+import threading
+
+import pytest
+
+import inference_engine as ie
+from inference_engine.service.scheduler import PATIENCE, Scheduler
+from tests.support import eventually
+
+
+def served(calls):
+    """The order in which these (client, priority) run, all having waited behind another call."""
+    scheduler, order, threads = Scheduler(), [], []
+
+    def call(client, priority):
+        scheduler.enter("model", client, priority, math.inf, 100)
+        order.append(client)
+        scheduler.leave()
+
+    scheduler.enter("model", "first", "low", math.inf, 100)
+    for each in calls:
+        threads.append(threading.Thread(target=call, args=each))
+        threads[-1].start()
+        eventually(lambda: scheduler.waiting("model") == len(threads))
+    scheduler.leave()
+    for thread in threads:
+        thread.join()
+    return "".join(order)
+
+
+@pytest.mark.parametrize(
+    ("calls", "order"),
+    [
+        ([("l", "low"), ("n", "normal"), ("h", "high")], "hnl"),
+        ([("a", "normal")] * 3 + [("b", "normal")] * 2 + [("c", "normal")], "abcaba"),
+        ([("l", "low")] + [("h", "high")] * 10, "h" * PATIENCE + "l" + "h" * (10 - PATIENCE)),
+        ([("l", "low"), ("n", "normal")] + [("h", "high")] * 9, "h" * PATIENCE + "nlh"),
+    ],
+    ids=["by priority", "fairly by client", "none starves", "not even between two others"],
+)
+def test_the_order_of_calls(calls, order):
+    assert served(calls) == order
+
+
+def test_a_full_queue_refuses_that_client_alone_and_a_late_call_leaves_it():
+    scheduler = Scheduler()
+    scheduler.enter("model", "holder", "normal", 1, 1)
+    waiter = threading.Thread(target=scheduler.enter, args=("model", "a", "normal", 60, 1))
+    waiter.start()
+    eventually(lambda: scheduler.waiting("model") == 1)
+    with pytest.raises(ie.InferenceError, match=r"queue is full.*max waiting") as full:
+        scheduler.enter("model", "a", "normal", 60, 1)
+    assert full.value.transient
+    with pytest.raises(ie.InferenceTimeoutError, match="waiting for its turn"):
+        scheduler.enter("model", "b", "normal", 0.01, 1)
+    assert scheduler.waiting("model") == 1
+    scheduler.leave()
+    waiter.join()
+    scheduler.leave()
+    scheduler.enter("model", "b", "normal", 0, 1)
