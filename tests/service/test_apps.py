@@ -144,7 +144,11 @@ def test_published_models_answer_as_they_do_without_the_service(daemon, name, ba
     require(backend)
     path = shared(name)
     with daemon.load(path, backend) as served, ie.load(path, backend) as own:
-        assert (served.inputs, served.outputs, served.digest) == (own.inputs, own.outputs, own.digest)
+        assert (served.inputs, served.outputs, served.digest) == (
+            own.inputs,
+            own.outputs,
+            own.digest,
+        )
         for seed in range(2):
             inputs = seeded_inputs(own.inputs, seed)
             for got, wanted in zip(served.run(*inputs), own.run(*inputs), strict=True):

@@ -33,7 +33,9 @@ def running(tmp_path_factory):
 def daemon(running):
     """After each test another app is served as before, and the daemon holds nothing more."""
     daemon, bystander = running
-    eventually(lambda: daemon.holdings()["threads"] <= getattr(daemon, "before", {}).get("threads", 99))
+    eventually(
+        lambda: daemon.holdings()["threads"] <= getattr(daemon, "before", {}).get("threads", 99)
+    )
     daemon.before = before = daemon.holdings()
     yield daemon
     assert bystander.run(X)[0].tolist() == [[3, 4, 5, 6]]
@@ -142,7 +144,9 @@ def test_a_bad_load_is_an_error(daemon, changes):
 
 def test_a_path_is_never_opened(daemon):
     with connected(daemon) as connection, sealed_file([]) as empty:
-        wire.send(connection, opening(0, name=daemon.model, model={"paths": [daemon.model]}), [empty])
+        wire.send(
+            connection, opening(0, name=daemon.model, model={"paths": [daemon.model]}), [empty]
+        )
         assert "rows.tflite is empty" in wire.finish(connection, b"")["reason"]
 
 

@@ -1,0 +1,141 @@
+"""Changes to the models folder and the INI, and the daemon's signals."""
+
+import configparser
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.service.helpers import X
+from tests.support import DIGITS, ROOT, add_model, alive, counter_model, eventually
+
+slow = pytest.mark.slow
+
+
+def amount(daemon, name="add"):
+    status, reply = daemon.infer(name)
+    return reply["outputs"][0]["data"][0] - 1 if status == 200 else status
+
+
+@contextlib.contextmanager
+def calling(call):
+    """Calls without a pause on another thread, and gathers each change in the answer."""
+    answers, done = [call()], threading.Event()
+
+    def loop():
+        while not done.wait(0.005):
+            if (answer := call()) != answers[-1]:
+                answers.append(answer)
+
+    with ThreadPoolExecutor() as threads:
+        future = threads.submit(loop)
+        try:
+            yield answers
+        finally:
+            done.set()
+        future.result()
+
+
+@slow
+def test_a_model_is_replaced_with_no_call_lost_and_a_bad_file_leaves_the_old(service, tmp_path):
+    daemon = service(http=True)
+    path = Path(add_model(daemon.models / "add.tflite"))
+    new = Path(add_model(tmp_path / "new.tflite", amount=5)).read_bytes()
+    (old_worker,) = daemon.start().loaded("add.tflite")[0]["workers"]
+    with calling(lambda: amount(daemon)) as answers:
+        path.unlink()
+        path.write_bytes(new[: len(new) // 2])
+        eventually(lambda: "last good version goes on serving" in daemon.log)
+        assert "add.tflite" in daemon.status()["problems"]["add"]
+        path.write_bytes(new)
+        eventually(lambda: answers[-1] == 5)
+    assert answers == [2, 5]
+    eventually(lambda: not alive(old_worker) and not daemon.status()["problems"])
+
+    path.rename(daemon.models / "renamed.tflite")
+    eventually(lambda: (amount(daemon), amount(daemon, "renamed")) == (404, 5))
+
+
+@slow
+def test_a_descriptor_follows_its_labels_and_waits_for_its_model(service):
+    daemon = service(http=True).start()
+    picture = (DIGITS / "seven.png").read_bytes()
+
+    def says(words):
+        eventually(lambda: words in str(daemon.http("POST", "/v2/models/digits/predict", picture)))
+
+    for name in ("digits.yaml", "labels.txt"):
+        shutil.copy(DIGITS / name, daemon.models)
+    says("digits.tflite")
+    shutil.copy(DIGITS / "digits.tflite", daemon.models)
+    says("classify")
+    (daemon.models / "labels.txt").write_text("".join(f"numéro {n}\n" for n in "abcdefghij"))
+    says("numéro h")
+
+
+@slow
+def test_a_change_of_the_ini_moves_running_apps_unless_it_is_bad(faulty, service, add, tmp_path):
+    daemon = service(http=True)
+    add_model(daemon.models / "add.tflite")
+    counter = counter_model(tmp_path / "sum.tflite")
+    with daemon.start().load(add, "tflite") as app, daemon.load(counter, "tflite") as stateful:
+        stateful.run(X)
+        with calling(lambda: (amount(daemon), app.run(X)[0].tolist())) as answers:
+            good = daemon.ini.read_text()
+            daemon.ini.write_text(good + "threads = many\n")
+            eventually(lambda: "The INI was not reloaded" in daemon.log)
+            daemon.configure("[TFLITE]\nserved by = FAULTY\n[FAULTY]\nplant = crash\n")
+            eventually(lambda: "stays on its old route: Its trial run failed" in daemon.log, 60)
+            assert app.route.runtime == "tflite"
+            (drop_ins := daemon.home / "board.ini.d").mkdir()
+            (drop_ins / "fix.ini").write_text("[TFLITE]\nserved by = none\nthreads = 2\n")
+            eventually(lambda: app.route.options["threads"] == 2, 60)
+            before = app.worker_pids
+            daemon.process.send_signal(signal.SIGHUP)
+            eventually(lambda: app.worker_pids != before and not alive(before[0]), 60)
+        assert answers == [(2, [[3, 4, 5, 6]])]
+        assert stateful.run(X)[0].tolist() == (2 * X).tolist()
+        assert len(daemon.loaded("add.tflite")) == 1
+
+
+@slow
+def test_it_tells_systemd_and_drains_on_sigterm(service, add):
+    daemon = service(http=True)
+    add_model(daemon.models / "add.tflite")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(daemon.home / "notify"))
+        manager.settimeout(60)
+        daemon.start(NOTIFY_SOCKET=manager.getsockname())
+        assert manager.recv(100) == b"READY=1"
+        with daemon.load(add) as first, daemon.load(add) as second, ThreadPoolExecutor() as threads:
+            (worker,) = first.worker_pids
+            os.kill(worker, signal.SIGSTOP)
+            calls = [threads.submit(session.run, X) for session in (first, second)]
+            over_http = threads.submit(amount, daemon)
+            eventually(lambda: daemon.loaded("add.tflite")[0]["waiting"] == 2)
+            daemon.process.terminate()
+            assert manager.recv(100) == b"STOPPING=1"
+            eventually(lambda: not daemon.socket.exists())
+            os.kill(worker, signal.SIGCONT)
+            assert [call.result()[0].tolist() for call in calls] == [[[3, 4, 5, 6]]] * 2
+            assert over_http.result() == 2
+            assert daemon.process.wait(30) == 0
+    assert not alive(worker)
+
+
+def test_the_unit_outwaits_the_drain_and_holds_the_default_socket():
+    from inference_engine.config.service import ServiceSettings
+    from inference_engine.service.daemon import DRAIN
+
+    unit = configparser.ConfigParser(interpolation=None)
+    unit.read(ROOT / "etc" / "inference-engine.service")
+    keys = unit["Service"]
+    assert (keys["Type"], keys["KillMode"], keys["User"]) == ("notify", "mixed", "inference")
+    assert float(keys["TimeoutStopSec"].removesuffix("s")) > DRAIN
+    assert os.path.dirname(ServiceSettings().socket) == f"/run/{keys['RuntimeDirectory']}"
