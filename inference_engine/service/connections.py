@@ -115,6 +115,7 @@ class Listener:
                 del self._clients[connection]
                 connection.close()
                 self._changed.notify_all()
+            self._store.littered = True
 
     def _open(self, connection: socket.socket, client: Client) -> Lease | None:
         descriptors: list[int] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import ipaddress
 import logging
 import os
@@ -68,6 +69,7 @@ class Daemon:
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
         # Workers inherit the environment, and none of them speaks for the unit.
         self._manager = os.environ.pop("NOTIFY_SOCKET", None)
+        gc.freeze()  # So that a collection, which holds up every call, skips the modules.
         signals, alarm = socket.socketpair()
         with signals, alarm:
             alarm.setblocking(False)
@@ -158,6 +160,10 @@ class Daemon:
                 self._notify("READY=1")
         self._repository.update()
         self._store.sweep()
+        if self._store.littered:
+            # An error's traceback holds mappings in a cycle, and a quiet daemon seldom collects.
+            self._store.littered = False
+            gc.collect()
 
     def _reload(self, afresh: bool) -> None:
         store = self._store

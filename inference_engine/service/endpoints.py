@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import json
 import threading
+import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable
@@ -252,9 +253,8 @@ async def _failure(request: Request, error: Exception) -> Response:
         RouteGivenUpError: 503,
         BackendUnavailableError: 503,
     }
-    # What a runtime printed before it crashed may be of other clients' calls.
-    text = f"{error.reason} {error.advice}".strip()
-    return answer({"error": text}, statuses.get(type(error), 500))
+    traceback.clear_frames(error.__traceback__)  # They hold the body, in a cycle.
+    return answer({"error": str(error)}, statuses.get(type(error), 500))
 
 
 def _reason(entry: Entry) -> str:

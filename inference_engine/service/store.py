@@ -143,10 +143,15 @@ class Lease:
             results = session.run(*inputs) if entry is None else _run_entry(model, entry, inputs)
             model.strikes = 0
             return results
-        except (BackendCrashError, InferenceTimeoutError):
+        except (BackendCrashError, InferenceTimeoutError) as error:
             model.strikes += 1
             if model.strikes == _STRIKES and model.left_to is None:
                 self._store.withdraw(model, self.client)
+            if isinstance(error, BackendCrashError) and error.printed:
+                # It goes back to before this call, so it may tell of other clients' tensors.
+                _log.warning("%s: %s", model.source.name, error.printed.strip())
+                printed = "\nThe service's log has what the runtime printed."
+                raise error.reworded(error.reason, printed=printed) from None
             raise
         finally:
             seconds = time.monotonic() - start
@@ -198,6 +203,8 @@ class Store:
         self._loading: dict[Hashable, threading.Event] = {}
         self._npu, self._npu_scheduler = SharedProcess(), Scheduler()
         self._closed = False
+        #: Whether a copy or a connection has ended since the daemon last collected garbage.
+        self.littered = False
         self._generation = 0
         self.configure(config)
 
@@ -231,10 +238,10 @@ class Store:
         self.sweep()
         return lease.model is not old
 
-    def withdraw(self, model: Loaded, client: Client | None = None) -> None:
-        """Give this copy to nobody new."""
+    def withdraw(self, model: Loaded, client: Client) -> None:
+        """Leave this copy to one client. The others move to a new one at their next call."""
         with self.lock:
-            model.left_to = client or model.left_to
+            model.left_to = client
             if self._shared.get(model.key) is model:
                 del self._shared[model.key]
 
@@ -250,6 +257,7 @@ class Store:
                 self._retire(model)
         for model in gone:
             _close(model)
+            self.littered = True
         return bool(gone)
 
     def close(self) -> None:

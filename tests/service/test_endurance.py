@@ -1,11 +1,14 @@
 """Eight client processes, while models are swapped and workers and clients are killed."""
 
+import hashlib
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -50,15 +53,11 @@ for step in range(10**9):
 
 @pytest.mark.slow
 def test_no_wrong_answer_no_call_lost_to_a_swap_and_no_leak(service, tmp_path):
-    import hashlib
-    import shutil
-    from pathlib import Path
-
     daemon, chance = service(http=True, unload_after="0.2 s"), random.Random(0)
     files = {n: add_model(tmp_path / f"plus{n}.tflite", (-1, 4), n) for n in range(1, 7)}
     amounts = {hashlib.sha256(Path(f).read_bytes()).hexdigest(): n for n, f in files.items()}
     shutil.copy(files[1], daemon.models / "add.tflite")
-    daemon.start()
+    daemon.start().infer("add")
     before = daemon.holdings()
 
     def start(number):
@@ -120,6 +119,7 @@ def test_no_wrong_answer_no_call_lost_to_a_swap_and_no_leak(service, tmp_path):
 
     def settled():
         now = daemon.holdings()
+        print(before, now)
         return (
             now | {"threads": 0} == before | {"threads": 0}
             and now["threads"] <= before["threads"] + 4

@@ -7,6 +7,7 @@ import os
 import random
 import socket
 
+import numpy as np
 import pytest
 
 import inference_engine as ie
@@ -26,6 +27,8 @@ def running(tmp_path_factory):
     with contextlib.closing(Service(max_request_size="1 MiB", max_sessions=8)) as daemon:
         with daemon.start().load(path) as bystander:
             daemon.model = path
+            bystander.run(np.zeros((60_000, 4), np.float32))  # Its memory grows once, and stays.
+            daemon.before = daemon.holdings()
             yield daemon, bystander
 
 
@@ -33,14 +36,10 @@ def running(tmp_path_factory):
 def daemon(running):
     """After each test another app is served as before, and the daemon holds nothing more."""
     daemon, bystander = running
-    eventually(
-        lambda: daemon.holdings()["threads"] <= getattr(daemon, "before", {}).get("threads", 99)
-    )
-    daemon.before = before = daemon.holdings()
     yield daemon
     assert bystander.run(X)[0].tolist() == [[3, 4, 5, 6]]
     assert bystander.stats.errors == bystander.stats.restarts == 0
-    eventually(lambda: all(count <= before[key] for key, count in daemon.holdings().items()))
+    eventually(lambda: all(count <= daemon.before[key] for key, count in daemon.holdings().items()))
 
 
 @contextlib.contextmanager
@@ -196,8 +195,6 @@ def test_one_process_may_have_half_of_the_sessions(daemon):
 
 @pytest.mark.slow
 def test_a_file_that_is_cut_short_after_its_load_changes_nothing(service, tmp_path):
-    import numpy as np
-
     graph = GraphBuilder()
     x, weights = graph.input("x", [1, 4]), np.ones((100_000, 4), np.float32)
     path = graph.save(tmp_path / "large.tflite", [graph.op("ADD", [graph.constant(weights), x])])
