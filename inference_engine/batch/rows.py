@@ -17,11 +17,11 @@ from inference_engine.config.options import as_text
 from inference_engine.dispatch.loader import ConfigSource, Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.errors import InferenceError, InputError
+from inference_engine.models.signatures import entry_for
 from inference_engine.models.source import Package, Source, models_of
-from inference_engine.session.checks import dequantize
 from inference_engine.session.members import Crew, is_members_fault
 from inference_engine.session.session import Session
-from inference_engine.tensors import Array, TensorSpec
+from inference_engine.tensors import Array
 from inference_engine.vision.preprocess import SETTINGS, Preprocess
 
 #: Options that cannot change a result, so that a run may be resumed with others.
@@ -40,21 +40,6 @@ class Row(NamedTuple):
     warning: str | None = None
     #: (path, content) of the files that go with the row, to be written there too.
     files: tuple[tuple[str, bytes], ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class _BySession(Preprocess):
-    """With float_io only the session knows the quantisation that a picture's pixels stand for."""
-
-    session: Session
-    recipe: Recipe
-
-    def apply(self, picture: Any, spec: TensorSpec) -> tuple[Array, str]:
-        steps, stored = self.recipe.preprocess, self.session.stored_inputs[0]
-        if self.recipe.normalization:
-            steps = self.session.metadata.normalizing(steps, 0, stored)
-        array, _ = steps.apply(picture, stored)
-        return array if stored.dtype == spec.dtype else dequantize(array, stored), ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +107,15 @@ class Recipe:
             return self.error_row(name, str(session.route), error, path)
 
     def _row(self, session: Session, name: str, path: str) -> Row:
-        inputs = read_inputs([path], session.inputs, _BySession(session=session, recipe=self))
+        entry = entry_for(self.source, session.inputs)
+        inputs = read_inputs(
+            [path],
+            session.inputs,
+            self.preprocess,
+            names=entry.inputs if entry else (),
+            stored=session.stored_inputs,
+            metadata=session.metadata if self.normalization else None,
+        )
         results = session.run(*inputs.arrays)
         try:
             result = self._result(session, results)

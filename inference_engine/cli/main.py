@@ -17,6 +17,7 @@ from inference_engine.errors import InferenceEngineError
 
 _COMMANDS = (
     "run",
+    "predict",
     "explain",
     "inspect",
     "bench",

@@ -11,7 +11,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
@@ -108,7 +108,7 @@ def command(
             preprocess=replace(steps, fit=fit or steps.fit),
             top=None,
             labels=read_labels(labels) if labels else described.labels if described else (),
-            task=task_name(task) if task else described and described.task,
+            task=task_name(task) if task else described.task if described else None,
             decode=replace(
                 described.decode if described else Decode(),
                 **{name: value for name, value in flags.items() if value is not None},
@@ -138,6 +138,8 @@ def command(
             _picture(predict, given, recipe, output, as_json)
         else:
             _video(predict, given, recipe, output, as_json, frames)
+    for path in filter(None, (output, draw, masks)):
+        common.say(f"saved {path}")
     return None
 
 
@@ -207,7 +209,7 @@ def _picture(
     found = predict(path)
     line = json.dumps({"file": path, **found.to_dict()})
     if output:
-        save(os.path.realpath(output), f"{line}\n".encode())
+        Path(output).write_text(f"{line}\n")
     if as_json:
         print(line)
     elif rows := _table(found)[1:]:
@@ -237,6 +239,12 @@ def _video(
             waiting.append((pixels if recipe.draw else None, seconds))
             yield pixels
 
+    def results(stream: Iterator[Any]) -> Iterator[Any]:
+        # A pool reads ahead by the size of its tensors, but a frame to draw on is kept whole.
+        more = 4 * recipe.jobs if recipe.draw else None
+        for first in stream:
+            yield from predict.map(chain([first], islice(stream, more)), "bgr")
+
     try:
         with contextlib.ExitStack() as stack:
             video = Video(given if os.path.exists(given) else int(given))
@@ -246,7 +254,7 @@ def _video(
                 stack.callback(recorder.close)
             rows: TextIO = stack.enter_context(open(output, "w")) if output else sys.stdout
             show = stack.enter_context(run_folder.progress(output, "opening"))
-            for found in predict.map(frames(video), "bgr"):
+            for found in results(frames(video)):
                 pixels, seconds = waiting.popleft()
                 if recorder:
                     recorder.write(found.draw(pixels))

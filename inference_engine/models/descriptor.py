@@ -146,8 +146,8 @@ def _preprocess(value: Value) -> Preprocess:
         mean=numbers.get("mean"),
         std=numbers.get("std"),
     )
-    for key in fields.keys() & {"fit", "resample"}:
-        steps = _checked(fields[key], replace, steps, **{key: fields[key].text()})
+    for word in fields.keys() & {"fit", "resample"}:
+        steps = _checked(fields[word], replace, steps, **{word: fields[word].text()})
     if "fill" in fields:
         steps = _checked(fields["fill"], replace, steps, fill=_number(fields["fill"]))
     return steps

@@ -9,7 +9,7 @@ import numpy as np
 
 from inference_engine._util.text import listing
 from inference_engine.tensors import Array
-from inference_engine.vision import detectors
+from inference_engine.vision import detectors, yolo
 from inference_engine.vision.decode import KINDS, TASKS
 from inference_engine.vision.fitting import opencv
 from inference_engine.vision.frames import Origin
@@ -83,7 +83,7 @@ class Mask(Decoder):
 
     def __init__(self, facts: Facts) -> None:
         output = facts.only(lambda each: self._axes(facts, each))
-        axes = output and self._axes(facts, output)
+        axes = self._axes(facts, output) if output else None
         assert output is not None and axes is not None
         self._output, self._cv2, (self._shape, self._order) = output, opencv(), axes
         self._threshold = 0.5 if facts.decode.threshold is None else facts.decode.threshold
@@ -95,6 +95,11 @@ class Mask(Decoder):
             self.steps = "a class id for each pixel"
         else:
             self.steps = f"one channel, threshold {self._threshold:g}"
+
+    def name_classes(self, labels: Sequence[str]) -> None:
+        super().name_classes(labels)
+        if len(self.names) == 1 and not self.classes:  # It names what the one channel finds.
+            self.names = ("background", *self.names)
 
     @staticmethod
     def _axes(facts: Facts, output: Output) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
@@ -126,7 +131,8 @@ class Mask(Decoder):
             return False
         rows, columns, classes = (axes[0][axis] for axis in axes[1])
         if classes == 1:  # Otherwise it may be depth.
-            return output.spec.dtype.kind != "f" and output.spec.dtype.itemsize > 2
+            holds_ids = output.spec.dtype.kind != "f" and output.spec.dtype.itemsize > 2
+            return holds_ids or len(facts.labels) in (1, 2)
         # Three or four channels may be a picture, and a smaller map heatmaps or features.
         whole = (columns, rows) == facts.canvas and classes not in (3, 4)
         return whole or facts.has_labels_for(classes)
@@ -167,7 +173,7 @@ class Mask(Decoder):
                 return ids
             present = np.flatnonzero(np.bincount(ids.ravel()))
             layers = [enlarged(self._output.real(values[..., i])) for i in present]
-            return np.take(present, np.argmax(layers, 0))
+            return np.asarray(present[np.argmax(layers, 0)])
         if self._holds_ids:
             return values[..., 0]
         real = self._output.real(values[..., 0])
@@ -175,7 +181,8 @@ class Mask(Decoder):
         if low >= 0 and high > 1 and not (real % 1).any():
             return real
         # Rounding takes a probability a little way past 0 and 1, and logits go far past them.
-        return enlarged(real if low > -0.05 and high < 1.05 else _sigmoid(real)) >= self._threshold
+        chances = real if low > -0.05 and high < 1.05 else _sigmoid(real)
+        return np.asarray(enlarged(chances) >= self._threshold)
 
 
 class MoveNet(Decoder):
@@ -226,8 +233,8 @@ _DECODERS: dict[str, type[Decoder]] = {
     "logits": Scores,
     "ssd": detectors.Ssd,
     "boxes": detectors.BoxesAndScores,
-    "yolov5": detectors.YoloV5,
-    "yolov8": detectors.YoloV8,
+    "yolov5": yolo.YoloV5,
+    "yolov8": yolo.YoloV8,
     "mask": Mask,
     "movenet": MoveNet,
 }

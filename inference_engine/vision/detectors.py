@@ -1,4 +1,4 @@
-"""Decoders that give boxes."""
+"""What all decoders of boxes share, and those for outputs that list boxes beside their scores."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _NO_CLASS = ("", "???", "background")
 _ANY_ORDER = listing(BOX_ORDERS, "or")
 
 
-class _Candidates(NamedTuple):
+class Candidates(NamedTuple):
     boxes: Array
     scores: Array
     class_ids: Array
@@ -42,7 +42,7 @@ class _Candidates(NamedTuple):
     reach: float
 
 
-class _Detector(Decoder):
+class Detector(Decoder):
     #: The defaults of this kind.
     box_order: ClassVar[str | None] = None
     threshold: ClassVar[float] = 0.25
@@ -96,7 +96,7 @@ class _Detector(Decoder):
             boxes=corners.reshape(-1, 4).astype(np.float32),
         )
 
-    def _candidates(self, outputs: Sequence[Array]) -> _Candidates:
+    def _candidates(self, outputs: Sequence[Array]) -> Candidates:
         """Real values, for at least those boxes that reach the threshold."""
         raise NotImplementedError
 
@@ -142,7 +142,7 @@ class _Detector(Decoder):
             )
 
 
-class _Listed(_Detector):
+class _Listed(Detector):
     """Boxes in one output and their scores in another, perhaps with classes and a count."""
 
     def __init__(self, facts: Facts, what: str) -> None:
@@ -194,7 +194,7 @@ class _Listed(_Detector):
             classes, scores = scores, classes
         return roles | {"scores": scores, "classes": classes}
 
-    def _candidates(self, outputs: Sequence[Array]) -> _Candidates:
+    def _candidates(self, outputs: Sequence[Array]) -> Candidates:
         boxes = self._boxes.whole(outputs).reshape(-1, 4)
         if self._classes is None:
             rows, scores, class_ids = self._best_classes(self._table(outputs), self._scores)
@@ -218,7 +218,7 @@ class _Listed(_Detector):
             boxes, class_ids = boxes[rows], class_ids.round()
         if math.isnan(reach := boxes.max(initial=0)):
             self._boxes.broken()
-        return _Candidates(boxes[rows], scores, class_ids, reach)
+        return Candidates(boxes[rows], scores, class_ids, reach)
 
     def _table(self, outputs: Sequence[Array]) -> Array:
         """The stored scores as [N, classes]."""
@@ -267,96 +267,3 @@ class BoxesAndScores(_Listed):
     @classmethod
     def fits(cls, facts: Facts) -> bool:
         return len(cls._roles(facts)) in (2, 3)
-
-
-class _Yolo(_Detector):
-    box_order = "cxcywh"
-    kind: ClassVar[str]
-    #: The numbers in a row before the classes' scores, and the rows for each cell of the grids.
-    lead: ClassVar[int]
-    anchors: ClassVar[int]
-
-    def __init__(self, facts: Facts) -> None:
-        head = self._head(facts)
-        assert head is not None
-        super().__init__(facts, head, f"{self.kind} head")
-        rows, columns = self._sides(facts, head)
-        self._output, self._turned = head, head.sample != (rows, columns)
-        self.classes = columns - self.lead
-        other = YoloV8 if self.lead == 5 else YoloV5
-        # The two kinds differ by one column, so either would give an answer for the other.
-        if other.is_certain(facts) and not facts.has_labels_for(self.classes):
-            raise facts.misfit(
-                f"that looks like a {other.kind} head of {columns - other.lead} classes",
-                f"Use `decode: {{kind: {other.kind}}}`, or else give {self.classes} labels.",
-            )
-        table = head.real(self._table(facts.trial()))
-        self._check_trial(facts, table[:, :4], table[:, 4:])
-
-    @classmethod
-    def fits(cls, facts: Facts) -> bool:
-        return cls._head(facts) is not None
-
-    @classmethod
-    def is_certain(cls, facts: Facts) -> bool:
-        if (head := cls._head(facts)) is None or len(facts.outputs) > 1:
-            return False
-        rows, columns = cls._sides(facts, head)
-        on_grid = rows / cls.anchors in _cells(facts)
-        if facts.has_labels_for(columns - cls.lead):
-            return on_grid or (facts.task == "detect" and not _is_grid(facts, rows))
-        # With YOLOv8's rows, 56 columns are its pose model, and 85 are YOLOX or YOLOv6.
-        return on_grid and not (cls.anchors == 1 and columns in (56, 85))
-
-    @classmethod
-    def _head(cls, facts: Facts) -> Output | None:
-        heads = [o for o in facts.outputs if len(o.sample) == 2 and o.spec.dtype.kind in "iuf"]
-        return heads[0] if len(heads) == 1 and cls._sides(facts, heads[0])[1] > cls.lead else None
-
-    @classmethod
-    def _sides(cls, facts: Facts, head: Output) -> tuple[int, int]:
-        """The number of boxes and of values in each, whichever axis holds them."""
-
-        def is_rows(sides: tuple[int, ...]) -> tuple[bool, bool, int]:
-            labelled = any(facts.has_labels_for(sides[1] - lead) for lead in (4, 5))
-            return _is_grid(facts, sides[0]), labelled, sides[0] if sides[1] > cls.lead else 0
-
-        rows, columns = max(head.sample, head.sample[::-1], key=is_rows)
-        return rows, columns
-
-    def _table(self, outputs: Sequence[Array]) -> Array:
-        table = self._output.stored(outputs).reshape(self._output.sample)
-        return table.T if self._turned else table
-
-    def _candidates(self, outputs: Sequence[Array]) -> _Candidates:
-        table, output = self._table(outputs), self._output
-        if math.isnan(reach := output.real(table[:, :2].T.max(1)).max()):
-            output.broken()
-        objectness: Array | float = 1
-        if self.lead == 5:
-            # Negated, so that a NaN goes on to be reported.
-            table = table[~(output.real(table[:, 4]) < self._threshold)]
-            objectness = output.real(table[:, 4])
-        rows, scores, class_ids = self._best_classes(table[:, self.lead :], output, objectness)
-        return _Candidates(output.real(table[rows, :4]), scores, class_ids, reach)
-
-
-class YoloV5(_Yolo):
-    needs = "one head of [1, N, 5 + classes], in either order"
-    kind, lead, anchors = "yolov5", 5, 3
-
-
-class YoloV8(_Yolo):
-    needs = "one head of [1, 4 + classes, N], in either order"
-    kind, lead, anchors = "yolov8", 4, 1
-
-
-def _is_grid(facts: Facts, rows: int) -> bool:
-    return rows in _cells(facts) or rows / 3 in _cells(facts)
-
-
-def _cells(facts: Facts) -> list[int]:
-    """How many cells YOLO's grids have for this input: with strides up to 32, and up to 64."""
-    width, height = facts.canvas
-    grids = [math.ceil(width / stride) * math.ceil(height / stride) for stride in (8, 16, 32, 64)]
-    return [sum(grids[:3]), sum(grids)]

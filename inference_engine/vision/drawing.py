@@ -136,4 +136,4 @@ def _shown(text: str) -> str:
 def _palette() -> Array:
     """256 light colours. Steps of the golden ratio keep the hues of near classes far apart."""
     hues = (0.33 + 0.618034 * np.arange(256)) % 1
-    return (np.array([colorsys.hsv_to_rgb(hue, 0.6, 1) for hue in hues]) * 255).astype(np.uint8)
+    return np.array([colorsys.hsv_to_rgb(hue, 0.6, 255) for hue in hues], np.uint8)

@@ -60,19 +60,23 @@ class Fitter:
         if color not in COLORS:
             color = frame_color(color)
         source = None
+        pixels: Any
         if isinstance(picture, np.ndarray):
             pixels, order = read_frame(picture, color)
             size = frame_size(pixels, order)
         else:
             pixels, source, _ = read_picture(picture, max(3, self._geometry.channels), self._spare)
             size, order, color = pixels.size, pixels.mode.lower(), "rgb"
-        if order in ("rgba", "bgra") and self._geometry.channels < 4:
-            pixels, order = read_picture(pixels, 3).image, order[:3]
         placement = self._place(size, self.canvas, self._fit, source)
+        if order in ("rgba", "bgra") and self._resample != "linear" and _is_padding(pixels):
+            pixels, order = pixels[..., :3], order[:3]  # Pillow would weigh colours by it.
         if order == "nv12":
             small, order = self._from_nv12(pixels, placement), "rgb"
         else:
             small = resized(pixels, placement, self._resample)
+        has_alpha = order in ("rgba", "bgra") and self._geometry.channels < 4
+        if has_alpha and not _is_padding(small) and small[..., 3].min() < 255:
+            small, order = np.asarray(read_picture(small, 3).image), order[:3]
         small = padded(small, placement, self._fill)
         if order != self._order:
             small = converted(small, order, self._order)
@@ -106,6 +110,11 @@ class Fitter:
             resized(chroma, placement._replace(window=half), "linear"),
         ]
         return cv2.transform(cv2.merge(planes), _YUV)  # type: ignore[no-any-return]
+
+
+def _is_padding(pixels: Any) -> bool:
+    """Whether a fourth channel is all 0, as where a camera pads each pixel to four bytes."""
+    return isinstance(pixels, np.ndarray) and not pixels[..., 3].any()
 
 
 def frame_color(color: str) -> str:

@@ -57,7 +57,7 @@ def read_picture(
             return Picture(_in_mode(image, MODES[channels], name, steps), size, steps)
     except InputError:
         raise
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise _too_large(name, "is too large") from None
     except UnidentifiedImageError:
         raise InputError(

@@ -84,7 +84,7 @@ class Preprocess:
         object.__setattr__(self, "fit", choice("fit", self.fit, FITS))
         if self.resample is not None:
             object.__setattr__(self, "resample", choice("resample", self.resample, RESAMPLINGS))
-        if not (np.isscalar(self.fill) and self.fill in range(256)):
+        if np.ndim(self.fill) or self.fill not in range(256):
             raise InputError(f"fill={self.fill!r} is not valid. Give one number from 0 to 255.")
         object.__setattr__(self, "fill", int(self.fill))
 

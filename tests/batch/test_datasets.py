@@ -12,12 +12,14 @@ from PIL import Image
 
 import inference_engine as ie
 from inference_engine.batch.folders import Tally, run_folder
+from inference_engine.models.metadata import Metadata
 from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
 from inference_engine.vision.preprocess import Preprocess
 from tests import batches
 from tests.batches import answers, read_rows, sums, write_samples, x
 from tests.doubles.faulty_runner import trigger
+from tests.models.handmade import colour_model
 from tests.support import DIGITS, add_model, counter_model
 
 gate = batches.gate
@@ -278,3 +280,48 @@ def test_what_would_fail_every_sample_is_an_error(add, folder, output, tmp_path)
         with pytest.raises(ie.InferenceEngineError, match=complaint):
             run_folder(*arguments, **options)
     assert read_rows(output) == []
+
+
+@pytest.fixture
+def colours(tmp_path):
+    """A model with a normalisation and labels in its metadata, and a folder with a picture."""
+    (tmp_path / "m.tflite").write_bytes(colour_model())
+    (tmp_path / "set").mkdir()
+    Image.new("RGB", (1, 1), (250, 100, 0)).save(tmp_path / "set" / "a.png")
+    return tmp_path / "m.tflite", tmp_path / "set"
+
+
+def test_metadata_normalises_and_names_unless_the_call_does(colours, output, tmp_path):
+    run_folder(*colours, output, top=1)
+    assert read_rows(output)[0]["top"] == [{"index": 1, "label": "green", "score": 2}]
+    run_folder(*colours, tmp_path / "own", top=1, preprocess=Preprocess(std=2), labels=["r"] * 3)
+    assert read_rows(tmp_path / "own")[0]["top"] == [{"index": 0, "label": "r", "score": 125}]
+
+
+def test_a_file_begun_before_metadata_was_read_goes_on_alike(colours, output, monkeypatch, caplog):
+    with monkeypatch.context() as released:
+        released.setattr("inference_engine.batch.folders.read_metadata", lambda _: Metadata())
+        run_folder(*colours, output, top=1)
+    shutil.copy(colours[1] / "a.png", colours[1] / "b.png")
+    assert run_folder(*colours, output, top=1) == Tally(2, 1, 1, 0)
+    assert [row["top"] for row in read_rows(output)] == [
+        [{"index": 0, "label": None, "score": 250}]
+    ] * 2
+    assert "left out the model's normalisation" in caplog.text
+
+
+def test_a_signature_is_chosen_and_its_names_are_understood(tmp_path, output):
+    graph = GraphBuilder()
+    for name, operator in (("serving_default", "NEG"), ("other", "ABS")):
+        if name == "other":
+            graph.subgraph(name)
+        a, b = graph.input(f"{name}:0", [1]), graph.input(f"{name}:1", [1])
+        result = graph.op(operator, [graph.op("SUB", [a, b])])
+        graph.signature(name, {"left": a, "right": b}, {"y": result})
+    model = graph.save(tmp_path / "m.tflite")
+    (tmp_path / "set").mkdir()
+    np.savez(tmp_path / "set" / "a.npz", right=np.float32([1]), left=np.float32([4]))
+    run_folder(model, tmp_path / "set", output, signature="other")
+    assert read_rows(output)[0]["outputs"][0]["values"] == [3]
+    with pytest.raises(ie.InferenceEngineError, match="another model"):
+        run_folder(model, tmp_path / "set", output)

@@ -205,6 +205,11 @@ def test_a_mask_is_mapped_back_and_what_was_cropped_is_class_0(fit, row):
     assert Predictor(giving(ids), fit=fit)(PICTURE).mask.tolist() == [row] * 100
 
 
+def test_one_channels_one_label_names_what_it_finds():
+    found = Predictor(giving(np.float32(HALVES)), labels=["person"])(PICTURE)
+    assert [found.labels[i] for i in found.mask[0, [0, -1]]] == ["background", "person"]
+
+
 def test_movenet_with_several_people():
     people = np.zeros((1, 6, 56), np.float32)
     people[0, 1, :3], people[0, 4, :3] = (0.5, 0.25, 0.125), (0.25, 1, 0.75)

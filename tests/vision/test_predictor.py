@@ -88,6 +88,15 @@ def test_the_tensor_is_that_of_preprocess(shape, dtype, color):
         )
 
 
+@pytest.mark.parametrize("resample", ["linear", "antialias"])
+@pytest.mark.parametrize(
+    ("alpha", "pixel"), [(255, [255, 0, 0]), (51, [255, 204, 204]), (0, [255, 0, 0])]
+)
+def test_a_fourth_channel_is_transparency_unless_it_is_padding(resample, alpha, pixel):
+    frame = np.full((30, 30, 4), (0, 0, 255, alpha), np.uint8)
+    assert tensor(frame, "bgr", resample=resample)[0, 0, 0].tolist() == pixel
+
+
 def test_a_large_jpeg_is_decoded_smaller_and_results_keep_its_upright_size():
     photo = np.hstack([plain((250, 0, 0), 400, 600), plain((0, 0, 250), 400, 600)])
     exif = Image.Exif()
