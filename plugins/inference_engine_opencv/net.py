@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import threading
@@ -11,10 +12,11 @@ from typing import Any
 import cv2
 import numpy as np
 
-from inference_engine.errors import BackendUnavailableError, InferenceError, ModelError
+from inference_engine.errors import BackendUnavailableError, InferenceError, InputError, ModelError
 from inference_engine.runner import Model, Runner, deliver
 from inference_engine.tensors import Array, TensorSpec, describe
 from inference_engine_opencv import names
+from inference_engine_opencv.assertions import failed_assertion
 from inference_engine_opencv.gpu import use_gpu
 from inference_engine_opencv.shapes import Shapes, shape_check
 from inference_engine_opencv.versions import INSTALL, too_old
@@ -58,29 +60,36 @@ class OpenCVRunner(Runner):
         dynamic = any(spec.dynamic for spec in self.inputs)
         self._check = shape_check(model, self.inputs) if dynamic else None
         self._checked: Shapes = []
+        self._inferred: Mapping[str, Any] = {}
         try:
             _Turns.call(self._threads, self._load, model, device, bool(options.get("allow_fp16")))
-            self._try_out(model.format)
+            self._try_out(model)
         except (cv2.error, InferenceError) as error:
-            raise ModelError(f"OpenCV cannot run {model.name}: {_reason(error)}") from None
+            raise ModelError(
+                f"OpenCV cannot run {model.name}: {_reason(error).rstrip('.')}.",
+                advice="Use another backend.",
+            ) from None
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
         if self._check and (shapes := [array.shape for array in inputs]) != self._checked:
-            self._check(shapes)
-            self._checked = shapes
+            self._inferred, self._checked = self._check(shapes), shapes
         try:
             results = self._forward(inputs)
         except cv2.error as error:
+            if cause := failed_assertion(_reason(error)):
+                raise InputError(f"{self._name} cannot take these inputs: {cause}.") from None
             raise InferenceError(f"OpenCV failed on {self._name}: {_reason(error)}") from None
-        return deliver(list(map(_conform, results, self.outputs)), out)
+        return deliver(list(map(self._conform, results, self.outputs)), out)
 
     def close(self) -> None:
         self._net: Any = None
 
     def _load(self, model: Model, device: str, allow_fp16: bool) -> None:
-        data = np.frombuffer(model.data, np.uint8)
+        data = np.frombuffer(model.buffer, np.uint8)
         if model.format == "onnx":
-            self._net = cv2.dnn.readNetFromONNX(data, cv2.dnn.ENGINE_OPENCV)
+            # Given bytes, OpenCV looks for external data in the working directory.
+            with model.as_files() if model.external else contextlib.nullcontext([data]) as sources:
+                self._net = cv2.dnn.readNetFromONNX(sources[0], cv2.dnn.ENGINE_OPENCV)
             self._inputs = [(spec.name, False) for spec in self.inputs]
             self._output_names = [spec.name for spec in self.outputs]
             self._nchw = [False] * len(self.outputs)
@@ -97,19 +106,31 @@ class OpenCVRunner(Runner):
         else:
             self._net.finalizeNet()
 
-    def _try_out(self, format: str) -> None:
+    def _try_out(self, model: Model) -> None:
         """OpenCV finds most faults only in a run, which also tells a shape that the file lacks."""
-        if format == "onnx" and any(-1 in s.shape[1:] or s.dtype.kind != "f" for s in self.inputs):
-            return  # No input is sure to be valid: 1 may be too small, and 0 a wrong size or index.
-        results = self._forward([np.zeros(s.smallest_shape, s.dtype) for s in self.inputs])
+        if model.format == "onnx" and not _takes_zeros(self.inputs):
+            return
+        try:
+            results = self._forward([np.zeros(s.smallest_shape, s.dtype) for s in self.inputs])
+        except cv2.error as error:
+            if failed_assertion(_reason(error)):
+                return
+            raise
         refined = []
         for result, spec in zip(results, self.outputs, strict=True):
-            if not spec.shape and format == "onnx" and np.ndim(result):
-                shape = [-1] * result.ndim if self._check else result.shape
-                spec = dataclasses.replace(spec, shape=tuple(shape))
-            _conform(result, spec)
+            if not spec.shape and model.format == "onnx" and np.ndim(result):
+                # One run cannot tell a fixed size from one that follows the values.
+                fixed = not self._check and result.shape == self._infer(model).get(spec.name)
+                shape = result.shape if fixed else (-1,) * result.ndim
+                spec = dataclasses.replace(spec, shape=shape)
+            self._conform(result, spec)
             refined.append(spec)
         self.outputs = tuple(refined)
+
+    def _infer(self, model: Model) -> Mapping[str, Any]:
+        if not self._inferred:
+            self._inferred = shape_check(model, self.inputs)([spec.shape for spec in self.inputs])
+        return self._inferred
 
     def _forward(self, inputs: Sequence[Array]) -> list[Array]:
         net = self._net
@@ -121,17 +142,27 @@ class OpenCVRunner(Runner):
             for result, nchw in zip(results, self._nchw, strict=True)
         ]
 
+    def _conform(self, result: Array | None, spec: TensorSpec) -> Array:
+        """A copy that OpenCV will not touch, if the file or inference promises this tensor."""
+        if result is None:
+            raise InferenceError(f'OpenCV gave nothing for the output "{spec.name}".')
+        promised = not spec.shape or spec.accepts(result.shape)
+        if result.dtype != spec.dtype or not (
+            promised or result.shape == self._inferred.get(spec.name)
+        ):
+            raise InferenceError(
+                f'OpenCV gave {describe(result.dtype, result.shape)} for the output "{spec.name}", '
+                f"which the model declares as {spec}."
+            )
+        return np.array(result, order="C")
 
-def _conform(result: Array | None, spec: TensorSpec) -> Array:
-    """A copy that OpenCV will not touch, if it is the tensor that the file promises."""
-    if result is None:
-        raise InferenceError(f'OpenCV gave nothing for the output "{spec.name}".')
-    if result.dtype != spec.dtype or (spec.shape and not spec.accepts(result.shape)):
-        raise InferenceError(
-            f'OpenCV gave {describe(result.dtype, result.shape)} for the output "{spec.name}", '
-            f"which the model declares as {spec}."
-        )
-    return np.array(result, order="C")
+
+def _takes_zeros(inputs: Sequence[TensorSpec]) -> bool:
+    """Elsewhere a size of 1 may be too small, and 0 a wrong index, scale or count."""
+    least = 1 if len(inputs) == 1 else 2
+    return all(
+        len(s.shape) >= least and -1 not in s.shape[1:] and s.dtype.kind == "f" for s in inputs
+    )
 
 
 def _reason(error: Exception) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from inference_engine.errors import BackendUnavailableError, ModelError
 from inference_engine.plugin import Backend, Option, Probe, hookimpl, probe_module
 from inference_engine.runner import Model
 from inference_engine_opencv.versions import INSTALL, too_old
@@ -18,9 +19,20 @@ def _probe(options: Mapping[str, Any]) -> Probe:
 
 
 def _prepare(model: Model, device: str, options: Mapping[str, Any]) -> Model:
-    if model.format != "tflite":
-        return model
-    from inference_engine_opencv.tflite import rewrite
+    specs = model.signature.inputs + model.signature.outputs if model.signature else ()
+    if strings := [spec.name for spec in specs if spec.is_string]:
+        raise ModelError(
+            f'OpenCV has no string tensors, and "{strings[0]}" of {model.name} is one.',
+            advice="Use another backend.",
+        )
+    if model.format == "tflite":
+        from inference_engine_opencv.tflite import rewrite
+    elif probe_module("onnx").unavailable:
+        raise BackendUnavailableError(
+            f"Mending {model.name} for OpenCV takes the onnx package.", advice=f"Run: {INSTALL}"
+        )
+    else:
+        from inference_engine_opencv.onnx_rewrite import rewrite
 
     return rewrite(model)
 
@@ -38,6 +50,7 @@ def inference_engine_backends() -> list[Backend]:
             ],
             wants_worker=True,
             wants_verify=True,
+            takes_external_data=True,
             install=INSTALL,
             probe=_probe,
             prepare=_prepare,

@@ -6,7 +6,7 @@ On sizes that do not fit together, OpenCV clamps one of them and goes on, or div
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from inference_engine.errors import InputError
@@ -14,18 +14,16 @@ from inference_engine.runner import Model
 from inference_engine.tensors import TensorSpec
 
 Shapes = Sequence[tuple[int, ...]]
+#: Raises InputError for shapes that OpenCV must not be given. Returns inferred ones, by name.
+Check = Callable[[Shapes], Mapping[str, Any]]
 
-#: A constant with more numbers than this is a weight, on which no shape depends.
-_LARGEST_SHAPE_CONSTANT = 64
 
-
-def shape_check(model: Model, inputs: Sequence[TensorSpec]) -> Callable[[Shapes], None]:
-    """A function that raises InputError for shapes that OpenCV must not be given."""
+def shape_check(model: Model, inputs: Sequence[TensorSpec]) -> Check:
     if model.format == "onnx":
         with contextlib.suppress(ImportError):  # Another interpreter may have only OpenCV.
             return _OnnxCheck(model, inputs)
 
-    def check_batch(shapes: Shapes) -> None:
+    def check_batch(shapes: Shapes) -> Mapping[str, Any]:
         pairs = list(zip(inputs, shapes, strict=True))
         batches = {shape[0] for spec, shape in pairs if spec.shape[:1] == (-1,)}
         resized = any(shape[1:] != spec.smallest_shape[1:] for spec, shape in pairs)
@@ -36,53 +34,48 @@ def shape_check(model: Model, inputs: Sequence[TensorSpec]) -> Callable[[Shapes]
                 "must be 1.",
                 advice="Use another backend for these sizes.",
             )
+        return {}
 
     return check_batch
 
 
 class _OnnxCheck:
-    """ONNX's own shape inference, on a copy of the model without its weights."""
-
     def __init__(self, model: Model, inputs: Sequence[TensorSpec]) -> None:
         import onnx
 
-        self._name, self._inference = model.name, onnx.shape_inference
-        self._outline = onnx.load_model_from_string(model.data)
-        graph = self._outline.graph
-        # Exporters leave sizes here that hold for one input only.
-        del graph.value_info[:]
-        for value in graph.output:
-            value.type.tensor_type.ClearField("shape")
-        for tensor in graph.initializer:
-            if tensor.ByteSize() > 8 * _LARGEST_SHAPE_CONSTANT + len(tensor.name):
-                tensor.ClearField("raw_data")
-                tensor.ClearField("float_data")
-        by_name = {value.name: value for value in graph.input}
-        self._dimensions = [by_name[spec.name].type.tensor_type.shape.dim for spec in inputs]
-        for dimensions, spec in zip(self._dimensions, inputs, strict=True):
-            for dimension, size in zip(dimensions, spec.shape, strict=True):
-                if size == -1:
-                    dimension.Clear()
-        # Where the model itself is beyond the inference, a fault says nothing of the inputs.
-        self._usable = self._fault() is None
+        from inference_engine_opencv.onnx_shapes import Outline
 
-    def __call__(self, shapes: Shapes) -> None:
-        for dimensions, shape in zip(self._dimensions, shapes, strict=True):
-            for dimension, size in zip(dimensions, shape, strict=True):
-                dimension.dim_value = size
-        if fault := self._usable and self._fault():
-            raise InputError(f"{self._name} cannot take inputs of the shapes {shapes}: {fault}")
+        self._name, self._misfit = model.name, onnx.shape_inference.InferenceError
+        self._inputs = [spec.name for spec in inputs]
+        self._outline = Outline(onnx.ModelProto.FromString(model.buffer))
+        self._strict = self._outline.is_inferable()
+        nodes = self._outline.graph.node
+        self._windowed = [
+            node for node in nodes if "Conv" in node.op_type or "Pool" in node.op_type
+        ]
 
-    def _fault(self) -> str | None:
+    def __call__(self, shapes: Shapes) -> Mapping[str, Any]:
+        start = f"{self._name} cannot take inputs of the shapes {shapes}:"
+        given = dict(zip(self._inputs, shapes, strict=True))
         try:
-            inferred = self._inference.infer_shapes(self._outline, strict_mode=True, data_prop=True)
-        except self._inference.InferenceError as error:
-            return str(error).strip().partition("\n")[0]
-        values: list[Any] = [*inferred.graph.input, *inferred.graph.value_info]
-        for value in (*values, *inferred.graph.output):
-            sizes = [
-                d.dim_value for d in value.type.tensor_type.shape.dim if d.HasField("dim_value")
-            ]
-            if len(value.type.tensor_type.shape.dim) > 1 and min(sizes, default=1) < 1:
-                return f'"{value.name}" would hold no numbers.'
-        return None
+            found = self._outline.infer(given, strict=self._strict)
+        except self._misfit as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(f"{start} {cause}") from None
+        inferred = {name: value.shape for name, value in found.items()}
+        for node in self._windowed:
+            if fault := _window_fault(node, inferred):
+                raise InputError(f'{start} "{node.output[0]}" {fault}.')
+        return inferred
+
+
+def _window_fault(node: Any, shapes: Mapping[str, Any]) -> str | None:
+    """What shape inference lets pass in a convolution or a pooling."""
+    if any(isinstance(size, int) and size < 1 for size in shapes.get(node.output[0]) or ()):
+        return "would hold no numbers"
+    if node.op_type == "Conv":
+        given, taken = ((shapes.get(name) or (None, None))[1] for name in node.input[:2])
+        groups = next((each.i for each in node.attribute if each.name == "group"), 1)
+        if isinstance(given, int) and isinstance(taken, int) and given != taken * groups:
+            return f"is a Conv of {taken * groups} channels, not {given}"
+    return None

@@ -18,7 +18,7 @@ _ADVICE = "Use another backend, or give it those operators with [OPENCV] op fall
 
 
 def rewrite(model: Model) -> Model:
-    editor = Editor.open(model.data)
+    editor = Editor.open(model.buffer)
     main, graph, tensors = editor.graph, Graph(), _Tensors(editor)
     for index in main.inputs:
         tensors.known[index] = graph.input(tensors.shape(index))

@@ -2,7 +2,7 @@
 
 import re
 
-INSTALL = 'pip install "opencv-python-headless>=5.1" onnx'
+INSTALL = 'pip install "opencv-python-headless>=5.1" onnx onnxruntime'
 
 
 def too_old(version: str) -> str | None:

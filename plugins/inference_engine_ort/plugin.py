@@ -27,7 +27,9 @@ def inference_engine_backends() -> list[Backend]:
             wants_worker={"gpu"},
             wants_verify={"gpu"},
             install='pip install "inference-engine[onnx]"',
+            newest_python=(3, 14),
             probe=_probe,
+            takes_external_data=True,
             auto_rank=25,
             reference_for={"onnx"},
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from inference_engine.models.onnx.wire import Message, damaged, read_model
 from inference_engine.runner import Model
 
 _EXTERNAL = 1
+#: A tensor of fewer bytes may be a shape, which ONNX Runtime reads only from the model itself.
+_SMALL = 1024
 #: Protobuf's limit on one message.
 _LARGEST_FILE = 2**31 - 1
 
@@ -25,9 +28,9 @@ class _Place(NamedTuple):
 
 def with_external_data(model: Model, opener: Opener | None) -> Model:
     """The model with every file that it names. Without an `opener`, it must have them already."""
-    files = dict(model.external)
+    files, any_small = dict(model.external), False
     try:
-        for tensor in read_model(model.buffer).tensors(containing=b"location"):
+        for tensor in read_model(model.buffer).tensors():
             if (place := _place(tensor)) is None:
                 continue
             if place.file not in files:
@@ -38,6 +41,7 @@ def with_external_data(model: Model, opener: Opener | None) -> Model:
                     )
                 files[place.file] = opener(_beside(model.paths[0], place.file))
             size, needed = len(files[place.file]), place.offset + (place.length or 0)
+            any_small |= (place.length or size - place.offset) < _SMALL
             if size < needed:
                 raise ModelError(
                     f"needs {needed:,} bytes of {place.file!r}, which has {size:,}. Copy or "
@@ -45,19 +49,13 @@ def with_external_data(model: Model, opener: Opener | None) -> Model:
                 )
     except ModelError as error:
         raise error.reworded(f"{(*model.paths, 'The model')[0]} {error.reason}") from None
-    return replace(model, external=files) if files else model
+    model = replace(model, external=files) if files else model
+    return replace(model, data=b"".join(_with_inline(model, _SMALL))) if any_small else model
 
 
 def inlined(model: Model) -> Model:
     """The model as one file. Given less, a runtime would look in the working directory."""
-
-    def inline(tensor: Message) -> list[Any]:
-        if (place := _place(tensor)) is None:
-            return tensor.replaced()
-        data = memoryview(model.external[place.file])[place.offset :][: place.length]
-        return tensor.replaced(raw_data=[[data]], external_data=[], data_location=[])
-
-    pieces = read_model(model.buffer).packed(inline)
+    pieces = _with_inline(model, math.inf)
     if sum(map(len, pieces)) > _LARGEST_FILE:
         raise ModelError(
             f"{model.name} is over 2 GB with its external data, and this backend takes a model "
@@ -65,6 +63,17 @@ def inlined(model: Model) -> Model:
             advice="Use another backend.",
         )
     return replace(model, data=b"".join(pieces), external={})
+
+
+def _with_inline(model: Model, below: float) -> list[Any]:
+    def inline(tensor: Message) -> list[Any]:
+        if place := _place(tensor):
+            data = memoryview(model.external[place.file])[place.offset :][: place.length]
+            if len(data) < below:
+                return tensor.replaced(raw_data=[[data]], external_data=[], data_location=[])
+        return tensor.replaced()
+
+    return read_model(model.buffer).packed(inline)
 
 
 def _place(tensor: Message) -> _Place | None:

@@ -74,7 +74,8 @@ class Message:
         return (value + 2**63) % 2**64 - 2**63
 
     def text(self, name: str) -> str:
-        return str((self.raw(name) or [b""])[-1], "utf-8", "replace")
+        values = self.raw(name)
+        return str(values[-1], "utf-8", "replace") if values else ""
 
     def one(self, name: str) -> Message:
         return Message(self._schema[name][1], self.raw(name), self)
@@ -85,26 +86,33 @@ class Message:
     def pairs(self, name: str) -> dict[str, str]:
         return {pair.text("key"): pair.text("value") for pair in self.each(name)}
 
-    def tensors(self, containing: bytes) -> Iterator[Message]:
-        """The tensors at any depth, but for those in nodes whose bytes lack `containing`."""
+    def tensors(self) -> Iterator[Message]:
+        """The tensors at any depth, but for those of nodes that name no external file."""
         for _, kind, parts in self._nested():
             for part in parts:
                 if kind == "tensor":
                     yield Message(kind, [part], self)
-                elif kind != "node" or re.search(containing, part):
-                    yield from Message(kind, [part], self).tensors(containing)
+                elif not _is_plain_node(kind, part):
+                    yield from Message(kind, [part], self).tensors()
 
     def packed(self, change: Callable[[Message], list[Any]]) -> list[Any]:
-        """The message as pieces to join, with each tensor at any depth as `change` packs it."""
-        changed = {}
-        for name, kind, parts in self._nested():
-            messages = (Message(kind, [part], self) for part in parts)
-            changed[name] = [change(m) if kind == "tensor" else m.packed(change) for m in messages]
-        return self.replaced(**changed)
+        """The message as pieces to join, with each of its `tensors` as `change` packs it."""
+
+        def pack(kind: str, part: memoryview) -> list[Any]:
+            if _is_plain_node(kind, part):
+                return [part]
+            message = Message(kind, [part], self)
+            return change(message) if kind == "tensor" else message.packed(change)
+
+        return self.replaced(
+            **{name: [pack(kind, part) for part in parts] for name, kind, parts in self._nested()}
+        )
 
     def replaced(self, **fields: list[list[Any]]) -> list[Any]:
         """The message as pieces to join. Each of `fields` gets new values, themselves in pieces."""
-        new = {self._key(name, _LENGTH_DELIMITED): values for name, values in fields.items()}
+        new: dict[int, list[Any]] = {
+            self._key(name, _LENGTH_DELIMITED): values for name, values in fields.items()
+        }
         numbers = {key >> 3 for key in new}
         kept = {key: values for key, values in self._fields.items() if key >> 3 not in numbers}
         pieces: list[Any] = []
@@ -151,6 +159,10 @@ class Message:
 
 def read_model(data: Any) -> Message:
     return Message("model", [memoryview(data)])
+
+
+def _is_plain_node(kind: str, data: memoryview) -> bool:
+    return kind == "node" and not re.search(b"location", data)
 
 
 def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
