@@ -18,16 +18,19 @@ from inference_engine._util.contents import (
     Mapped,
     as_bytes,
     digest_of,
+    place,
     receive,
     shareable,
     sharing,
 )
 from inference_engine._util.files import (
+    CachePath,
     cache_directory,
     find_library,
     locked_directory,
     replacing,
     scratch_directory,
+    writing_scratch,
 )
 from inference_engine._util.stderr import captured_stderr
 from inference_engine.errors import (
@@ -46,6 +49,7 @@ __all__ = [
     "Runner",
     "RunnerSpec",
     "cache_directory",
+    "cached_file",
     "captured_stderr",
     "deliver",
     "find_library",
@@ -159,14 +163,23 @@ class Model:
                 path = os.path.abspath(os.path.join(directory, name))
                 if not path.startswith(os.path.abspath(directory) + os.sep):
                     raise ModelError(f"{self.name} names a file outside its folder: {name!r}.")
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                if isinstance(contents, Mapped) and not copy and (link := contents.path):
-                    with contextlib.suppress(OSError):  # FAT has no links.
-                        os.symlink(link.replace("self", os.readlink("/proc/self")), path)
-                        continue
-                with open(path, "xb") as file:
-                    file.write(contents)
+                with writing_scratch():
+                    place(contents, path, link=not copy)
             yield tuple(os.path.join(directory, name) for name in names)
+
+    @contextlib.contextmanager
+    def as_nnpackage(self) -> Iterator[str]:
+        """A private directory with the model and a MANIFEST, for onert. It is removed on exit."""
+        import json
+
+        with self.as_files() as (path, *_):
+            directory, name = os.path.split(path)
+            manifest = {"major-version": "1", "minor-version": "0", "patch-version": "0"}
+            with writing_scratch():
+                os.mkdir(os.path.join(directory, "metadata"))
+                with open(os.path.join(directory, "metadata", "MANIFEST"), "w") as file:
+                    json.dump({**manifest, "models": [name], "model-types": [self.format]}, file)
+            yield directory
 
     @contextlib.contextmanager
     def shared(self) -> Iterator[tuple[dict[str, Any], list[int]]]:
@@ -325,6 +338,19 @@ def open_runner(spec: RunnerSpec) -> Runner:
             f"{name} cannot load {spec.model.name}: {type(error).__name__}: {error}"
         ) from error
     return runner
+
+
+def cached_file(
+    kind: str, name: str, size: int, make: Callable[[int], object], *, root: CachePath = None
+) -> Mapped | None:
+    """A large file in the cache, intact and read-only, with an open `descriptor`.
+
+    Where it is missing, `make` writes about `size` bytes to the descriptor of an empty file in
+    memory. None if the cache is read-only or has no room.
+    """
+    from inference_engine._util import store
+
+    return store.find_or_make(kind, name, size, make, root)
 
 
 def deliver(results: list[Array], out: Sequence[Array] | None) -> list[Array]:

@@ -88,6 +88,17 @@ def digest_of(contents: Contents) -> str:
     return hashlib.sha256(contents).hexdigest()
 
 
+def place(contents: Contents, path: str, *, link: bool) -> None:
+    """Make a new file, or where it can be a `link`, one that lasts as long as `contents`."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    if link and isinstance(contents, Mapped) and contents.path:
+        with contextlib.suppress(OSError):  # FAT has no links.
+            os.symlink(contents.path.replace("self", os.readlink("/proc/self")), path)
+            return
+    with open(path, "xb") as file:
+        file.write(contents)
+
+
 def chunks(descriptor: int, size: int | None = None) -> Iterator[bytes]:
     """A file in pieces. Unlike a mapping, this survives truncation and adds nothing to our RSS."""
     offset, end = 0, os.fstat(descriptor).st_size if size is None else size

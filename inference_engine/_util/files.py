@@ -8,6 +8,8 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 
+from inference_engine.errors import BackendUnavailableError
+
 CachePath = str | os.PathLike[str] | None
 
 _PREFIXES = ("/usr/local/lib", "/usr/lib64", "/usr/lib", "/lib64", "/lib")
@@ -90,6 +92,32 @@ def locked_directory(path: str, *, wait: bool = True) -> Iterator[int]:
 
 
 @contextlib.contextmanager
+def writing_scratch() -> Iterator[None]:
+    """A temporary file that cannot be written is this machine's fault, and never the model's."""
+    try:
+        yield
+    except OSError as error:
+        raise BackendUnavailableError(
+            f"This runtime loads models only from files, and a temporary one cannot be written: "
+            f"{error}.",
+            advice="Set TMPDIR to a writable directory with room for the model.",
+            transient=True,
+        ) from error
+
+
+def _scratch_root() -> str:
+    import tempfile
+
+    with contextlib.suppress(FileNotFoundError):
+        return tempfile.gettempdir()
+    places = list(filter(None, (os.environ.get("XDG_RUNTIME_DIR"), "/dev/shm", cache_directory())))
+    for place in places:
+        if os.path.isdir(place) and os.access(place, os.W_OK | os.X_OK):
+            return place
+    raise OSError(f"no temporary directory is writable (tried /tmp, {', '.join(places)})")
+
+
+@contextlib.contextmanager
 def scratch_directory() -> Iterator[str]:
     """A private temporary directory. If its process is killed, the next sweep removes it."""
     import shutil
@@ -97,8 +125,9 @@ def scratch_directory() -> Iterator[str]:
 
     sweep_scratch()
     while True:  # Until it is locked, a sweep by another process may take it.
-        path = tempfile.mkdtemp(prefix=_SCRATCH)
-        with contextlib.suppress(FileNotFoundError):
+        with writing_scratch():
+            path = tempfile.mkdtemp(prefix=_SCRATCH, dir=_scratch_root())
+        with writing_scratch(), contextlib.suppress(FileNotFoundError):
             held = os.open(path, os.O_RDONLY)
             lock(held)  # Without locks, no sweep removes anything either.
             if os.path.isdir(path):
@@ -115,10 +144,9 @@ def sweep_scratch() -> None:
     """Remove the temporary directories whose lock nobody holds any more."""
     import glob
     import shutil
-    import tempfile
 
     with contextlib.suppress(OSError):
-        for path in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), _SCRATCH + "*")):
+        for path in glob.glob(os.path.join(glob.escape(_scratch_root()), _SCRATCH + "*")):
             with contextlib.suppress(OSError):
                 held = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
                 try:

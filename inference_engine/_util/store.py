@@ -9,14 +9,19 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import resource
+import time
 from collections.abc import Callable, Iterator
 
-from inference_engine._util.contents import Mapped, hash_file
+from inference_engine._util.contents import Mapped, chunks, hash_file
 from inference_engine._util.digests import file_digest, remember
 from inference_engine._util.files import CachePath, cache_directory, lock, locked_directory
+from inference_engine._util.memory_file import memory_file
 from inference_engine.errors import ConfigError
 
 _KINDS = ("models", "weights")
+#: How long to wait for another process that is making the same entry, in seconds.
+_PATIENCE = 5.0
 _LIMIT, _DEFAULT_MIB = "INFERENCE_ENGINE_CACHE_MIB", 4096
 #: What is left to others on the cache's disk: this, or a tenth of a smaller disk.
 _RESERVE = 512 << 20
@@ -61,11 +66,12 @@ def add(
     `write` fills the path that it is given, and returns the SHA-256 if it knows that. Only a
     `public` entry can be read by other users.
     """
-    with contextlib.suppress(OSError), _draft(cache_directory(kind, root=cache)) as draft:
+    with contextlib.suppress(OSError), _draft(cache_directory(kind, root=cache), name) as draft:
+        if found := find(kind, name, cache):
+            return found
         if not _make_room(size, cache):
             return None
         path = os.path.join(draft, "new")
-        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
         digest = write(path)
         with open(path, "rb") as file:
             os.fsync(file)  # After a power cut the times would vouch for blocks never written.
@@ -81,14 +87,43 @@ def add(
     return find(kind, name, cache)
 
 
+def find_or_make(
+    kind: str, name: str, size: int, make: Callable[[int], object], cache: CachePath = None
+) -> Mapped | None:
+    """`make` writes to memory, because a runtime may abort the process over a full disk."""
+
+    def write(path: str) -> None:
+        with open(memory_file(name[:64]), "r+b") as made, open(path, "wb") as file:
+            make(made.fileno())
+            file.writelines(chunks(made.fileno()))
+
+    unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
+    found = find(kind, name, cache)
+    return found or (add(kind, name, size, write, cache) if unlimited else None)
+
+
 @contextlib.contextmanager
-def _draft(folder: str) -> Iterator[str]:
-    """A directory that is locked while it is filled, so that an abandoned one can be told."""
-    path = os.path.join(folder, _DRAFT + os.urandom(6).hex())
+def _draft(folder: str, name: str) -> Iterator[str]:
+    """A directory that is locked while it is filled, so that an abandoned one can be told.
+
+    It is given once those that were begun earlier for this name are done, or are taking too long.
+    """
+    prefix = os.path.join(folder, f"{_DRAFT}{name}-")
+    path = f"{prefix}{time.monotonic_ns():020}-{os.urandom(4).hex()}"
     with contextlib.ExitStack() as stack:
         stack.callback(_remove, path)
         os.makedirs(path)
         stack.enter_context(locked_directory(path, wait=False))
+        os.close(os.open(os.path.join(path, "new"), os.O_CREAT | os.O_WRONLY, 0o600))
+        deadline = time.monotonic() + _PATIENCE
+        for other in os.scandir(folder):
+            with contextlib.suppress(OSError):
+                while (
+                    prefix < other.path < path
+                    and _in_use(other.path)
+                    and time.monotonic() < deadline
+                ):
+                    time.sleep(0.01)
         yield path
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from inference_engine.models.files import Opener, read_file
+from inference_engine.models.files import Opener, hold_file
 from inference_engine.models.formats import make_model
 from inference_engine.models.source import Package
 from inference_engine.plugin import Format
@@ -13,7 +13,7 @@ from inference_engine.runner import Model
 
 
 def read_form(
-    paths: Sequence[str], formats: Sequence[Format], opener: Opener = read_file
+    paths: Sequence[str], formats: Sequence[Format], opener: Opener = hold_file
 ) -> Model | Package:
     """The model, or the nnpackage directory or zip, at these paths."""
     directory = len(paths) == 1 and os.path.isdir(paths[0])
@@ -22,4 +22,4 @@ def read_form(
         from inference_engine.models.nnpackage import read_package
 
         return read_package(paths[0], contents[0][:] if contents else None, formats)
-    return make_model(paths, contents, formats)
+    return make_model(paths, contents, formats, opener)

@@ -2,5 +2,16 @@
 
 from inference_engine.models.tflite.edit import Editor, integers
 from inference_engine.models.tflite.objects import operator_name, pack, schema, unpack
+from inference_engine.models.tflite.quirks import mended
+from inference_engine.models.tflite.weights import packed_size
 
-__all__ = ["Editor", "integers", "operator_name", "pack", "schema", "unpack"]
+__all__ = [
+    "Editor",
+    "integers",
+    "mended",
+    "operator_name",
+    "pack",
+    "packed_size",
+    "schema",
+    "unpack",
+]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 import importlib
 import math
@@ -20,6 +21,7 @@ from inference_engine_tflite.interpreter import TFLiteRunner
 _DTYPES = ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")
 #: How the Vulkan loader is told to use one driver and no other.
 _DRIVER_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")
+_AT_HWCAP, _ATOMICS = 16, 1 << 8
 _WAY_OUT = 'Ask for the CPU, or allow it with device="gpu,cpu".'
 
 
@@ -118,8 +120,10 @@ class CompiledRunner(Runner):
                     # Without CPU in the set, LiteRT refuses a graph that it cannot place whole.
                     precision = api.GpuOptions(enforce_f32=not self._fp16)
                     options = api.Options(api.HardwareAccelerator.GPU, gpu_options=precision)
-                    self._compiled = api.CompiledModel.from_buffer(
-                        self._model.data, options=options
+                    self._compiled = (
+                        api.CompiledModel.from_file(path, options=options)
+                        if (path := self._model.mapped_path)
+                        else api.CompiledModel.from_buffer(self._model.data, options=options)
                     )
                 for position, shape in enumerate(shapes):
                     if self.inputs[position].dynamic:
@@ -203,6 +207,12 @@ class CompiledRunner(Runner):
 
 
 def _import_api() -> Any:
+    if os.uname().machine == "aarch64" and not ctypes.CDLL(None).getauxval(_AT_HWCAP) & _ATOMICS:
+        raise BackendUnavailableError(
+            "LiteRT's GPU library needs ARMv8.1 atomics, which this CPU lacks, as the Cortex-A53 "
+            "and A72 do.",
+            advice="Name a vendor's GPU delegate with [TFLITE] delegate, or use the backend armnn.",
+        )
     try:
         return importlib.import_module("ai_edge_litert.compiled_model")
     except (ImportError, OSError) as error:

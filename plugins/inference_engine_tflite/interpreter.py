@@ -2,46 +2,61 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import importlib
 import os
 import re
-import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from inference_engine.errors import BackendUnavailableError, InputError, ModelError
+from inference_engine.errors import InferenceError, InputError, ModelError
+from inference_engine.models.schema import mended
 from inference_engine.runner import Model, Runner, deliver
 from inference_engine.tensors import Array, TensorSpec
+from inference_engine_tflite import runtime, xnnpack
 from inference_engine_tflite.delegate import count_delegated, load_delegate
+from inference_engine_tflite.weights import packed_weights
 
-_PACKAGES = {"ai_edge_litert": "LiteRT", "tflite_runtime": "tflite_runtime"}
 #: A file states a dynamic height or length as 1, which is too small for an unpadded convolution.
 _LARGER_EXTENTS = (64, 256)
 
+_Shapes = list[tuple[int, ...]]
+
 
 class TFLiteRunner(Runner):
-    """Beyond the usual keys, `info["delegated"]` is how many operators a delegate took."""
+    """Beyond the usual keys, `info["delegated"]` is how many operators a delegate took.
+
+    Another plugin may give the option `prefer_runtime`, the package to try first.
+    """
 
     #: Set a tensor, invoke, and get a tensor.
     _calls: tuple[Callable[[int, Array], None], Callable[[], None], Callable[[int], Array]]
 
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         super().__init__(model, device, options)
-        self._api, version = _import_runtime()
-        self._model, self._options = model, options
+        self._api, version = runtime.import_runtime(options.get("prefer_runtime"))
+        self._model, self._counted = mended(model, zeroes_rows=True)
+        self._options, self._delegate = options, options.get("delegate")
+        self._library = xnnpack.find_library(self._api, version)
         self.info = {"version": version}
         self._resizable = any(spec.dynamic for spec in self.inputs)
         self._has_run = False
         self._one_to_one = len(self.inputs) == len(self.outputs) == 1
-        self._build()
+        self._xnnpack, self._weights = True, None
+        self._load()
         details = self._interpreter.get_output_details()
-        self.outputs = tuple(map(_refine, self.outputs, details))
-        self._has_resources = self.stateful and any(
-            tensor["dtype"] is np.object_ for tensor in self._interpreter.get_tensor_details()
+        fixed = not self._resizable or bool(self._counted)
+        self.outputs = tuple(
+            _refine(spec, tensor, fixed)
+            for spec, tensor in zip(self.outputs, details, strict=False)
+        )
+        # reset_all_variables() leaves resource variables, and those of other graphs, as they are.
+        self._resets_by_loading = self.stateful and (
+            not hasattr(self._interpreter, "num_subgraphs")
+            or self._interpreter.num_subgraphs() > 1
+            or any(t["dtype"] is np.object_ for t in self._interpreter.get_tensor_details())
         )
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
@@ -50,52 +65,116 @@ class TFLiteRunner(Runner):
                 self._resize([array.shape for array in inputs])
             self._has_run = True
         set_tensor, invoke, get_tensor = self._calls
-        # A call takes a microsecond, in which loops show, so the usual case is spelled out.
-        if self._one_to_one:
-            set_tensor(self._input_indices[0], inputs[0])
-            invoke()
-            try:
-                results = [get_tensor(self._output_indices[0])]
-            except ValueError:
-                results = self._outputs_with_empty_ones()
-        else:
-            for index, array in zip(self._input_indices, inputs, strict=True):
-                set_tensor(index, array)
-            invoke()
-            try:
-                results = list(map(get_tensor, self._output_indices))
-            except ValueError:
-                results = self._outputs_with_empty_ones()
+        try:
+            # A call takes a microsecond, in which loops show, so the usual case is spelled out.
+            if self._one_to_one:
+                set_tensor(self._input_indices[0], inputs[0])
+                invoke()
+                try:
+                    results = [get_tensor(self._output_indices[0])]
+                except ValueError:
+                    results = self._outputs_with_empty_ones()
+            else:
+                for index, array in zip(self._input_indices, inputs, strict=True):
+                    set_tensor(index, array)
+                invoke()
+                try:
+                    results = list(map(get_tensor, self._output_indices))
+                except ValueError:
+                    results = self._outputs_with_empty_ones()
+                for count, rows in self._counted:
+                    for place in rows:
+                        results[place][:, int(results[count][0]) :] = 0
+        except RuntimeError as error:
+            if any((known := runtime.fields(error)).values()):
+                raise InferenceError(f"LiteRT failed: {error}", **known) from error
+            raise
         return results if out is None else deliver(results, out)
+
+    def run_entry(self, name: str, inputs: Sequence[Array]) -> list[Array]:
+        entries = self._model.signature.entry_points if self._model.signature else ()
+        entry = next((each for each in entries if each.name == name), None)
+        if entry is None:
+            return super().run_entry(name, inputs)
+        if entry.graph == 0:
+            return self.run(inputs)
+        call = self._interpreter.get_signature_runner(name)
+        given = dict(zip(entry.inputs, map(_settable, inputs), strict=True))
+        if self._delegate:
+            self._has_run = True
+            if any(
+                given[k].shape != tuple(t["shape"]) for k, t in call.get_input_details().items()
+            ):
+                raise InputError(
+                    f'With a delegate, the signature "{name}" takes only the shapes in its file.',
+                    advice=f"Load the model with signature={name!r}.",
+                )
+        try:
+            results = call(**given)
+        except ValueError:
+            details = call.get_output_details()
+            if not any(0 in tensor["shape"] for tensor in details.values()):
+                raise
+            results = {key: self._read(tensor, entry.graph) for key, tensor in details.items()}
+        return [np.asarray(results[key], spec.dtype) for key, spec in entry.outputs.items()]
 
     def reset(self) -> None:
         self._has_run = False
-        if self._has_resources:  # reset_all_variables() leaves resource variables as they are.
+        if self._resets_by_loading:
             self._build()
         elif self.stateful:
             self._interpreter.reset_all_variables()
 
     def close(self) -> None:
+        self._release()
+        self._weights = None
+
+    def _release(self) -> None:
         self._unbind()
         self._interpreter: Any = None
 
     def _outputs_with_empty_ones(self) -> list[Array]:
-        """LiteRT will not read a tensor that has no memory, as when WHERE finds nothing."""
-        return [
-            np.empty(tensor["shape"], tensor["dtype"])
-            if 0 in tensor["shape"]
-            else self._calls[2](tensor["index"])
-            for tensor in self._interpreter.get_output_details()
-        ]
+        return [self._read(tensor) for tensor in self._interpreter.get_output_details()]
 
-    def _build(self) -> None:
-        self.close()
+    def _read(self, tensor: Mapping[str, Any], *graph: int) -> Array:
+        """LiteRT will not read a tensor that has no memory, as when WHERE finds nothing."""
+        if 0 in tensor["shape"]:
+            return np.empty(tensor["shape"], _dtype(tensor))
+        return np.asarray(self._interpreter.get_tensor(tensor["index"], *graph), _dtype(tensor))
+
+    def _load(self) -> None:
+        """With shared weights, else on XNNPACK as usual, else on LiteRT's own kernels."""
+        note = None
+        if not self._delegate:
+            self._weights, note = packed_weights(
+                self._model, self._options, self._library, lambda empty: self._first(empty)
+            )
+        if self._weights is not None:
+            try:
+                self._build()
+            except ModelError:
+                self._weights = note = None
+        if self._weights is None:
+            try:
+                self._build()
+            except ModelError as error:
+                if "xnnpack" not in str(error.__context__).lower() or error.transient:
+                    raise
+                self._xnnpack = False
+                self._build()
+                note = "XNNPACK refuses this model, so it runs on LiteRT's own, slower kernels."
+        if note:
+            self.info = {**self.info, "notes": [*self.info.get("notes", ()), note]}
+
+    def _build(self, shapes: _Shapes | None = None) -> None:
+        self._release()
+        weights = None if self._weights is None else self._weights.descriptor
         try:
-            interpreter = self._allocated()
+            interpreter = self._first(weights) if shapes is None else self._open(weights, shapes)
         except (RuntimeError, ValueError) as error:
-            interpreter = self._allocated_larger()
-            if interpreter is None:
-                raise _refusal(self._model, str(error)) from None
+            if shapes is not None:
+                raise
+            raise runtime.refusal(self._model, error, self._resizable) from None
         details = interpreter.get_input_details()
         self._input_indices = tuple(int(tensor["index"]) for tensor in details)
         self._output_indices = tuple(int(t["index"]) for t in interpreter.get_output_details())
@@ -103,31 +182,48 @@ class TFLiteRunner(Runner):
         self._interpreter = interpreter
         self._bind()
 
-    def _allocated(self, extent: int | None = None) -> Any:
-        """A new interpreter, with each dynamic size but the batch at `extent` if that is given."""
-        library = self._options.get("delegate")
+    def _first(self, weights: int | None) -> Any:
+        """An interpreter at the file's own sizes, or else at larger ones."""
+        try:
+            return self._open(weights)
+        except (RuntimeError, ValueError):
+            building = weights is not None and self._weights is None
+            for extent in _LARGER_EXTENTS if any(-1 in s.shape[1:] for s in self.inputs) else ():
+                try:
+                    if building and weights is not None:
+                        os.ftruncate(weights, 0)
+                        os.lseek(weights, 0, os.SEEK_SET)
+                    return self._open(weights, [_at(spec, extent) for spec in self.inputs])
+                except (RuntimeError, ValueError):
+                    continue
+            raise
+
+    def _open(self, weights: int | None, shapes: _Shapes | None = None) -> Any:
         settings = self._options.get("delegate_options")
-        delegates = [load_delegate(self._api, library, settings)] if library else None
+        delegate = self._delegate and load_delegate(self._api, self._delegate, settings)
+        path, threads = self._model.mapped_path, self._options.get("threads")
+        kernels = self._api.OpResolverType
+        usual = self._xnnpack and weights is None
         interpreter = self._api.Interpreter(
-            model_content=self._model.data,
-            num_threads=self._options.get("threads"),
-            experimental_delegates=delegates,
+            model_path=path,
+            model_content=None if path else self._model.data,
+            num_threads=threads,
+            experimental_delegates=[delegate] if delegate else None,
+            experimental_op_resolver_type=(
+                kernels.AUTO if usual else kernels.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+            ),
         )
-        if library:
-            self._account_for(os.path.basename(library), *count_delegated(interpreter))
-        if extent:
-            for spec, tensor in zip(self.inputs, interpreter.get_input_details(), strict=True):
-                shape = np.where(np.equal(spec.shape, -1), extent, tensor["shape"])
-                interpreter.resize_tensor_input(tensor["index"], [*tensor["shape"][:1], *shape[1:]])
+        if delegate:
+            # Our calls refer to the native interpreter, which may thus outlive its Python one.
+            weakref.finalize(interpreter._interpreter, id, delegate).atexit = False
+            self._account_for(os.path.basename(str(self._delegate)), *count_delegated(interpreter))
+        if shapes:
+            for tensor, shape in zip(interpreter.get_input_details(), shapes, strict=True):
+                interpreter.resize_tensor_input(tensor["index"], shape)
+        if weights is not None and self._library:
+            xnnpack.apply(self._library, interpreter, weights, threads)
         interpreter.allocate_tensors()
         return interpreter
-
-    def _allocated_larger(self) -> Any:
-        if any(-1 in spec.shape[1:] for spec in self.inputs):
-            for extent in _LARGER_EXTENTS:
-                with contextlib.suppress(RuntimeError, ValueError):
-                    return self._allocated(extent)
-        return None
 
     def _account_for(self, delegate: str, taken: int, total: int) -> None:
         if not taken:
@@ -147,15 +243,18 @@ class TFLiteRunner(Runner):
         interpreter = self._interpreter
         public = interpreter.set_tensor, interpreter.invoke, interpreter.get_tensor
         set_tensor, invoke, get_tensor = self._calls = _private_calls(interpreter) or public
-        if not all(spec.shape for spec in self.outputs):  # LiteRT gives rank 0 as a NumPy scalar.
-            self._calls = set_tensor, invoke, lambda index: np.asarray(get_tensor(index))
+        if not all(spec.shape for spec in self.outputs):  # LiteRT gives rank 0 as a scalar.
+            dtypes = {t["index"]: _dtype(t) for t in interpreter.get_output_details()}
+            self._calls = set_tensor, invoke, lambda i: np.asarray(get_tensor(i), dtypes[i])
+        if any(spec.is_string for spec in self.inputs):
+            self._calls = lambda i, array: set_tensor(i, _settable(array)), *self._calls[1:]
 
     def _unbind(self) -> None:
         # The public methods refuse to work while anything else refers to the private wrapper.
         if hasattr(self, "_calls"):
             del self._calls
 
-    def _resize(self, shapes: list[tuple[int, ...]]) -> None:
+    def _resize(self, shapes: _Shapes) -> None:
         if shapes == self._shapes:
             return
         if self.stateful and self._has_run:
@@ -166,31 +265,20 @@ class TFLiteRunner(Runner):
         self._unbind()
         self._shapes = [(-1,)]  # Until it has worked, so that an interrupted one is done again.
         try:
-            for index, shape in zip(self._input_indices, shapes, strict=True):
-                self._interpreter.resize_tensor_input(index, shape)
-            self._interpreter.allocate_tensors()
-        except (RuntimeError, ValueError) as error:
+            if self._delegate:  # Some keep the graph that they compiled, and leave new rows as is.
+                self._build(shapes)
+            else:
+                for index, shape in zip(self._input_indices, shapes, strict=True):
+                    self._interpreter.resize_tensor_input(index, shape)
+                self._interpreter.allocate_tensors()
+        except (RuntimeError, ValueError, ModelError) as error:
             self._build()  # A failed allocation leaves the interpreter unusable.
             raise InputError(
-                f"{self._model.name} cannot take inputs of the shapes {shapes}: {error}"
+                f"{self._model.name} cannot take inputs of the shapes {shapes}: {error}",
+                transient=runtime.fields(error)["transient"],
             ) from None
         self._bind()
         self._shapes = shapes
-
-
-def _import_runtime() -> tuple[Any, str]:
-    failures = []
-    for package, title in _PACKAGES.items():
-        try:
-            api = importlib.import_module(f"{package}.interpreter")
-        except (ImportError, OSError) as error:
-            failures.append(str(error))
-        else:
-            return api, f"{title} {getattr(importlib.import_module(package), '__version__', '')}"
-    raise BackendUnavailableError(
-        f"LiteRT cannot be imported ({'; '.join(failures)}). "
-        f"Run: {sys.executable} -m pip install ai-edge-litert"
-    )
 
 
 def _private_calls(interpreter: Any) -> tuple[Any, Any, Any] | None:
@@ -205,15 +293,25 @@ def _private_calls(interpreter: Any) -> tuple[Any, Any, Any] | None:
     return (calls[0], calls[1], calls[2]) if known else None
 
 
-def _refine(spec: TensorSpec, details: Mapping[str, Any]) -> TensorSpec:
+def _at(spec: TensorSpec, extent: int) -> tuple[int, ...]:
+    """The shape with each dynamic size but the batch at `extent`."""
+    return (*spec.smallest_shape[:1], *(extent if size == -1 else size for size in spec.shape[1:]))
+
+
+def _settable(array: Array) -> Array:
+    """LiteRT takes a scalar's memory as its text, and an object array's memory is an address."""
+    if array.ndim or array.dtype.kind != "O":
+        return array
+    text = array.item().encode() if isinstance(array.item(), str) else array.item()
+    return np.ndarray((), f"S{len(text)}", text)
+
+
+def _dtype(tensor: Mapping[str, Any]) -> Any:
+    return object if tensor["dtype"] is np.bytes_ else tensor["dtype"]
+
+
+def _refine(spec: TensorSpec, tensor: Mapping[str, Any], fixed: bool) -> TensorSpec:
     """Custom operators, such as SSD's post-processing, set their shapes only at allocation."""
-    return spec if spec.shape else dataclasses.replace(spec, shape=details["shape"])
-
-
-def _refusal(model: Model, reason: str) -> ModelError:
-    if custom := re.search(r"unresolved custom op: (\S+?)\.?(?:\s|$)", reason):
-        return ModelError(
-            f'{model.name} needs the custom operator "{custom[1]}", which LiteRT does not have. '
-            "Name the delegate that provides it with [TFLITE] delegate, or use a model without it."
-        )
-    return ModelError(f"LiteRT cannot load {model.name}: {' '.join(reason.split())}")
+    if spec.shape or not len(tensor["shape"]):
+        return spec
+    return dataclasses.replace(spec, shape=tensor["shape"] if fixed else (), unknown_rank=not fixed)

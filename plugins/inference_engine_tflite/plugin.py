@@ -22,7 +22,7 @@ def _prepare(model: Model, device: str, options: Mapping[str, Any]) -> Model:
         return model
     from inference_engine.models.schema import pack, unpack
 
-    tree = unpack(model.data, "tflite")
+    tree = unpack(model.buffer, "tflite")
     tensors = tree.subgraphs[0].tensors
     distinct = len({tensor.name for tensor in tensors if tensor.name}) == len(tensors)
     if distinct and not tree.signatureDefs:
@@ -52,6 +52,12 @@ def inference_engine_backends() -> list[Backend]:
                 Option(name="delegate", path=True, help="an external delegate's library"),
                 Option(name="delegate_options", type=_pairs, help="key:value, key:value"),
                 Option(name="allow_fp16", type=bool, default=False, help="let the GPU use fp16"),
+                Option(
+                    name="weight_cache",
+                    choices=("auto", "yes", "no"),
+                    default="auto",
+                    help="share packed weights between processes",
+                ),
             ],
             wants_worker={"gpu"},
             wants_verify={"gpu"},

@@ -63,7 +63,7 @@ struct Delegate { void *data; int (*Prepare)(Context *, Delegate *); void *copie
 typedef struct { Delegate *delegate; Ints *nodes, *inputs, *outputs; } Partition;
 
 typedef struct { int code, left, right, result; } Step;
-typedef struct { int compiled, size; Step steps[]; } Graph;
+typedef struct { int compiled, size; size_t bytes; Step steps[]; } Graph;
 
 static int faulty(const char *name) { return strcmp(FAULT, name) == 0; }
 
@@ -159,7 +159,9 @@ static int kernel_invoke(Context *context, Node *node) {
     for (int i = 0; i < node->outputs->size; i++) {
         int index = node->outputs->data[i];
         Tensor *output = &context->tensors[index];
-        if (inner[index]) memcpy(output->data, inner[index], output->bytes);
+        if (!graph->bytes) graph->bytes = output->bytes;
+        size_t bytes = faulty("one-size") && graph->bytes < output->bytes ? graph->bytes : output->bytes;
+        if (inner[index]) memcpy(output->data, inner[index], bytes);
         else memset(output->data, 0, output->bytes);
     }
     for (size_t i = 0; i < context->tensors_size; i++) free(inner[i]);

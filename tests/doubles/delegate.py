@@ -27,7 +27,8 @@ def build_delegate(directory, name="libvx_delegate.so", **behaviour):
     """Compile a delegate that takes and computes each float ADD and MUL. `behaviour` may hold:
 
     - `fault`: "create", "silent" (create, with no reason given), "prepare", "invoke", "exit" (ends
-      the process at invoke) or "cached" (fails on a graph from the cache).
+      the process at invoke), "cached" (fails on a graph from the cache) or "one-size" (goes on
+      computing the size of its first invoke, as VeriSilicon's does).
     - `first`: take the first so many operators instead. Those it cannot compute give zeros.
     - `backends`: the values of Arm NN's `backends` option that it accepts, as one string.
     - `flags`: 1 lets it take custom operators, by not asking for shapes first.

@@ -139,3 +139,13 @@ def test_a_library_that_is_no_delegate_is_refused_without_noise(tmp_path, add, s
 def test_a_runtime_that_cannot_list_its_operators_is_not_trusted():
     with pytest.raises(ie.BackendUnavailableError, match="cannot list its operators"):
         count_delegated(object())
+
+
+def test_a_delegate_that_compiles_once_is_started_anew_for_each_size(double, tmp_path):
+    delegate = double(fault="one-size")
+    model = chain_model(tmp_path / "m.tflite", "ADD", shape=(-1, 4))
+    with ie.load(model, "tflite", delegate=delegate.path) as session:
+        for rows in (1, 5, 5, 2):
+            batch = np.arange(rows * 4, dtype=np.float32).reshape(rows, 4)
+            np.testing.assert_array_equal(session.run(batch)[0], batch + 3)
+    assert len(delegate.calls("create")) == len(delegate.calls("destroy")) == 3

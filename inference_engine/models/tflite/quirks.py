@@ -1,0 +1,138 @@
+"""Two faults of TFLite's own kernels, which every runtime that is built on them has.
+
+- FULLY_CONNECTED reads an int8 input as uint8 when its output is int16.
+- The detector's post-processing leaves whatever was in memory in the rows past its count.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from inference_engine.errors import ModelError
+from inference_engine.models.tflite.edit import Editor, integers
+from inference_engine.models.tflite.flatbuffer import Table, TruncatedError
+from inference_engine.models.tflite.read import builtin_code
+from inference_engine.runner import Model
+
+_DETECTOR = "TFLite_Detection_PostProcess"
+_FULLY_CONNECTED = 9
+_INT16, _INT8 = 7, 9
+
+#: The position of a count among a model's outputs, and those of the rows that it counts.
+Counted = tuple[int, list[int]]
+
+
+def mended(model: Model, *, zeroes_rows: bool = False) -> tuple[Model, list[Counted]]:
+    """The model, rewritten only if it has to be, and the outputs that are left to the caller.
+
+    A caller that `zeroes_rows` past each count itself spares the usual detector a rewrite.
+    """
+    counted, rewrite = [], False
+    try:
+        for number, graph, operator, is_detector in _suspects(Table.root(model.buffer)):
+            if not is_detector:
+                rewrite = True
+            elif zeroes_rows and number == 0 and (found := _counted(graph, operator)):
+                counted.append(found)
+            else:
+                rewrite = True
+    except (TruncatedError, IndexError):  # The runtime will say what is wrong with the file.
+        return model, []
+    if not rewrite:
+        return model, counted
+    try:
+        main = Editor.open(model.buffer, model.format)
+    except ImportError as error:
+        raise ModelError(
+            f"{model.name} has a FULLY_CONNECTED from int8 to int16, or a {_DETECTOR} inside its "
+            f"graph, which TFLite computes wrongly and this Python cannot rewrite ({error}).",
+            advice="Install ai-edge-litert there.",
+        ) from None
+    for editor in main.subgraphs():
+        editor.operators[:] = [new for old in editor.operators for new in _rewritten(editor, old)]
+    return dataclasses.replace(model, data=main.pack()), []
+
+
+def _suspects(root: Table) -> Iterator[tuple[int, Table, Table, bool]]:
+    """Reads no more than it must, since every load comes here."""
+    codes = root.tables(1)
+    detectors = {i for i, code in enumerate(codes) if code.text(1) == _DETECTOR}
+    numbers = (builtin_code(code.scalar(0, "b"), code.scalar(3, "i")) for code in codes)
+    dense = {i for i, number in enumerate(numbers) if number == _FULLY_CONNECTED}
+    for number, graph in enumerate(root.tables(2) if detectors or dense else ()):
+        tensors = None
+        for operator in graph.tables(3):
+            code = operator.scalar(0, "I")
+            if code in detectors and operator.count(2) == 4:
+                yield number, graph, operator, True
+            elif code in dense:
+                tensors = tensors or graph.tables(0)
+                ends = (tensors[operator.vector(slot, "i")[0]].scalar(1, "b") for slot in (1, 2))
+                if tuple(ends) == (_INT8, _INT16):
+                    yield number, graph, operator, False
+
+
+def _counted(graph: Table, detector: Table) -> Counted | None:
+    """None unless the count is an output, and no operator reads the rows."""
+    outputs, (*rows, count) = graph.vector(2, "i"), detector.vector(2, "i")
+    users = (operator.vector(1, "i") for operator in graph.tables(3))
+    if count not in outputs or not all(map(set(rows).isdisjoint, users)):
+        return None
+    return outputs.index(count), [place for place, index in enumerate(outputs) if index in rows]
+
+
+def _rewritten(editor: Editor, operator: Any) -> list[Any]:
+    kind = editor.kind(operator)
+    if kind == _DETECTOR and len(operator.outputs) == 4:
+        return [operator, *_masks(editor, operator)]
+    if (
+        kind == "FULLY_CONNECTED"
+        and editor.is_type(operator.inputs[0], "INT8")
+        and editor.is_type(operator.outputs[0], "INT16")
+    ):
+        return [_widening(editor, operator), operator]
+    return [operator]
+
+
+def _widening(editor: Editor, dense: Any) -> Any:
+    """The same steps as int16 about zero, which is exact, and for which the kernel is right."""
+    source = dense.inputs[0]
+    wide = dense.inputs[0] = editor.add_tensor(editor.dynamic_shape(source), "INT16")
+    quantization = editor.tensors[wide].quantization = editor.schema.QuantizationParametersT()
+    quantization.scale, quantization.zeroPoint = editor.scales(source), [0]
+    if any(integers(getattr(editor.tensors[dense.outputs[0]].quantization, "zeroPoint", None))):
+        raise ModelError(
+            "A FULLY_CONNECTED from int8 to int16 has an output whose zero point is not 0, which "
+            "TFLite computes wrongly.",
+            advice="Export the model with int8 or symmetric int16 activations.",
+        )
+    return editor.new_operator("QUANTIZE", [source], [wide])
+
+
+def _masks(editor: Editor, detector: Any) -> list[Any]:
+    """Operators that keep row n only where n is at most the count, counting from 1."""
+    operators = []
+
+    def add(kind: str, type: str, *inputs: int, options: Any = None) -> int:
+        output = editor.add_tensor([], type)
+        operators.append(editor.new_operator(kind, inputs, [output], options))
+        return output
+
+    *rows, count = detector.outputs
+    raw = [editor.add_tensor(editor.dynamic_shape(index), "FLOAT32") for index in rows]
+    detector.outputs = [*raw, count]
+    zero, one, axis, last = (
+        editor.add_constant(np.asarray(value))
+        for value in (np.float32(0), np.float32(1), np.int32(1), np.int32(2))
+    )
+    ones = add("ADD", "FLOAT32", add("ZEROS_LIKE", "FLOAT32", raw[2]), one)
+    places = add("CUMSUM", "FLOAT32", ones, axis, options=editor.schema.CumsumOptionsT())
+    kept = add("LESS_EQUAL", "BOOL", places, count)
+    masks = add("EXPAND_DIMS", "BOOL", kept, last), kept, kept
+    for mask, source, target in zip(masks, raw, rows, strict=True):
+        operators.append(editor.new_operator("SELECT_V2", [mask, source, zero], [target]))
+    return operators

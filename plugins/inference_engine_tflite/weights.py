@@ -1,0 +1,56 @@
+"""Decides whether a model's packed weights are shared through the cache, and finds them there."""
+
+from __future__ import annotations
+
+import os
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from inference_engine.models.schema import packed_size
+from inference_engine.runner import Model, cached_file
+
+#: Below this, packing takes a few milliseconds, and the first load's extra cost is not won back.
+_WORTHWHILE = 16 << 20
+_CPU_FACTS = (b"flags", b"model name", b"Features", b"CPU implementer", b"CPU part")
+
+
+def packed_weights(
+    model: Model, options: Mapping[str, Any], library: str | None, pack: Callable[[int], object]
+) -> tuple[Any, str | None]:
+    """The cache's file or None, and a note for the route. `pack` fills an empty descriptor."""
+    wanted = options.get("weight_cache", "no")
+    least = _WORTHWHILE if wanted == "auto" else 0
+    # Half-precision weights double when they are packed, and 8-bit ones may grow fourfold.
+    if wanted == "no" or 4 * len(model.buffer) < least:
+        return None, None
+    size = packed_size(model.buffer)
+    if size is not None and size < least:
+        return None, None
+    if size is None:
+        why = "its operators share or compute weights in a way that XNNPACK's cache gets wrong"
+    elif library is None:
+        why = "that needs LiteRT 2.4"
+    else:
+        name = f"{model.digest}-{_machine(library):016x}"
+        try:
+            file = cached_file("weights", name, size, pack, root=options.get("cache"))
+        except (RuntimeError, ValueError, MemoryError):
+            file, why = None, "XNNPACK could not pack them"
+        else:
+            why = "the cache is read-only or has no room"
+        if file is not None:
+            return file, "Its packed weights are shared through the cache."
+    return None, f"Its packed weights are not shared, because {why}."
+
+
+def _machine(library: str) -> int:
+    """XNNPACK packs for the kernels that this build of it chooses on this CPU."""
+    try:
+        with open("/proc/cpuinfo", "rb") as file:
+            cpu = b"".join(sorted({line for line in file if line.startswith(_CPU_FACTS)}))
+    except OSError:
+        cpu = b""
+    with open(library, "rb") as file:  # The build id lies in the first page.
+        build = file.read(4096) + os.uname().machine.encode()
+    return zlib.crc32(cpu) << 32 | zlib.crc32(build)
