@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from inference_engine.errors import InferenceError, InputError, ModelError
-from inference_engine.models.schema import mended
 from inference_engine.runner import Model, Runner, deliver
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine_tflite import runtime, xnnpack
@@ -37,7 +36,7 @@ class TFLiteRunner(Runner):
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         super().__init__(model, device, options)
         self._api, version = runtime.import_runtime(options.get("prefer_runtime"))
-        self._model, self._counted = mended(model, zeroes_rows=True)
+        self._model, self._counted = runtime.mended(self._api, model)
         self._options, self._delegate = options, options.get("delegate")
         self._library = xnnpack.find_library(self._api, version)
         self.info = {"version": version}
@@ -201,12 +200,11 @@ class TFLiteRunner(Runner):
     def _open(self, weights: int | None, shapes: _Shapes | None = None) -> Any:
         settings = self._options.get("delegate_options")
         delegate = self._delegate and load_delegate(self._api, self._delegate, settings)
-        path, threads = self._model.mapped_path, self._options.get("threads")
+        threads = self._options.get("threads")
         kernels = self._api.OpResolverType
         usual = self._xnnpack and weights is None
         interpreter = self._api.Interpreter(
-            model_path=path,
-            model_content=None if path else self._model.data,
+            **runtime.source(self._model),
             num_threads=threads,
             experimental_delegates=[delegate] if delegate else None,
             experimental_op_resolver_type=(

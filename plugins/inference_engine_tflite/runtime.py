@@ -1,11 +1,14 @@
-"""Imports LiteRT or tflite_runtime, and reads what their errors mean."""
+"""Imports LiteRT or tflite_runtime, hands it a model, and reads what their errors mean."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import re
 import sys
 from typing import Any
+
+import numpy as np
 
 from inference_engine.errors import BackendUnavailableError, ModelError, is_shortage
 from inference_engine.runner import Model
@@ -32,6 +35,28 @@ def import_runtime(preferred: str | None = None) -> tuple[Any, str]:
         f"LiteRT cannot be imported ({'; '.join(failures)}). "
         f"Run: {sys.executable} -m pip install ai-edge-litert"
     )
+
+
+def source(model: Model) -> dict[str, Any]:
+    """The Interpreter's argument. By path it maps the shared file."""
+    return {"model_path": path} if (path := model.mapped_path) else {"model_content": model.data}
+
+
+def mended(api: Any, model: Model) -> tuple[Model, list[tuple[int, list[int]]]]:
+    """`schema.mended`, which the runtime's own list of operators spares most models."""
+    with contextlib.suppress(AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        native = api.Interpreter(**source(model))._interpreter
+        names = list(map(native.NodeName, range(native.NumNodes())))
+        dense = (node for node, name in enumerate(names) if name == "FULLY_CONNECTED")
+        if (
+            native.NumSubgraphs() == 1
+            and "TFLite_Detection_PostProcess" not in names
+            and np.int16 not in (native.TensorType(native.NodeOutputs(n)[0], 0) for n in dense)
+        ):
+            return model, []
+    from inference_engine.models.schema import mended as rewrite
+
+    return rewrite(model, zeroes_rows=True)
 
 
 def fields(error: Exception) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from inference_engine.models.schema import packed_size
 from inference_engine.runner import Model, cached_file
 
 #: Below this, packing takes a few milliseconds, and the first load's extra cost is not won back.
@@ -24,6 +23,8 @@ def packed_weights(
     # Half-precision weights double when they are packed, and 8-bit ones may grow fourfold.
     if wanted == "no" or 4 * len(model.buffer) < least:
         return None, None
+    from inference_engine.models.schema import packed_size
+
     size = packed_size(model.buffer)
     if size is not None and size < least:
         return None, None
