@@ -49,7 +49,7 @@ __all__ = [
     "Runner",
     "RunnerSpec",
     "cache_directory",
-    "cached_file",
+    "cached_weights",
     "captured_stderr",
     "deliver",
     "find_library",
@@ -340,17 +340,19 @@ def open_runner(spec: RunnerSpec) -> Runner:
     return runner
 
 
-def cached_file(
-    kind: str, name: str, size: int, make: Callable[[int], object], *, root: CachePath = None
+def cached_weights(
+    model: Model, variant: str, size: int, make: Callable[[int], object], root: CachePath = None
 ) -> Mapped | None:
-    """A large file in the cache, intact and read-only, with an open `descriptor`.
+    """What a runtime makes of a model's weights, as an intact, read-only file in the cache.
 
-    Where it is missing, `make` writes about `size` bytes to the descriptor of an empty file in
-    memory. None if the cache is read-only or has no room.
+    It has an open `descriptor`. `variant` names whatever else it depends on. Where it is missing,
+    `make` writes about `size` bytes to an empty descriptor. None if the cache cannot take it.
     """
     from inference_engine._util import store
 
-    return store.find_or_make(kind, name, size, make, root)
+    held = model.contents[0]  # Whoever may not read the model may not read its weights either.
+    public = isinstance(held, Mapped) and held.public
+    return store.find_or_make(f"{model.digest}-{variant}", size, make, root, public=public)
 
 
 def deliver(results: list[Array], out: Sequence[Array] | None) -> list[Array]:

@@ -52,6 +52,12 @@ class Mapped(mmap.mmap):
         path = f"/proc/self/fd/{self.descriptor}"
         return path if os.path.exists(path) else None
 
+    @property
+    def public(self) -> bool:
+        """Whether every user may read it. One in memory has the mode, but no name."""
+        status = os.fstat(self.descriptor)
+        return bool(status.st_mode & 0o004 and status.st_nlink)
+
     @functools.cached_property
     def copied(self) -> bytes:
         """Kept, because a runtime may hold on to its address."""

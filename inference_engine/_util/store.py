@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import resource
+import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from inference_engine._util.contents import Mapped, chunks, hash_file
-from inference_engine._util.digests import file_digest, remember
+from inference_engine._util.contents import Mapped, chunks
+from inference_engine._util.digests import file_digest, remember, settled_stamp, stamp
 from inference_engine._util.files import CachePath, cache_directory, lock, locked_directory
 from inference_engine._util.memory_file import memory_file
 from inference_engine.errors import ConfigError
 
-_KINDS = ("models", "weights")
 #: How long to wait for another process that is making the same entry, in seconds.
 _PATIENCE = 5.0
 _LIMIT, _DEFAULT_MIB = "INFERENCE_ENGINE_CACHE_MIB", 4096
@@ -37,12 +38,13 @@ def find(kind: str, name: str, cache: CachePath = None) -> Mapped | None:
         try:
             with contextlib.suppress(OSError):
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            if file_digest(descriptor, cache) != digest:
+            regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
+            if not regular or file_digest(descriptor, cache) != digest:
                 raise ValueError("damaged")
             found = Mapped(descriptor, digest)
         finally:
             os.close(descriptor)
-    except (ValueError, IsADirectoryError, NotADirectoryError):
+    except (ValueError, NotADirectoryError):
         _remove(entry)
         return None
     except OSError:
@@ -52,54 +54,80 @@ def find(kind: str, name: str, cache: CachePath = None) -> Mapped | None:
     return found
 
 
-def add(
-    kind: str,
-    name: str,
-    size: int,
-    write: Callable[[str], str | None],
-    cache: CachePath = None,
-    *,
-    public: bool = False,
-) -> Mapped | None:
-    """Make an entry of about `size` bytes. None if the cache is read-only or has no room.
+def snapshot(source: int, cache: CachePath = None) -> Mapped | None:
+    """The cache's copy of an open file as it is now. None if there is none, nor room for one."""
+    status = os.fstat(source)
+    size, stem = status.st_size, f"{status.st_size}-"
 
-    `write` fills the path that it is given, and returns the SHA-256 if it knows that. Only a
-    `public` entry can be read by other users.
-    """
-    with contextlib.suppress(OSError), _draft(cache_directory(kind, root=cache), name) as draft:
-        if found := find(kind, name, cache):
-            return found
-        if not _make_room(size, cache):
-            return None
-        path = os.path.join(draft, "new")
-        digest = write(path)
-        with open(path, "rb") as file:
-            os.fsync(file)  # After a power cut the times would vouch for blocks never written.
-            digest = digest or hash_file(file.fileno())
-            written = os.fstat(file.fileno()).st_size
-            if written > size and not _make_room(0, cache):
-                return None
-            os.chmod(path, 0o444 if public else 0o400)
-            os.utime(path, (0, 0))  # So that a write within the same tick shows.
-            os.rename(path, os.path.join(draft, digest))
-            remember(file.fileno(), digest, cache)
-        os.rename(draft, cache_directory(kind, name, root=cache))  # The first to finish wins.
-    return find(kind, name, cache)
+    def existing() -> Mapped | None:
+        alike = any(entry.name.startswith(stem) for entry in _entries(cache, ["models"]))
+        return find("models", stem + file_digest(source, cache), cache) if alike else None
+
+    def make(draft: str) -> str:
+        before = settled_stamp(source)
+        public = bool(status.st_mode & stat.S_IROTH)
+        digest = _fill(draft, chunks(source, size), cache, public=public)
+        if before == stamp(source):
+            remember(source, digest, cache, before)
+        return stem + digest
+
+    return existing() or _add("models", stem, size, existing, make, cache)
 
 
 def find_or_make(
-    kind: str, name: str, size: int, make: Callable[[int], object], cache: CachePath = None
+    name: str, size: int, write: Callable[[int], object], cache: CachePath, *, public: bool
 ) -> Mapped | None:
-    """`make` writes to memory, because a runtime may abort the process over a full disk."""
+    """`write` is given a file in memory, because a runtime may abort over a full disk."""
 
-    def write(path: str) -> None:
-        with open(memory_file(name[:64]), "r+b") as made, open(path, "wb") as file:
-            make(made.fileno())
-            file.writelines(chunks(made.fileno()))
+    def make(draft: str) -> str:
+        with open(memory_file("weights"), "r+b") as made:
+            write(made.fileno())
+            written = os.fstat(made.fileno()).st_size
+            if written > size and not _make_room(written, cache):
+                raise OSError("there is no room")
+            _fill(draft, chunks(made.fileno()), cache, public=public)
+        return name
 
+    existing = functools.partial(find, "weights", name, cache)
     unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
-    found = find(kind, name, cache)
-    return found or (add(kind, name, size, write, cache) if unlimited else None)
+    return existing() or (_add("weights", name, size, existing, make, cache) if unlimited else None)
+
+
+def _add(
+    kind: str,
+    stem: str,
+    size: int,
+    existing: Callable[[], Mapped | None],
+    make: Callable[[str], str],
+    cache: CachePath,
+) -> Mapped | None:
+    """`make` fills a draft with about `size` bytes, and returns the name that it is to have."""
+    with contextlib.suppress(OSError), _draft(cache_directory(kind, root=cache), stem) as draft:
+        if (found := existing()) or not _make_room(size, cache):
+            return found
+        name = make(draft)
+        with contextlib.suppress(OSError):  # The first to finish wins.
+            os.rename(draft, cache_directory(kind, name, root=cache))
+        return find(kind, name, cache)
+    return None
+
+
+def _fill(draft: str, pieces: Iterator[bytes], cache: CachePath, *, public: bool) -> str:
+    """Write a draft's file, and return its digest. Other users can read only a `public` one."""
+    import hashlib
+
+    digest, path = hashlib.sha256(), os.path.join(draft, "new")
+    with open(path, "r+b") as file:
+        for piece in pieces:
+            digest.update(piece)
+            file.write(piece)
+        file.flush()
+        os.fsync(file)  # After a power cut the times would vouch for blocks never written.
+        os.chmod(path, 0o444 if public else 0o400)
+        os.utime(path, (0, 0))  # So that a write within the same tick shows.
+        os.rename(path, os.path.join(draft, digest.hexdigest()))
+        remember(file.fileno(), digest.hexdigest(), cache)
+    return digest.hexdigest()
 
 
 @contextlib.contextmanager
@@ -116,7 +144,7 @@ def _draft(folder: str, name: str) -> Iterator[str]:
         stack.enter_context(locked_directory(path, wait=False))
         os.close(os.open(os.path.join(path, "new"), os.O_CREAT | os.O_WRONLY, 0o600))
         deadline = time.monotonic() + _PATIENCE
-        for other in os.scandir(folder):
+        for other in list(os.scandir(folder)):
             with contextlib.suppress(OSError):
                 while (
                     prefix < other.path < path
@@ -157,8 +185,10 @@ def _make_room(size: int, cache: CachePath) -> bool:
     return True
 
 
-def _entries(cache: CachePath) -> Iterator[os.DirEntry[str]]:
-    for kind in _KINDS:
+def _entries(
+    cache: CachePath, kinds: Iterable[str] = ("models", "weights")
+) -> Iterator[os.DirEntry[str]]:
+    for kind in kinds:
         with contextlib.suppress(OSError):
             yield from list(os.scandir(cache_directory(kind, root=cache)))
 

@@ -11,7 +11,6 @@ from inference_engine._util.contents import (
     Contents,
     Mapped,
     chunks,
-    hash_file,
     is_sealed,
     sealed_file,
 )
@@ -47,14 +46,14 @@ def read_file(path: str) -> bytes:
 def hold_file(path: str, cache: CachePath = None) -> Contents:
     """A model's file as it is now, whatever happens to it later."""
     with _opened(path) as descriptor:
-        return _hold(descriptor, cache)
+        return _hold(descriptor, cache, trusted=True)
 
 
 def hold_descriptor(descriptor: int, cache: CachePath = None, name: str = "The model") -> Contents:
     """`hold_file` for a file that someone else opened. The descriptor stays the caller's."""
     with _explained(name):
         _check(os.fstat(descriptor))
-        return _hold(descriptor, cache)
+        return _hold(descriptor, cache, trusted=False)
 
 
 def peek_file(path: str) -> Contents:
@@ -66,9 +65,9 @@ def peek_file(path: str) -> Contents:
         return _read(descriptor)
 
 
-def _hold(descriptor: int, cache: CachePath) -> Contents:
-    size = os.fstat(descriptor).st_size
-    if size < SHARED_FROM:
+def _hold(descriptor: int, cache: CachePath, *, trusted: bool) -> Contents:
+    status = os.fstat(descriptor)
+    if status.st_size < SHARED_FROM:
         return _read(descriptor)
     from inference_engine._util import digests, store
 
@@ -76,27 +75,13 @@ def _hold(descriptor: int, cache: CachePath) -> Contents:
         return Mapped(descriptor)
     if digests.is_immutable(descriptor):
         return Mapped(descriptor, functools.partial(digests.file_digest, cache=cache))
-    before = digests.settled_stamp(descriptor)
-    digest = digests.file_digest(descriptor, cache)
-
-    def unchanged() -> str | None:
-        return digest if before == digests.stamp(descriptor) else None
-
-    def write(path: str) -> str:
-        with open(path, "wb") as file:
-            file.writelines(chunks(descriptor, size))
-        with open(path, "rb") as copy:
-            if (unchanged() or hash_file(copy.fileno())) != digest:
-                raise OSError("it changed while it was read")
-        return digest
-
-    public = bool(os.fstat(descriptor).st_mode & stat.S_IROTH)
-    kept = store.find("models", digest, cache)
-    kept = kept or store.add("models", digest, size, write, cache, public=public)
-    if kept and kept.digest == digest:
+    if kept := store.snapshot(descriptor, cache):
         return kept
-    with sealed_file(chunks(descriptor, size)) as copy:
-        return Mapped(copy, unchanged()) if os.fstat(copy).st_size else b""
+    before = digests.settled_stamp(descriptor) if trusted else None
+    digest = before and digests.file_digest(descriptor, cache)
+    with sealed_file(chunks(descriptor, status.st_size)) as copy:
+        known = digest if before == digests.stamp(descriptor) else None
+        return Mapped(copy, known) if os.fstat(copy).st_size else b""
 
 
 def _read(descriptor: int) -> bytes:

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from inference_engine.runner import Model, cached_file
+from inference_engine.runner import Model, cached_weights
 
 #: Below this, packing takes a few milliseconds, and the first load's extra cost is not won back.
 _WORTHWHILE = 16 << 20
@@ -33,9 +33,8 @@ def packed_weights(
     elif library is None:
         why = "that needs LiteRT 2.4"
     else:
-        name = f"{model.digest}-{_machine(library):016x}"
         try:
-            file = cached_file("weights", name, size, pack, root=options.get("cache"))
+            file = cached_weights(model, _machine(library), size, pack, options.get("cache"))
         except (RuntimeError, ValueError, MemoryError):
             file, why = None, "XNNPACK could not pack them"
         else:
@@ -45,7 +44,7 @@ def packed_weights(
     return None, f"Its packed weights are not shared, because {why}."
 
 
-def _machine(library: str) -> int:
+def _machine(library: str) -> str:
     """XNNPACK packs for the kernels that this build of it chooses on this CPU."""
     try:
         with open("/proc/cpuinfo", "rb") as file:
@@ -54,4 +53,4 @@ def _machine(library: str) -> int:
         cpu = b""
     with open(library, "rb") as file:  # The build id lies in the first page.
         build = file.read(4096) + os.uname().machine.encode()
-    return zlib.crc32(cpu) << 32 | zlib.crc32(build)
+    return f"{zlib.crc32(cpu):08x}{zlib.crc32(build):08x}"

@@ -163,8 +163,8 @@ def test_an_entry_that_xnnpack_rejects_is_neither_used_nor_truncated(cache):
     right = answer(MODEL)[0]
     (entry,) = entries(cache)
     shutil.rmtree(entry.parent)
-    foreign = store.add(
-        "weights", entry.parent.name, 0, lambda p: Path(p).write_text("x" * 999) and None
+    foreign = store.find_or_make(
+        entry.parent.name, 0, lambda file: os.write(file, b"x" * 999), None, public=False
     )
     assert answer(MODEL)[0] == right
     assert foreign[:] == b"x" * 999

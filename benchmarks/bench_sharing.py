@@ -1,0 +1,157 @@
+"""Time, memory and disk for large models, against LiteRT's Interpreter from a path.
+
+Every figure comes from new processes. PSS divides each shared page among those who map it, so its
+sum over several processes is what they really cost the machine.
+"""
+
+from __future__ import annotations
+
+import compileall
+import contextlib
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.harness import Row
+from inference_engine.testing import GraphBuilder
+
+_WIDTH, _LAYERS = 4096, 4
+_ROWS, _COLUMNS = 390_625, 256
+_START = """
+import json, sys, time, numpy as np
+x = np.arange(8, dtype="i") * 40_000 if "table" in sys.argv[1] else np.ones((1, 4096), "f")
+"""
+_BY_HAND = """
+from ai_edge_litert.interpreter import Interpreter
+start = time.perf_counter()
+interpreter = Interpreter(model_path=sys.argv[1], num_threads=1)
+interpreter.allocate_tensors()
+interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x)
+interpreter.invoke()
+y = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
+"""
+_SESSION = """
+from inference_engine import load
+start = time.perf_counter()
+session = load(sys.argv[1], "tflite", threads=1)
+(y,) = session.run(x)
+"""
+_POOL = """
+from inference_engine import Pool
+start = time.perf_counter()
+pool = Pool(sys.argv[1], "tflite", size=4, threads=1, isolation="process")
+(y,) = list(pool.map([x] * 32))[0]
+"""
+_END = """
+print(json.dumps([time.perf_counter() - start, y.tobytes().hex()]), flush=True)
+sys.stdin.read()
+"""
+
+
+class _Result(NamedTuple):
+    ms: float
+    mib: float
+    answers: set[str]
+
+
+def _dense(path: Path) -> None:
+    graph, random = GraphBuilder(), np.random.default_rng(0)
+    y = graph.input("x", [1, _WIDTH])
+    for _ in range(_LAYERS):
+        weights = graph.constant((random.random((_WIDTH, _WIDTH), np.float32) - 0.5) / 16)
+        y = graph.op("FULLY_CONNECTED", [y, weights, -1])
+    graph.save(path, [y])
+
+
+def _table(path: Path) -> None:
+    graph = GraphBuilder()
+    table = graph.constant(np.random.default_rng(0).random((_ROWS, _COLUMNS), np.float32))
+    graph.save(path, [graph.op("GATHER", [table, graph.input("ids", [8], "int32")], [8, _COLUMNS])])
+
+
+def _children(parent: int) -> Iterator[int]:
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if int(status.read_text().rpartition(")")[2].split()[1]) == parent:
+                yield int(status.parent.name)
+
+
+def _pss_mib(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("\nPss:")[1].split()[0]) / 1024
+
+
+def _run(script: str, model: Path, count: int = 1) -> _Result:
+    """Start so many copies of a script, and measure them while all are alive."""
+    environment = os.environ | {
+        "INFERENCE_ENGINE_CACHE": str(model.parent / "cache"),
+        "INFERENCE_ENGINE_CONFIG": str(model.parent / "empty.ini"),
+    }
+    command = [sys.executable, "-c", _START + script + _END, model.name]
+    with contextlib.ExitStack() as stack:
+        pids, answers = [], set()
+        for _ in range(count):
+            pipe, silent = subprocess.PIPE, subprocess.DEVNULL
+            app = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=silent, env=environment, cwd=model.parent
+            )
+            assert stack.enter_context(app) and app.stdout
+            seconds, answer = json.loads(app.stdout.readline())
+            pids += [app.pid, *_children(app.pid)]
+            answers.add(answer)
+        return _Result(1e3 * seconds, sum(map(_pss_mib, pids)), answers)
+
+
+def _timed(model: Path, rounds: int, *, cold: bool) -> tuple[float, float]:
+    pairs = []
+    for _ in range(rounds):
+        if cold:
+            shutil.rmtree(model.parent / "cache", ignore_errors=True)
+        pairs.append((_run(_SESSION, model), _run(_BY_HAND, model)))
+    assert all(ours.answers == theirs.answers for ours, theirs in pairs), "the outputs differ"
+    theirs = statistics.median(theirs.ms for _, theirs in pairs)
+    return theirs * statistics.median(a.ms / b.ms for a, b in pairs), theirs
+
+
+def _cold(model: Path, what: str) -> Iterator[Row]:
+    times = _timed(model, 3, cold=True)
+    yield Row(f"the first load and run ever, {what}", "LiteRT from a path", *times, "ms")
+    kept = sum(file.stat().st_size for file in (model.parent / "cache").rglob("*"))
+    yield Row("the cache after it", "the model", kept / 2**20, model.stat().st_size / 2**20, "MiB")
+
+
+def rows() -> Iterator[Row]:
+    for folder in ("inference_engine", "plugins"):  # As pip does when it installs.
+        compileall.compile_dir(Path(__file__).parent.parent / folder, quiet=1)
+    with tempfile.TemporaryDirectory() as directory:
+        Path(directory, "empty.ini").touch()
+        model, what = Path(directory, "dense.tflite"), "256 MiB of dense weights"
+        _dense(model)
+        yield from _cold(model, what)
+        times = _timed(model, 9, cold=False)
+        yield Row(f"load and first run, {what}", "LiteRT from a path", *times, "ms", 0.3)
+        scripts = _run(_BY_HAND, model, 4)
+        for title, script, count in (
+            ("four apps", _SESSION, 4),
+            ("a pool of four workers", _POOL, 1),
+        ):
+            ours = _run(script, model, count)
+            assert ours.answers == scripts.answers, "the outputs differ"
+            yield Row(
+                f"PSS of {title} on it", "four such scripts", ours.mib, scripts.mib, "MiB", 0.5
+            )
+        model.unlink()
+        model, what = Path(directory, "table.tflite"), "a 400 MB embedding table"
+        _table(model)
+        yield from _cold(model, what)
+        ours, theirs = _run(_SESSION, model), _run(_BY_HAND, model)
+        limit = theirs.mib + 20
+        yield Row(f"PSS with {what}", "the script's, and 20 MiB", ours.mib, limit, "MiB", 1)
