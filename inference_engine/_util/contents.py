@@ -27,6 +27,8 @@ class Mapped(mmap.mmap):
     """
 
     descriptor: int
+    #: The cache for what is made from it. None where nothing is to be kept.
+    cache: str | None = None
 
     def __new__(cls, descriptor: int, digest: str | Callable[[int], str] | None = None) -> Mapped:
         return super().__new__(cls, descriptor, 0, access=mmap.ACCESS_READ)

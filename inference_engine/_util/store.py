@@ -74,6 +74,19 @@ def snapshot(source: int, cache: CachePath = None) -> Mapped | None:
     return existing() or _add("models", stem, size, existing, make, cache)
 
 
+def find_or_add(
+    name: str, size: int, content: Callable[[], bytes], cache: CachePath, *, public: bool
+) -> Mapped | None:
+    """A model of about `size` bytes that is made from another."""
+
+    def make(draft: str) -> str:
+        _fill(draft, [content()], cache, public=public)
+        return name
+
+    existing = functools.partial(find, "models", name, cache)
+    return existing() or _add("models", name, size, existing, make, cache)
+
+
 def find_or_make(
     name: str, size: int, write: Callable[[int], object], cache: CachePath, *, public: bool
 ) -> Mapped | None:
@@ -112,7 +125,7 @@ def _add(
     return None
 
 
-def _fill(draft: str, pieces: Iterator[bytes], cache: CachePath, *, public: bool) -> str:
+def _fill(draft: str, pieces: Iterable[bytes], cache: CachePath, *, public: bool) -> str:
     """Write a draft's file, and return its digest. Other users can read only a `public` one."""
     import hashlib
 

@@ -14,7 +14,7 @@ from inference_engine._util.contents import (
     is_sealed,
     sealed_file,
 )
-from inference_engine._util.files import CachePath
+from inference_engine._util.files import CachePath, cache_directory
 from inference_engine._util.text import did_you_mean
 from inference_engine.errors import ModelError
 
@@ -65,10 +65,31 @@ def peek_file(path: str) -> Contents:
         return _read(descriptor)
 
 
+def derived(original: Contents, name: str, make: Callable[[], bytes]) -> Contents:
+    """A rewrite of a held file, shared as that is. `name` tells it from the file's others."""
+    if not isinstance(original, Mapped) or original.cache is None:
+        return make()
+    from inference_engine import __version__
+    from inference_engine._util import store
+
+    key = f"{original.digest}-{name}-{__version__}"
+    kept = store.find_or_add(key, len(original), make, original.cache, public=original.public)
+    return kept or make()
+
+
 def _hold(descriptor: int, cache: CachePath, *, trusted: bool) -> Contents:
-    status = os.fstat(descriptor)
-    if status.st_size < SHARED_FROM:
+    size = os.fstat(descriptor).st_size
+    if size < SHARED_FROM:
         return _read(descriptor)
+    try:
+        held = _mapped(descriptor, size, cache, trusted)
+    except ValueError:  # It was emptied meanwhile.
+        return b""
+    held.cache = cache_directory(root=cache)
+    return held
+
+
+def _mapped(descriptor: int, size: int, cache: CachePath, trusted: bool) -> Mapped:
     from inference_engine._util import digests, store
 
     if is_sealed(descriptor):
@@ -79,9 +100,9 @@ def _hold(descriptor: int, cache: CachePath, *, trusted: bool) -> Contents:
         return kept
     before = digests.settled_stamp(descriptor) if trusted else None
     digest = before and digests.file_digest(descriptor, cache)
-    with sealed_file(chunks(descriptor, status.st_size)) as copy:
+    with sealed_file(chunks(descriptor, size)) as copy:
         known = digest if before == digests.stamp(descriptor) else None
-        return Mapped(copy, known) if os.fstat(copy).st_size else b""
+        return Mapped(copy, known)
 
 
 def _read(descriptor: int) -> bytes:

@@ -21,5 +21,5 @@ def read_form(
     if directory or (len(paths) == 1 and contents[0].startswith(b"PK\x03\x04")):
         from inference_engine.models.nnpackage import read_package
 
-        return read_package(paths[0], contents[0][:] if contents else None, formats)
+        return read_package(paths[0], contents[0][:] if contents else None, formats, opener)
     return make_model(paths, contents, formats, opener)

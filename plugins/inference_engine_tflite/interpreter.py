@@ -20,6 +20,7 @@ from inference_engine_tflite.weights import packed_weights
 
 #: A file states a dynamic height or length as 1, which is too small for an unpadded convolution.
 _LARGER_EXTENTS = (64, 256)
+_OWN_KERNELS = "it runs on LiteRT's own, slower kernels"
 
 _Shapes = list[tuple[int, ...]]
 
@@ -36,14 +37,14 @@ class TFLiteRunner(Runner):
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         super().__init__(model, device, options)
         self._api, version = runtime.import_runtime(options.get("prefer_runtime"))
-        self._model, self._counted = runtime.mended(self._api, model)
+        self._model, self._counted, self._xnnpack = runtime.screen(self._api, model)
         self._options, self._delegate = options, options.get("delegate")
         self._library = xnnpack.find_library(self._api, version)
         self.info = {"version": version}
         self._resizable = any(spec.dynamic for spec in self.inputs)
         self._has_run = False
         self._one_to_one = len(self.inputs) == len(self.outputs) == 1
-        self._xnnpack, self._weights = True, None
+        self._weights: Any = None
         self._load()
         details = self._interpreter.get_output_details()
         fixed = not self._resizable or bool(self._counted)
@@ -144,9 +145,11 @@ class TFLiteRunner(Runner):
     def _load(self) -> None:
         """With shared weights, else on XNNPACK as usual, else on LiteRT's own kernels."""
         note = None
-        if not self._delegate:
+        if not self._xnnpack and self.inputs:
+            note = f"XNNPACK would leave a constant output unwritten, so {_OWN_KERNELS}."
+        if self._xnnpack and not self._delegate:
             self._weights, note = packed_weights(
-                self._model, self._options, self._library, lambda empty: self._first(empty)
+                self._model, self._options, self._library, self._first
             )
         if self._weights is not None:
             try:
@@ -161,7 +164,7 @@ class TFLiteRunner(Runner):
                     raise
                 self._xnnpack = False
                 self._build()
-                note = "XNNPACK refuses this model, so it runs on LiteRT's own, slower kernels."
+                note = f"XNNPACK refuses this model, so {_OWN_KERNELS}."
         if note:
             self.info = {**self.info, "notes": [*self.info.get("notes", ()), note]}
 

@@ -63,6 +63,7 @@ def inference_engine_backends() -> list[Backend]:
             wants_verify={"gpu"},
             takes_irregular_graphs=True,
             install="pip install ai-edge-litert",
+            newest_python=(3, 14),
             probe=_probe,
             prepare=_prepare,
             auto_rank=10,

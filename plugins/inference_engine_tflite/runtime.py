@@ -42,21 +42,40 @@ def source(model: Model) -> dict[str, Any]:
     return {"model_path": path} if (path := model.mapped_path) else {"model_content": model.data}
 
 
-def mended(api: Any, model: Model) -> tuple[Model, list[tuple[int, list[int]]]]:
-    """`schema.mended`, which the runtime's own list of operators spares most models."""
+def screen(api: Any, model: Model) -> tuple[Model, list[tuple[int, list[int]]], bool]:
+    """What `schema.mended` gives, and whether XNNPACK may run the model.
+
+    The runtime's own list of operators clears most models, at less cost than reading the file.
+    """
+    suspect, xnnpack = True, True
     with contextlib.suppress(AttributeError, IndexError, RuntimeError, TypeError, ValueError):
         native = api.Interpreter(**source(model))._interpreter
         names = list(map(native.NodeName, range(native.NumNodes())))
+        xnnpack = not _gives_weights(native, names)
         dense = (node for node, name in enumerate(names) if name == "FULLY_CONNECTED")
-        if (
-            native.NumSubgraphs() == 1
-            and "TFLite_Detection_PostProcess" not in names
-            and np.int16 not in (native.TensorType(native.NodeOutputs(n)[0], 0) for n in dense)
-        ):
-            return model, []
-    from inference_engine.models.schema import mended as rewrite
+        suspect = (
+            native.NumSubgraphs() > 1
+            or "TFLite_Detection_PostProcess" in names
+            or np.int16 in (native.TensorType(native.NodeOutputs(node)[0], 0) for node in dense)
+        )
+    if not suspect:
+        return model, [], xnnpack
+    from inference_engine.models.schema import mended
 
-    return rewrite(model, zeroes_rows=True)
+    return *mended(model, zeroes_rows=True), xnnpack
+
+
+def _gives_weights(native: Any, names: list[str]) -> bool:
+    """Whether an output is unpacked from a constant. XNNPACK takes that over, and writes zeros."""
+    if "DENSIFY" not in names and "DEQUANTIZE" not in names:
+        return False
+    variable, unpacked = set(native.InputIndices()), set[int]()
+    for node, name in enumerate(names):
+        constant = name in ("DENSIFY", "DEQUANTIZE") and variable.isdisjoint(
+            native.NodeInputs(node)
+        )
+        (unpacked if constant else variable).update(native.NodeOutputs(node))
+    return not unpacked.isdisjoint(native.OutputIndices())
 
 
 def fields(error: Exception) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import pytest
 import inference_engine as ie
 from inference_engine._util import digests, store
 from inference_engine._util.files import locked_directory
-from inference_engine.models.files import hold_file, peek_file
+from inference_engine.models.files import derived, hold_file, peek_file
 from inference_engine.testing import GraphBuilder
 from tests.support import python
 
@@ -174,3 +174,10 @@ def test_only_a_file_that_nobody_can_write_is_mapped_in_place(write, monkeypatch
 def test_a_look_at_a_model_neither_hashes_nor_copies_it(write, cache, hashed):
     assert peek_file(write("a"))[:2] == b"aa"
     assert not hashed and not cache.exists()
+
+
+def test_a_rewrite_is_made_once_and_shared(write):
+    path, made = write("a"), []
+    copies = [derived(hold_file(path), "b", lambda: made.append(1) or b"b" * SIZE) for _ in "12"]
+    assert made == [1] and inode(copies[0]) == inode(copies[1]) and copies[0][:1] == b"b"
+    assert derived(peek_file(path), "b", lambda: b"unshared") == b"unshared"

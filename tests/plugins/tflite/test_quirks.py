@@ -104,3 +104,12 @@ def test_a_damaged_file_is_told_from_one_that_is_not_supported():
         with pytest.raises(ie.ModelError) as caught:
             ie.load(data, "tflite")
         assert caught.value.code == code
+
+
+def test_an_output_that_is_a_dequantised_constant_is_written():
+    g = GraphBuilder()
+    weights = g.op("DEQUANTIZE", [g.constant(np.float16([1, 2]))], dtype="float32")
+    with ie.load(
+        g.build([weights, g.op("ADD", [g.input("x", [2]), weights])]), "tflite"
+    ) as session:
+        assert [y.tolist() for y in session.run([10, 10])] == [[1, 2], [11, 12]]
