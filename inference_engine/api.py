@@ -45,9 +45,10 @@ def route(
     *,
     model: ModelPath | None = None,
     config: ConfigSource = None,
+    signature: str | None = None,
     **options: Any,
 ) -> Route:
     """Say what `load` would try first, and why, without loading any runtime."""
     loader = Loader(config)
-    source = None if model is None else loader.read(model, peek=True)
+    source = None if model is None else loader.read(model, signature, peek=True)
     return loader.route(Request(backend, device, options, source))
