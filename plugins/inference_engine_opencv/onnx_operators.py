@@ -38,17 +38,6 @@ def _log_softmax(node: Node) -> None:
         node.op("Reshape", result, node.op("Shape", x), out=node.output())
 
 
-def _log_sum_exp(node: Node) -> None:
-    """OpenCV takes exp of the values as they are."""
-    x, axes = node.input(), _axes(node)
-    flags = {name: value for name, value in node.attributes.items() if name != "axes"}
-    top = node.with_axes("ReduceMax", x, axes, **flags | {"keepdims": 1})
-    top = node.op("Where", node.op("IsInf", top), node.like(0, x), top)
-    rest = node.scope.new_name()
-    node.keep({0: node.op("Sub", x, top)}, {0: rest})
-    node.op("Add", rest, node.with_axes("ReduceMax", top, axes, **flags), out=node.output())
-
-
 def _normalization(node: Node) -> None:
     """OpenCV's variance is mean(x²) - mean(x)², which is noise where the mean is large."""
     x, shape = node.input(), node.shape(node.input())
@@ -219,10 +208,25 @@ def _suppression(node: Node) -> None:
     places = node.op("Range", 2**22, node.op("Add", node.size(boxes, 1), 2**22), 1)
     places = node.op("Mul", node.op("Reshape", places, [-1, 1]), [2, 0, 0 if centred else 2, 0])
     squares = node.like(node.op("Add", places, [0, 0, 1, 1]), boxes)
-    inputs: dict[int, Operand] = {0: node.op("Where", empty, squares, boxes)}
-    if node.input(2):  # It takes a negative count for no limit.
-        inputs[2] = node.op("Max", node.input(2), 0)
-    node.keep(inputs)
+    selected = node.scope.new_name()
+    node.keep({0: node.op("Where", empty, squares, boxes)}, {0: selected})
+    # It also takes a count of 0 for no limit.
+    wanted = node.op("Greater", node.op("Reshape", node.input(2) or [0], [1]), 0)
+    end = node.op("Mul", node.op("Cast", wanted, to=INT64), node.size(selected, 0))
+    node.op("Slice", selected, [0], end, out=node.output())
+
+
+def _roi_align(node: Node) -> None:
+    """A region with no area has no samples, and so gives zeros. OpenCV takes one sample."""
+    default = b"half_pixel" if node.scope.opset >= 16 else b""
+    centred = node.attributes.get("coordinate_transformation_mode", default) == b"half_pixel"
+    if centred and not node.attributes.get("sampling_ratio"):
+        regions, pooled = node.input(1), node.scope.new_name()
+        node.keep(outputs={0: pooled})
+        x1, y1, x2, y2 = (node.op("Gather", regions, i, axis=1) for i in range(4))
+        filled = node.op("And", node.op("Less", x1, x2), node.op("Less", y1, y2))
+        filled = node.with_axes("Unsqueeze", filled, [1, 2, 3])
+        node.op("Where", filled, pooled, node.like(0, node.input()), out=node.output())
 
 
 def _dropout(node: Node) -> None:
@@ -258,8 +262,8 @@ RULES = {
     "OneHot": _one_hot,
     "Pad": _pad,
     "Pow": _power,
-    "ReduceLogSumExp": _log_sum_exp,
     "Resize": _resize,
+    "RoiAlign": _roi_align,
     "RotaryEmbedding": _rotary_embedding,
     "Softplus": _softplus,
 }

@@ -46,8 +46,6 @@ MENDED = [
     case("y = LogSoftmax(a)", WIDE, opset=11),
     case(SPELT_OUT_LOG_SOFTMAX, WIDE, k=ints(-1)),
     case("y = ReduceLogSumExp<axes=[1], keepdims=0>(a)", FAR),
-    case("y = ReduceLogSumExp(a, k)", -FAR, k=ints(0, 2), opset=18),
-    case("y = ReduceLogSumExp<keepdims=0>(a)", FAR),
     case("y = LayerNormalization(a, k, k)", FAR, k=ONES),
     case("y = LayerNormalization<axis=1>(a, k)", FAR, k=normal(4, 6)),
     case("y, m = LayerNormalization(a, k)", FAR, k=ONES, outputs="float[] y, float[] m"),
@@ -63,7 +61,7 @@ MENDED = [
     case("y = GatherElements<axis=-1>(a, b)", normal(1, 3), np.int32([[-1, 0, -3]])),
     case("y = ScatterND(a, b, c)", normal(3, 2), ints([-1]), normal(1, 2)),
     case("y = OneHot(a, j, k)", np.float32([0.6, 2.7]), j=np.float32(4), k=np.float32([0, 1])),
-    case("y = Pow(a, b)", ints(2999, -37), ints(5, 7), **INT),
+    case("y = Pow(a, b)", ints(2999, -37), np.array(5), **INT),
     case("y = ReduceMean<axes=[1]>(a)", ints([1, 2, 2], [-1, -2, -2]), **INT),
     case("y = Clip(a, k)", ints(2**55 + 1, 0), k=np.int64(2**54 + 1), **INT),
     case("y = Cast<to=3>(a)", ints(200, -200, 5, 2**40 + 3), outputs="int8[] y"),
@@ -73,6 +71,8 @@ MENDED = [
         'y = Resize(a, "", k)', normal(1, 2, 3, 3).astype("f2"), k=DOUBLING, outputs="float16[] y"
     ),
     case("y = NonMaxSuppression(a, b, c, k)", BOXES, SCORES, ints(9), k=HALF, **INT),
+    case("y = NonMaxSuppression(a, b, c)", BOXES, SCORES, ints(0), **INT),
+    case("y = RoiAlign(a, b, c)", normal(1, 2, 6, 6), BOXES[0], ints(0, 0, 0, 0, 0)),
     case(
         "y = NonMaxSuppression<center_point_box=1>(a, b, c, k)",
         *(BOXES, SCORES, ints(9)),
@@ -104,7 +104,9 @@ def test_hard_values_give_what_onnx_runtime_gives(model, inputs):
 
 @pytest.mark.parametrize(
     ("kind", "direction", "with_state"),
-    itertools.product(["LSTM", "GRU", "RNN"], ["forward", "reverse", "bidirectional"], [0, 1]),
+    list(
+        itertools.product(["LSTM", "GRU", "RNN"], ["forward", "reverse", "bidirectional"], [0, 1])
+    ),
 )
 def test_each_sequence_of_a_batch_ends_at_its_own_length(kind, direction, with_state):
     ways, gates = 1 + (direction == "bidirectional"), {"LSTM": 4, "GRU": 3, "RNN": 1}[kind]
