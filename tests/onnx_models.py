@@ -1,8 +1,9 @@
 """Small ONNX models, written in ONNX's text syntax, and bare ONNX Runtime to judge them by."""
 
+import os
+
 import numpy as np
 import onnx.parser
-import onnxruntime
 
 _TYPE_NAMES = {"float32": "float", "float64": "double", "object": "string"}
 
@@ -26,7 +27,15 @@ def over(body, inputs, *, outputs="float[] y", opset=17, dynamic=False, **consta
     return model.SerializeToString()
 
 
+def bare_runtime():
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime
+
+
 def bare(model, inputs):
+    onnxruntime = bare_runtime()
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level, settings.intra_op_num_threads = 4, 1
     session = onnxruntime.InferenceSession(model, settings)

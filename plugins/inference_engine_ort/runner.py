@@ -1,5 +1,6 @@
 """Opens a model on ONNX Runtime, which is imported only then."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,8 @@ from inference_engine.runner import Model, Runner
 
 
 def open_onnxruntime(model: Model, device: str, options: Mapping[str, Any]) -> Runner:
+    # Its wheels report their use to Microsoft, unless this is set before they are imported.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     from inference_engine_ort.session import OnnxRuntimeRunner
 
     return OnnxRuntimeRunner(model, device, options)
