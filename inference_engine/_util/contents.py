@@ -14,7 +14,6 @@ from inference_engine._util.memory_file import memory_file
 
 #: Below this a private copy costs less than the means to share one.
 SHARED_FROM = 1 << 20
-_CHUNK = 1 << 20
 # From <linux/fcntl.h>. Some builds of Python leave these names out.
 _ADD_SEALS, _GET_SEALS = 1033, 1034
 NO_SHRINKING, FROZEN = 0x2, 0x2 | 0x4 | 0x8
@@ -107,10 +106,10 @@ def place(contents: Contents, path: str, *, link: bool) -> None:
         file.write(contents)
 
 
-def chunks(descriptor: int, size: int | None = None) -> Iterator[bytes]:
+def chunks(descriptor: int, size: int | None = None, step: int = 1 << 20) -> Iterator[bytes]:
     """A file in pieces. Unlike a mapping, this survives truncation and adds nothing to our RSS."""
     offset, end = 0, os.fstat(descriptor).st_size if size is None else size
-    while chunk := os.pread(descriptor, min(_CHUNK, end - offset), offset):
+    while chunk := os.pread(descriptor, min(step, end - offset), offset):
         offset += len(chunk)
         yield chunk
 

@@ -26,6 +26,8 @@ _PATIENCE = 5.0
 _LIMIT, _DEFAULT_MIB = "INFERENCE_ENGINE_CACHE_MIB", 4096
 #: What is left to others on the cache's disk: this, or a tenth of a smaller disk.
 _RESERVE = 512 << 20
+#: Written in pieces of this size, a file can be mapped in huge pages, with far fewer faults.
+_HUGE_PAGE = 2 << 20
 _DRAFT = ".draft-"
 
 
@@ -98,7 +100,7 @@ def find_or_make(
             written = os.fstat(made.fileno()).st_size
             if written > size and not _make_room(written, cache):
                 raise OSError("there is no room")
-            _fill(draft, chunks(made.fileno()), cache, public=public)
+            _fill(draft, chunks(made.fileno(), step=_HUGE_PAGE), cache, public=public)
         return name
 
     existing = functools.partial(find, "weights", name, cache)
