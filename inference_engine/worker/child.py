@@ -10,7 +10,7 @@ from typing import Any
 from inference_engine.runner import Runner, open_runner
 from inference_engine.tensors import Array, Signature
 from inference_engine.worker import channel
-from inference_engine.worker.limits import Limits, shortage
+from inference_engine.worker.limits import Limits
 
 
 class _Hosted:
@@ -29,6 +29,7 @@ class _Child:
         self._mailbox, self._hatch = mailbox, hatch
         self._in_hand = memoryview(mmap.mmap(region, 1))
         self._region = channel.Region(region)
+        self._limits = Limits()
         #: By the request that means "run again".
         self._hosted: dict[bytes, _Hosted] = {}
 
@@ -57,7 +58,7 @@ class _Child:
                         reply = self._deliver(hosted, results)
                     del results  # Or two runs' outputs would be in memory at once.
             except Exception as error:
-                report = {"short of": shortage(error)} | channel.encode_error(error)
+                report = {"short of": self._limits.shortage(error)} | channel.encode_error(error)
                 reply = channel.post(self._mailbox, 0, report)
             in_hand[0] = 0
             write(replies, reply)
@@ -105,7 +106,8 @@ class _Child:
         if message["do"] in ("open", "host"):
             # First, so that no failure can leave this model's files in the hatch for the next.
             spec = message.get("spec") and channel.decode_spec(message["spec"], self._hatch)
-            notes = Limits(**message["limits"]).apply()
+            self._limits = Limits(**message["limits"])
+            notes = self._limits.apply()
             if spec:
                 runner = open_runner(spec)
             else:

@@ -10,11 +10,12 @@ import resource
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from inference_engine.errors import ConfigError, causes, is_shortage
+from inference_engine.errors import ConfigError, InputError, causes, is_shortage
 
 _errno_location = ctypes.PyDLL(None).__errno_location
 _errno_location.restype = ctypes.POINTER(ctypes.c_int)
 _LACKING = {errno.ENOMEM: "memory", errno.EMFILE: "file descriptors"}
+_HEADROOM = 12 << 20
 
 
 class Limits(NamedTuple):
@@ -60,18 +61,33 @@ class Limits(NamedTuple):
             return ""
         return f"If it needs over {self.memory / 2**20:.4g} MiB, raise `memory limit`."
 
+    def pressing(self, pid: int | str) -> bool:
+        """Whether a process is too near its memory limit to start a thread or load a library."""
+        if not self.memory:
+            return False
+        try:
+            with open(f"/proc/{pid}/status", "rb", buffering=0) as file:
+                kib = int(file.read().partition(b"VmData:")[2].split()[0])
+        except (OSError, IndexError, MemoryError) as error:
+            return isinstance(error, MemoryError)
+        return 1024 * kib > self.memory - _HEADROOM
 
-def shortage(error: Exception) -> str | None:
-    """What this process has run out of, if that is why it has just raised `error`."""
-    # Runtimes report a failed allocation in words of their own, but errno still tells of it.
-    if _errno_location()[0] == errno.ENOMEM:
-        return "memory"
-    first = causes(error)[-1]
-    if isinstance(first, OSError):
-        return _LACKING.get(first.errno or 0)
-    if isinstance(first, MemoryError):
-        return "memory"
-    return "threads" if isinstance(first, RuntimeError) and is_shortage(first) else None
+    def shortage(self, error: Exception) -> str | None:
+        """What this process has run out of, if that is why it has just raised `error`."""
+        # Runtimes report a failed allocation in words of their own, but errno often tells of it.
+        if _errno_location()[0] == errno.ENOMEM:
+            return "memory"
+        first = causes(error)[-1]
+        if isinstance(first, MemoryError):
+            return "memory"
+        if isinstance(first, OSError) and first.errno in _LACKING:
+            return _LACKING[first.errno]
+        if isinstance(first, RuntimeError) and is_shortage(first):
+            return "threads"
+        # The dynamic loader keeps an errno of its own, and frees what it had mapped.
+        if self.memory and "failed to map segment" in str(first):
+            return "memory"
+        return "memory" if not isinstance(error, InputError) and self.pressing("self") else None
 
 
 def _threads() -> Iterator[int]:

@@ -167,12 +167,14 @@ class Worker:
         """Deal with an exchange that brought no reply. `key` is the limit that it was under."""
         error: InferenceError
         if isinstance(cause, LateError):
+            # Some runtimes wait for ever for a thread that had no room to start.
+            short = self._limits.pressing(process.pid)
             self.discard(patience=_PATIENCE_WHEN_LATE)
             limit = self.timeout if key == "timeout" else self.load_timeout
             error = InferenceTimeoutError(
                 f"{self.label} was still {doing} at its {key} of {limit:g} s, so its worker was "
                 "killed.",
-                advice=f"If it needs longer, raise `{key}`.",
+                advice=self._limits.advice() if short else f"If it needs longer, raise `{key}`.",
                 printed=process.printed(this_call=True),
                 limit=key,
             )

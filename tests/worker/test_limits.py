@@ -73,6 +73,11 @@ os.execvp((command := {[*dropping, sys.executable]} + ["-c", app])[0], command)
     assert "stays at nice 19, because `nice = -5` needs CAP_SYS_NICE" in result.stderr
 
 
+def test_a_limit_too_low_to_load_the_runtime_is_named(add):
+    with pytest.raises(ie.InferenceEngineError, match="over 1 MiB, raise `memory limit`"):
+        ie.load(add, memory_limit="1 MiB")
+
+
 def test_a_real_runtime_that_reaches_the_memory_limit_says_so(tmp_path):
     def outer_sum(path, rows):
         graph = GraphBuilder()

@@ -110,14 +110,14 @@ def test_an_idle_death_loses_only_a_state_that_there_was(tmp_path):
             session.run(X)
 
 
-@pytest.mark.parametrize(("fault", "lacking"), [("leak", "memory"), ("no thread", "threads")])
-def test_a_worker_that_runs_out_is_replaced(add, fault, lacking):
+@pytest.mark.parametrize(("fault", "cause"), [("leak", "MemoryError"), ("no thread", "new thread")])
+def test_a_worker_that_runs_out_is_replaced(add, fault, cause):
     runner, reported = watched(add, memory_limit="300 MiB")
     with runner:
         (pid,) = runner.pids
         error = fail(runner, fault)
         assert error.transient and "over 300 MiB, raise `memory limit`" in error.advice
-        assert "ran out of memory" in error.reason or f"ran out of {lacking}" in error.reason
+        assert "ran out of memory" in error.reason and cause in error.reason
         assert runner.run([X])[0].tolist() == Y and not alive(pid)
         assert fail(runner, "raise", ie.InferenceError).advice == ""
     assert reported == ["crash", "restart"]
