@@ -74,7 +74,7 @@ def _against(what: str, path: str, name: str, baseline: Any, target: float) -> R
             (x,) = seeded_inputs(session.inputs)
             with baseline(path, x) as call:
                 np.testing.assert_array_equal(session.run(x)[0], call())
-                return interleave(call, lambda: session.run(x), seconds=2)
+                return interleave(call, lambda: session.run(x), seconds=1)
 
     theirs, ours = median_pair(pair)
     return Row(f"worker call with a timeout, {what}", name, 1e6 * ours, 1e6 * theirs, "µs", target)
@@ -84,6 +84,27 @@ def _against(what: str, path: str, name: str, baseline: Any, target: float) -> R
 def _in_process(path: str, x: Any) -> Iterator[Callable[[], Any]]:
     with ie.load(path, "tflite", config=ie.Config(), threads=1) as session:
         yield lambda: session.run(x)[0]
+
+
+def _unharmed(what: str, path: str, **options: Any) -> Row:
+    """Against workers that are never moved to the caller's core, as none is where `cpus` is set."""
+    everywhere = ",".join(map(str, os.sched_getaffinity(0)))
+
+    def call(stack: contextlib.ExitStack, **more: Any) -> Callable[[], Any]:
+        make = ie.Pool if "size" in options else ie.load
+        loaded = stack.enter_context(make(path, "mlapi", config=ie.Config(), **options, **more))
+        (x,) = seeded_inputs(loaded.inputs)
+        if isinstance(loaded, ie.Pool):
+            return lambda: list(loaded.map([x] * 32))
+        return lambda: loaded.run(x)
+
+    def pair() -> list[float]:
+        with contextlib.ExitStack() as stack:
+            return interleave(call(stack, cpus=everywhere), call(stack), seconds=0.6)
+
+    theirs, ours = median_pair(pair)
+    name = "the same, never on the caller's core"
+    return Row(f"worker calls, {what}", name, 1e6 * ours, 1e6 * theirs, "µs", 1.03)
 
 
 def _lateness(path: str) -> Row:
@@ -109,5 +130,7 @@ def rows() -> Iterator[Row]:
         x = graph.input("x", [1, 37_500])
         large = graph.save(file.name, [graph.op("ADD", [x, graph.constant(np.float32([2]))])])
         yield _against("150 KB each way", large, shared, _shared, 1.3)
-    yield _against("MobileNet", mobilenet, "the same in process", _in_process, 1.15)
+    yield _against("MobileNet", mobilenet, "the same in process", _in_process, 1.08)
+    yield _unharmed("MobileNet, two threads", mobilenet, threads=2)
+    yield _unharmed("MobileNet, a pool of two", mobilenet, threads=1, size=2)
     yield _lateness(add)

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from typing import NoReturn
 
 from inference_engine._util import forks
@@ -106,12 +107,16 @@ class Process:
         self._poll.register(self._output, select.POLLIN)
         self._answered = [(self._replies, select.POLLIN)]
 
-    def exchange(self, request: bytes, seconds: float) -> bytes:
+    def exchange(
+        self, request: bytes, seconds: float, on_sent: Callable[[], object] | None = None
+    ) -> bytes:
         """Send a header and wait for the reply's. The caller clears `busy` when it has used it."""
         self.busy = True
         os.write(self._requests, request)
         self._printed = 0
         deadline = time.monotonic() + seconds
+        if on_sent is not None:
+            on_sent()
         while True:
             events = self._poll.poll(1e3 * (seconds if seconds < _LONGEST_POLL else _LONGEST_POLL))
             if events == self._answered:

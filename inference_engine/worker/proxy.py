@@ -13,6 +13,7 @@ from inference_engine.errors import InferenceEngineError, InferenceError
 from inference_engine.runner import Runner, RunnerSpec, deliver
 from inference_engine.tensors import Array, Signature
 from inference_engine.worker import channel
+from inference_engine.worker.handoff import Handoff
 from inference_engine.worker.process import NOT_STARTED, DiedIdleError, Process
 
 if TYPE_CHECKING:
@@ -71,9 +72,14 @@ class WorkerRunner(Runner):
             # One input of the last call's shape is spelled out: loops show in so short a call.
             if inputs and inputs[0].shape == self._only_shape:
                 self._inputs[0][...] = inputs[0]
-                reply = process.exchange(self._again, seconds)
+                request = self._again
             else:
-                reply = process.exchange(self._put(process, inputs), seconds)
+                request = self._put(process, inputs)
+            if (handoff := self._handoff).plain:
+                handoff.plain -= 1
+                reply = process.exchange(request, seconds)
+            else:
+                reply = handoff.exchange(request, seconds, request is self._again)
             error = None if reply == channel.DONE else self._take_news(process, reply)
             process.busy = self._fresh = False
         except BaseException as cause:
@@ -206,6 +212,8 @@ class WorkerRunner(Runner):
         reply: dict[str, Any] = self._ask(self._opening.message, "loading")
         #: Fresh means that it has no state to lose.
         self._process, self._fresh = self.worker.process, True
+        if self._process is not None:
+            self._handoff = Handoff(self._process, self._owner and self.worker.hands_off)
         return reply
 
     def _ask(self, message: dict[str, Any], doing: str) -> Any:

@@ -67,6 +67,8 @@ class Worker:
         self._python, self._packages = python, tuple(packages)
         self._limits, self._environment = limits or Limits(), dict(environment)
         self._model = model
+        #: Whether calls may run on the caller's core. `cpus` has chosen the cores already.
+        self.hands_off = not self._limits.cpus
         #: How the last process ended, until another has started.
         self._ending: str | None = None
         self._numbers = itertools.count()
@@ -114,14 +116,6 @@ class Worker:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    @property
-    def failures(self) -> list[str]:
-        return self.recovery.failures
-
-    @failures.setter
-    def failures(self, failures: list[str]) -> None:
-        self.recovery.failures = [text.partition("\n")[0] for text in failures]
 
     def back_off(self) -> None:
         """Wait until a restart is due."""
