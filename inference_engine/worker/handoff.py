@@ -95,7 +95,8 @@ class Handoff:
         with contextlib.suppress(OSError):
             if (mask := os.sched_getaffinity(self._process.pid)) != {pinned}:
                 self._allowed = mask  # Not our doing, so it is the worker's own.
-            os.sched_setaffinity(self._process.pid, {cpu} & self._allowed or self._allowed)
+            wanted = {cpu} if cpu is not None and cpu in self._allowed else self._allowed
+            os.sched_setaffinity(self._process.pid, wanted)
             for thread in self._threads() if cpu is None else ():
                 if os.sched_getaffinity(thread) != self._allowed:  # It has inherited a pin.
                     os.sched_setaffinity(thread, self._allowed)

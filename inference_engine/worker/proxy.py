@@ -36,6 +36,7 @@ class WorkerRunner(Runner):
     """A runner in a worker. After a crash it loads again, from the same bytes, at the next call."""
 
     isolated = True
+    _handoff: Handoff
 
     def __init__(self, worker: Worker, number: int, opening: Opening, owner: bool) -> None:
         self.worker = worker

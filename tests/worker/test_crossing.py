@@ -12,6 +12,7 @@ import inference_engine as ie
 from inference_engine.runner import Model, Runner, RunnerSpec
 from inference_engine.testing import GraphBuilder
 from inference_engine.worker.supervisor import Worker
+from tests.support import shared
 from tests.worker.helpers import holdings
 
 
@@ -57,6 +58,18 @@ def test_another_entry_point_never_answers_for_the_main_one():
                 assert [a.tolist() for a in runner.run_entry(name, [x])] == [[name], [0, 2, 4]]
 
 
+def test_published_strings_and_shared_variables_work_in_a_worker():
+    with ie.load(shared("cases/field/strings/lookup.tflite"), "mlapi") as session:
+        assert session.run(np.array(["a", "z", "b"]))[0].tolist() == [1, -1, 2]
+    with ie.load(shared("cases/field/strings/label.tflite"), "mlapi") as session:
+        assert session.run([[0, 9, 1]])[0].tolist() == [b"dog"]
+    model = shared("cases/field/converter-signatures/shared-state.tflite")
+    with ie.load(model, "mlapi", signature="step") as session:
+        x = np.ones(session.inputs[0].smallest_shape, np.float32)
+        session.infer({"x": 40 * x}, signature="restore")
+        assert [session.run(x)[0].flat[0] for _ in range(2)] == [41, 42]
+
+
 def test_more_files_than_one_message_holds_keep_their_names(monkeypatch):
     monkeypatch.setattr("inference_engine._util.contents.SHARED_FROM", 1)
     before, files = holdings(), {f"w{n}": f"{n:03}" for n in range(300)}
@@ -66,7 +79,7 @@ def test_more_files_than_one_message_holds_keep_their_names(monkeypatch):
     assert holdings() == before
 
 
-@pytest.mark.parametrize("form", ["path", "bytes"])
+@pytest.mark.parametrize("form", ["path", pytest.param("bytes", marks=pytest.mark.slow)])
 def test_a_worker_reads_the_apps_copy_of_a_model(tmp_path, cache, form):
     graph = GraphBuilder()
     table = np.arange(8 << 20, dtype=np.float32).reshape(-1, 64)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
 
 @pytest.fixture
 def machine(monkeypatch):
-    """An idle machine on which a call takes `free` or `pinned` seconds. `masks` are the worker's."""
+    """An idle machine where a call takes `free` or `pinned` seconds. `masks` are the worker's."""
     state = SimpleNamespace(now=0.0, free=4e-4, pinned=3e-4, cpu=max(CPUS), masks=[], cores=1 << 20)
     exchange = Process.exchange
 

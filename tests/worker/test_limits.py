@@ -57,6 +57,7 @@ def test_cpus_that_the_board_lacks_are_named(add):
         assert "absent or forbidden: 1000." in session.route.reasons[-1]
 
 
+@pytest.mark.slow
 def test_a_nice_value_that_needs_a_privilege_is_a_warning(add):
     dropping = ["setpriv", "--bounding-set=-sys_nice"] if os.geteuid() == 0 else []
     if dropping and not shutil.which("setpriv"):
