@@ -22,6 +22,7 @@ def command(
     device: common.DeviceOption = None,
     config: common.ConfigOption = None,
     settings: common.SetOption = None,
+    signature: common.SignatureOption = None,
     runs: Annotated[
         int, typer.Option("--runs", "-r", min=1, max=10**8, metavar="N", help="Timed runs.")
     ] = 50,
@@ -40,6 +41,7 @@ def command(
         Loader(config),
         common.model_paths(model),
         Request(backend, device, options),
+        signature=signature,
         inputs=inputs or (),
         runs=runs,
         warmup=warmup,

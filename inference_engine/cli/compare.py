@@ -6,10 +6,13 @@ from typing import Annotated
 
 import typer
 
+from inference_engine._util.text import printable
 from inference_engine.cli import common, reports
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.dispatch.loader import Loader
+from inference_engine.dispatch.request import Request
 from inference_engine.tools.compare import Comparison, Row, compare
+from inference_engine.tools.routes import served_by
 
 
 def command(
@@ -19,6 +22,7 @@ def command(
     device: common.DeviceOption = None,
     config: common.ConfigOption = None,
     settings: common.SetOption = None,
+    signature: common.SignatureOption = None,
     mean: common.MeanOption = None,
     std: common.StdOption = None,
     timeout: reports.TimeoutOption = WORKER_TIMEOUT,
@@ -37,7 +41,7 @@ def command(
     """
     options = common.overrides(settings)
     loader = Loader(config)
-    source = loader.read(common.model_paths(model))
+    source = loader.read(common.model_paths(model), signature, options)
     with reports.progress("Trying") as progress:
         report = compare(
             loader,
@@ -67,7 +71,7 @@ def command(
 
 
 def _print(report: Comparison, top1: bool) -> None:
-    print(f"{report.model} on {report.inputs} input(s). Baseline: {report.baseline}.\n")
+    print(f"{printable(report.model)} on {report.inputs} input(s). Baseline: {report.baseline}.\n")
     header = ["route", "version", "result", "max diff", *["top-1"] * top1, "load", "latency"]
     common.print_table(header, (_cells(row, report.inputs, top1) for row in report.rows))
     details = [
@@ -86,8 +90,9 @@ def _cells(row: Row, inputs: int, top1: bool) -> list[str]:
     elif row.status == "agrees" and row.compared < inputs:
         result += f" on the {row.compared} it had time for"
     same = row.same_top1
+    server = served_by(Request(row.backend, row.device), row.route)
     return [
-        row.label,
+        f"{row.label} (served by {server})" if server else row.label,
         (row.route and row.route.version) or "",
         result,
         "" if row.largest_difference is None else f"{row.largest_difference:.2g}",

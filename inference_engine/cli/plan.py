@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from inference_engine._util.text import printable
 from inference_engine.cli import common
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
@@ -21,6 +22,7 @@ def command(
     device: common.DeviceOption = None,
     config: common.ConfigOption = None,
     settings: common.SetOption = None,
+    signature: common.SignatureOption = None,
     dot: Annotated[bool, typer.Option("--dot", help="Print the plan for Graphviz.")] = False,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -32,7 +34,7 @@ def command(
         raise typer.BadParameter("Give --dot or --json, not both.")
     options = common.overrides(settings)
     loader = Loader(config)
-    source = loader.read(common.model_paths(model))
+    source = loader.read(common.model_paths(model), signature, options)
     report = tool.plan(loader, Request(backend, device, options, source))
     if as_json:
         common.print_json(report.to_dict())
@@ -43,11 +45,11 @@ def command(
 
 
 def _show(report: tool.Report, name: str) -> None:
-    print(report.route)
+    print(printable(report.route))
     for reason in report.route.reasons:
-        print(f"  - {reason}")
+        print(printable(f"  - {reason}", keep="\n"))
     if not report.planned:
-        print(f"\n{name} needs no plan: {report.segments[0].backend} takes it whole.")
+        print(f"\n{printable(name)} needs no plan: {report.segments[0].backend} takes it whole.")
         return
     numbered = [("at load", segment) for segment in report.folded]
     numbered += [(str(number), segment) for number, segment in enumerate(report.segments)]

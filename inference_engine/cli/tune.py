@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import typer
 
+from inference_engine._util.text import listing, printable
 from inference_engine.cli import common, reports
 from inference_engine.config import writer
+from inference_engine.config.options import spelled
 from inference_engine.config.reader import SYSTEM_PATH, Config
 from inference_engine.dispatch.loader import Loader
 from inference_engine.errors import ConfigError
@@ -25,6 +27,8 @@ def command(
     backend: common.OptionalBackendOption = None,
     device: common.DeviceOption = None,
     config: common.ConfigOption = None,
+    settings: common.SetOption = None,
+    signature: common.SignatureOption = None,
     mean: common.MeanOption = None,
     std: common.StdOption = None,
     budget: Annotated[
@@ -44,16 +48,18 @@ def command(
     gets the winner. It exits 1 if nothing qualifies.
     """
     new_file = write and config is not None and not os.path.exists(config)
-    loader = Loader(Config() if new_file else config)
-    source = loader.read(common.model_paths(model))
-    path = (config or loader.config.path) if write else None
+    options = common.overrides(settings)
+    loader = Loader(writer.with_drop_ins(config, config, "") if config and new_file else config)
+    source = loader.read(common.model_paths(model), signature, options)
+    main = (config or loader.config.path) if write else None
+    path = main and writer.home_of(loader.config, source.name, main)
     if write and path is None:
         raise ConfigError(
             f"There is no INI file to write to. Name one with --config, and it is made: apps read "
             f"{SYSTEM_PATH} unless told otherwise."
         )
     if path:  # Fail now, and not when the time has been spent.
-        writer.store(path, source.name, {"backend": "AUTO"}, dry_run=True)
+        writer.store(path, source.name, {"backend": "AUTO"}, main=main, dry_run=True)
     with reports.progress("Trying", budget) as progress:
         report = tune(
             loader,
@@ -61,6 +67,7 @@ def command(
             inputs or (),
             backend=backend,
             device=device,
+            options=options,
             preprocess=common.preprocessing(source, mean, std),
             budget=budget,
             progress=progress,
@@ -70,23 +77,35 @@ def command(
     if not as_json:
         _print(report)
     winner = report.winner
-    changed = bool(path and winner and writer.store(path, source.name, winner.values))
+    changed = bool(path and winner and writer.store(path, source.name, winner.values, main=main))
     if as_json:
         common.print_json(report.to_dict() | {"config": path, "changed": changed})
     if winner is None:
         common.say(f"error: Nothing that was tried ran {source.name} correctly in the time.")
         raise typer.Exit(1)
     if path:
+        for warning in _warnings(loader.config, source.name, winner, options):
+            common.say(f"warning: {warning}")
         common.say(f"Stored in {path}." if changed else f"{path} already says so.")
     else:
         common.say('To give it to apps that ask for "auto", add --write.')
 
 
+def _warnings(before: Config, model: str, winner: Entry, options: Iterable[str]) -> Iterator[str]:
+    section = before.model_section(model)
+    limits = [section[key].citation for key in ("timeout", "isolation") if key in section]
+    if limits and not writer.has_own_section(before, model):
+        yield (
+            f"[model {model}] now hides {listing(limits)}. It has a copy of that, which holds only "
+            f"where {winner.choice.backend} serves the model, and follows no later edit."
+        )
+    if keys := [spelled(key) for key in options if key != "threads"]:
+        yield f"The winner was found with --set {listing(keys)}, which is not stored."
+
+
 def _print(report: Tuning) -> None:
-    print(f"{report.model}. Baseline: {report.baseline}.\n")
-    # Bars are to the scale of those that came near, which one crawling route would flatten.
-    times = [entry.seconds for entry in report.entries if entry.seconds < math.inf]
-    longest = max((seconds for seconds in times if seconds <= 10 * min(times)), default=1.0)
+    print(f"{printable(report.model)}. Baseline: {report.baseline}.\n")
+    longest = max((entry.seconds for entry in report.entries if entry.comparable), default=1.0)
     rows = (_cells(entry, longest, entry is report.winner) for entry in report.entries)
     common.print_table(["route", "latency", ""], rows)
     reports.print_details(
@@ -99,9 +118,9 @@ def _print(report: Tuning) -> None:
 
 
 def _cells(entry: Entry, longest: float, won: bool) -> list[str]:
-    if entry.seconds == math.inf or entry.status not in ("ok", "slower"):
+    if not entry.comparable:
         return [str(entry), "", entry.status]
     block = "█" if sys.stdout.encoding.lower().startswith("utf") else "#"
-    bar = block * max(1, round(_BAR_WIDTH * min(entry.seconds / longest, 1)))
-    remark = " winner" if won else ">" if entry.seconds > longest else ""
+    bar = block * max(1, round(_BAR_WIDTH * entry.seconds / longest))
+    remark = " winner" if won else ""
     return [str(entry), reports.milliseconds(1e3 * entry.seconds), bar + remark]

@@ -12,7 +12,16 @@ from collections.abc import Mapping, Sequence
 
 from inference_engine._util.files import locked_directory, replacing
 from inference_engine.config import syntax, tizen_lint
-from inference_engine.config.reader import MODEL_PREFIX, Config, parse_config, section_name
+from inference_engine.config.options import spelled
+from inference_engine.config.reader import (
+    MAX_BYTES,
+    MODEL_PREFIX,
+    Config,
+    Setting,
+    drop_ins,
+    parse_files,
+    section_name,
+)
 from inference_engine.dispatch.registry import discover
 from inference_engine.errors import ConfigError
 
@@ -27,10 +36,13 @@ class _DryRunError(Exception):
     """Abandons the draft."""
 
 
-def store(path: str, model: str, values: Values, *, dry_run: bool = False) -> bool:
+def store(
+    path: str, model: str, values: Values, *, main: str | None = None, dry_run: bool = False
+) -> bool:
     """Set these keys for the model with this file name, and say whether the file changed.
 
     A missing file is made. `dry_run` raises what the real call would, and changes nothing.
+    `main` is the INI itself, where `path` is one of its drop-ins.
     """
     real = os.path.realpath(path)
     try:
@@ -43,7 +55,7 @@ def store(path: str, model: str, values: Values, *, dry_run: bool = False) -> bo
             if exists:
                 with open(real, "rb") as file:
                     old = file.read()
-            new = edited(old, path, model, values)
+            new = edited(old, path, model, values, main)
             if new != old:
                 if exists:  # A rename would go through even where the file is read-only.
                     os.close(os.open(real, os.O_WRONLY))
@@ -60,7 +72,7 @@ def store(path: str, model: str, values: Values, *, dry_run: bool = False) -> bo
     return new != old
 
 
-def edited(data: bytes, path: str, model: str, values: Values) -> bytes:
+def edited(data: bytes, path: str, model: str, values: Values, main: str | None = None) -> bytes:
     """The file's new bytes. They are read back by both parsers before they are trusted."""
     if not model.isprintable() or re.search("[;#]", model) or _key(model) != _exact(model):
         raise ConfigError(
@@ -69,7 +81,7 @@ def edited(data: bytes, path: str, model: str, values: Values) -> bytes:
         )
     text, encoding = syntax.decode(data), syntax.encoding_of(data)
     mark = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
-    before = parse_config(text, path, discover())
+    before = with_drop_ins(main or path, path, text)
     statements, lines = syntax.parse(text, path), _LINE.findall(text)
     ending = match[0] if (match := re.search(r"\r\n|\r|\n", text)) else "\n"
     # Escaped, a name such as net[2].tflite is no pattern for other models.
@@ -78,15 +90,17 @@ def edited(data: bytes, path: str, model: str, values: Values) -> bytes:
         _update(lines, own, values, ending)
     else:
         # The new section takes the place of a glob's, so it takes over that one's other keys.
-        inherited = {s.line for key, s in before.model_section(model).items() if key not in values}
-        kept = (lines[s.line - 1 : s.last_line] for s in statements if s.line in inherited)
+        inherited = {k: s for k, s in before.model_section(model).items() if k not in values}
+        numbers = {s.line for s in inherited.values() if s.file == path}
+        kept = (lines[s.line - 1 : s.last_line] for s in statements if s.line in numbers)
         added = [""] * bool(text.strip("\ufeff")) + [f"[model {title}]", *_settings(values)]
         added += [line.rstrip("\r\n") for group in kept for line in group]
+        added += _settings({spelled(k): _moved(s) for k, s in inherited.items() if s.file != path})
         _insert(lines, len(lines), added, ending)
     new = mark + "".join(lines).encode(encoding, errors="replace")
     if mark + text.encode(encoding, errors="replace") != data:
         problem = f"its {encoding} encoding is damaged"
-    elif not _serves(parse_config(syntax.decode(new), path, discover()), model, title):
+    elif not _serves(with_drop_ins(main or path, path, syntax.decode(new)), model, title):
         problem = f"an earlier glob would match the name first, or {encoding} cannot spell it"
     elif not _holds(syntax.parse(syntax.decode(new), path), title, values):
         problem = "its last line would run into the next. Remove the backslash or Ctrl-Z there"
@@ -95,6 +109,34 @@ def edited(data: bytes, path: str, model: str, values: Values) -> bytes:
     else:
         return new
     raise ConfigError(f"The section for {model} cannot be written to {path}: {problem}.")
+
+
+def with_drop_ins(main: str, path: str, text: str) -> Config:
+    """The INI `main` and its drop-ins as apps would read them, if the file `path` held `text`."""
+    texts = {}
+    for file in (main, *drop_ins(main)):
+        if file == path:
+            texts[file] = text
+        elif os.path.exists(file):
+            with open(file, "rb") as opened:
+                texts[file] = syntax.decode(opened.read(MAX_BYTES))
+    return parse_files(texts, main, discover())
+
+
+def has_own_section(config: Config, model: str) -> bool:
+    return any(_exact(title) in config.sections for title in (model, glob.escape(model)))
+
+
+def home_of(config: Config, model: str, main: str) -> str:
+    """The file in which the model's keys take effect: the last that sets any for it."""
+    used = {setting.file for setting in config.model_section(model).values()}
+    return next((file for file in reversed(config.files) if file in used), main)
+
+
+def _moved(setting: Setting) -> str | None:
+    """Its text for another file, from whose directory a relative path would lead elsewhere."""
+    absolute = isinstance(setting.value, str | os.PathLike) and os.path.isabs(setting.value)
+    return os.fspath(setting.value) if absolute else setting.text
 
 
 def _exact(title: str) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from inference_engine.batch.inputs import read_inputs
+from inference_engine.batch.inputs import Inputs, read_inputs
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.errors import (
@@ -15,6 +16,8 @@ from inference_engine.errors import (
     InputError,
     ModelError,
 )
+from inference_engine.models.metadata import read_metadata
+from inference_engine.models.signatures import entry_for
 from inference_engine.models.source import Source, formats_of
 from inference_engine.tensors import Array
 from inference_engine.tools.routes import UNAIDED, Contender, choices, reads, status_of
@@ -42,8 +45,18 @@ class Baseline:
             return f"{self.choice}, the reference, with its own kernels"
         return f"{self.choice}, the first route that runs this model, as no reference does"
 
+    @functools.cached_property
+    def read(self) -> Callable[..., Inputs]:
+        """Given files and the preprocessing, it makes the inputs that `run` would."""
+        source, specs = self.choice.source, self.runner.inputs
+        assert source is not None
+        entry, metadata = entry_for(source, specs), read_metadata(source.forms[0])
+        return lambda files, preprocess: read_inputs(
+            files, specs, preprocess, names=entry.inputs if entry else (), metadata=metadata
+        )
+
     def given(self, files: Sequence[str], preprocess: Preprocess | None) -> list[Trial]:
-        arrays, notes = read_inputs(files, self.runner.inputs, preprocess)
+        arrays, notes = self.read(files, preprocess)
         self.notes += notes
         outputs, each = self.runner.timed(arrays)
         if each * _RUNS_FOR_NOISE < self._seconds:
@@ -82,16 +95,21 @@ def open_baseline(
     others = [choice for choice in choices(loader) if choice not in trusted]
     # A custom operator may come with the INI's delegate.
     others += [choice for choice in trusted if loader.config.section(choice.backend)]
-    attempts = [(plain, choice, UNAIDED) for choice in trusted]
-    attempts += [(loader, choice, {**options, **UNAIDED}) for choice in others]
-    attempts = [each for each in attempts if reads(loader, each[1], source)]
+    attempts = [(plain, choice, {}) for choice in trusted]
+    attempts += [
+        (loader, choice, {k: v for k, v in options.items() if k not in UNAIDED})
+        for choice in others
+    ]
+    attempts = [each for each in attempts if reads(each[0], each[1], source)]
     causes: list[str] = []
     for serving, choice, settings in attempts:
         with contextlib.ExitStack() as stack:
             try:
-                runner = Contender(serving, choice.on(source, **settings), limit(), limit())
+                runner = Contender(
+                    serving, choice.on(source, **settings), limit(), limit(), **UNAIDED
+                )
                 stack.enter_context(runner)
-                baseline = Baseline(choice, serving is plain, runner, seconds)
+                baseline = Baseline(choice.on(source), serving is plain, runner, seconds)
                 if files is not None:
                     trials = baseline.given(files, preprocess) if files else baseline.seeded()
                     baseline.trials = trials

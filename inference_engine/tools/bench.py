@@ -13,6 +13,7 @@ import numpy as np
 from inference_engine.batch.inputs import read_inputs
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
+from inference_engine.models.signatures import entry_for
 from inference_engine.models.source import ModelPath
 from inference_engine.session.profiler import Profiler, memory_kib
 
@@ -22,6 +23,7 @@ def bench(
     model: ModelPath,
     request: Request,
     *,
+    signature: str | None = None,
     inputs: Sequence[str] = (),
     runs: int,
     warmup: int,
@@ -30,12 +32,19 @@ def bench(
     """Times in ms, warm-up left out, and peak resident memory in KiB."""
     start = time.perf_counter()
     with profiler.phase("read") if profiler else contextlib.nullcontext():
-        source = loader.read(model)
+        source = loader.read(model, signature, request.options)
     read = time.perf_counter()
     with loader.load(request.on(source), profiler) as session:
         prepared = time.perf_counter()
         preprocess = source.descriptor.preprocess if source.descriptor else None
-        arrays, notes = read_inputs(inputs, session.inputs, preprocess)
+        entry = entry_for(source, session.inputs)
+        arrays, notes = read_inputs(
+            inputs,
+            session.inputs,
+            preprocess,
+            names=entry.inputs if entry else (),
+            metadata=session.metadata if inputs else None,
+        )
         session.profiler = None
         for _ in range(warmup):
             session.run(*arrays)

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from inference_engine.batch.inputs import read_inputs
 from inference_engine.batch.samples import samples
 from inference_engine.batch.scores import is_scores
 from inference_engine.config.options import WORKER_TIMEOUT
@@ -23,7 +22,15 @@ from inference_engine.errors import InferenceEngineError, InferenceError, InputE
 from inference_engine.models.source import Source
 from inference_engine.tensors import Array
 from inference_engine.tools.baseline import Baseline, open_baseline
-from inference_engine.tools.routes import UNAIDED, Contender, choices, reads, runs_in, status_of
+from inference_engine.tools.routes import (
+    UNAIDED,
+    Contender,
+    choices,
+    reads,
+    runs_in,
+    status_of,
+    unlocked,
+)
 from inference_engine.verification.faults import is_refusal
 from inference_engine.verification.judge import judge
 from inference_engine.verification.tolerance import largest_difference
@@ -108,7 +115,7 @@ def compare(
     `timeout` limits each load and each run. With `thorough`, even a slow route runs every input.
     """
     folder = inputs[0] if len(inputs) == 1 and os.path.isdir(inputs[0]) else None
-    settings = {**UNAIDED, **(options or {})}
+    settings = options or {}
     routes = choices(loader, backend, device)
     progress("the baseline")
     opening = open_baseline(
@@ -129,7 +136,9 @@ def compare(
             stack.callback(tally.close)
             tallies.append(tally)
             with tally.guard():
-                tally.start(Contender(loader, choice.on(source, **settings), timeout, timeout))
+                tally.start(
+                    Contender(loader, choice.on(source, **settings), timeout, timeout, **UNAIDED)
+                )
             if folder is None:  # One at a time, which a small board's memory can bear.
                 for number, trial in enumerate(baseline.trials, 1):
                     if tally.wants(0.0):
@@ -145,7 +154,7 @@ def compare(
         if locate and faulty and reads(loader, tally.choice, source):
             progress(f"the operator at fault on {tally.choice}")
             limited = {**settings, "isolation": "process", "timeout": timeout}
-            _locate(loader, tally.choice.on(source, **limited), row, tally.suspect)
+            _locate(unlocked(loader), tally.choice.on(source, **limited), row, tally.suspect)
         report.rows.append(row)
     return report
 
@@ -159,7 +168,6 @@ class _Tally:
         self.suspect: list[Array] | None = None
         self._thorough = thorough
         self._runner: Contender | None = None
-        self._spent = 0.0
         #: The shapes of its last run, and the inputs to time it on, which have those of its first.
         self._last: list[tuple[int, ...]] | None = None
         self._timed: tuple[list[Array], float] | None = None
@@ -182,7 +190,7 @@ class _Tally:
 
     def wants(self, baseline_spent: float) -> bool:
         allowed = _PATIENCE + _SLOWER * baseline_spent
-        return self._runner is not None and (self._thorough or self._spent < allowed)
+        return self._runner is not None and (self._thorough or self._runner.spent < allowed)
 
     def check(
         self, name: str, trial: Trial, refine: Callable[[], list[Trial]] | None = None
@@ -202,8 +210,8 @@ class _Tally:
                     raise
         if verdict is None or not verdict.outputs:
             return
-        outputs, fault, seconds = verdict.outputs[0], verdict.fault, runner.times.pop()
-        self._spent += seconds
+        outputs, fault, seconds = verdict.outputs[0], verdict.fault, runner.last
+        runner.times.clear()  # A folder may be endless.
         self._last = shapes_of(trial.inputs)
         if self._timed is None or shapes_of(self._timed[0]) == self._last:
             self._timed = trial.inputs, seconds
@@ -257,7 +265,7 @@ def _stream(
         progress(name)
         about = ""  # An error from reading a file names it.
         try:
-            arrays, _ = read_inputs([os.path.join(folder, name)], reference.inputs, preprocess)
+            arrays, _ = baseline.read([os.path.join(folder, name)], preprocess)
             about = f"{name}: "
             reference.reset()
             expected, seconds = reference.timed(arrays)

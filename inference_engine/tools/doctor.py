@@ -6,13 +6,15 @@ import contextlib
 import itertools
 import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import inference_engine
+from inference_engine._util.frozen import FrozenDict
+from inference_engine._util.text import listing
 from inference_engine.config import syntax, tizen_lint
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.config.reader import (
@@ -31,11 +33,12 @@ from inference_engine.models.tflite.irregular import GRAPH_FORMATS
 from inference_engine.plugin import Backend
 from inference_engine.runner import Model
 from inference_engine.tools.baseline import open_baseline
+from inference_engine.tools.deployed import FELL_BACK, ModelCheck, check_model, find_models
 from inference_engine.tools.ini_routes import named_routes
 from inference_engine.tools.known_answers import tiny_models
-from inference_engine.tools.routes import UNAIDED, Contender, choices, matches, status_of
+from inference_engine.tools.routes import UNAIDED, Contender, choices, matches, served_by, status_of
 from inference_engine.verification.judge import judge
-from inference_engine.verification.trials import Trial, seeded_inputs
+from inference_engine.verification.trials import SIZES, Trial, seeded_inputs
 
 #: The seconds after which a slow route gets no further input, and those for choosing the inputs.
 _PATIENCE, _BASELINE_SECONDS = 2.0, 10.0
@@ -43,7 +46,7 @@ _PATIENCE, _BASELINE_SECONDS = 2.0, 10.0
 
 @dataclass
 class Check:
-    """One route. `status` is ok, answered (no model was run), wrong, or why it gave no answer."""
+    """One route. `status` is ok, answered or routed (no model was run), wrong, or why it failed."""
 
     request: str
     #: The INI line that relies on this route.
@@ -55,10 +58,11 @@ class Check:
     route: Route | None = None
     #: Whether it was given the user's own model.
     own_model: bool = False
+    served_by: str | None = None
 
     @property
     def works(self) -> bool:
-        return self.status in ("ok", "answered")
+        return self.status in ("ok", "answered", "routed")
 
 
 @dataclass
@@ -70,6 +74,9 @@ class Diagnosis:
     plugin_problems: list[str] = field(default_factory=list)
     tizen: list[tizen_lint.Finding] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    #: The drop-in files that were laid over `config`.
+    drop_ins: list[str] = field(default_factory=list)
+    models: list[ModelCheck] = field(default_factory=list)
     #: Why the diagnosis fails. Empty where it passes.
     failures: list[str] = field(default_factory=list)
 
@@ -77,6 +84,7 @@ class Diagnosis:
         return {
             **vars(self),
             "passed": not self.failures,
+            "models": [vars(check) for check in self.models],
             "tizen": [finding._asdict() for finding in self.tizen],
             "checks": [vars(c) | {"route": c.route and c.route.to_dict()} for c in self.checks],
         }
@@ -97,12 +105,17 @@ def doctor(
     *,
     backend: str | None = None,
     device: str | None = None,
+    signature: str | None = None,
+    options: Mapping[str, Any] = FrozenDict(),
+    folders: Sequence[str] = (),
+    lint: bool = False,
     timeout: float = WORKER_TIMEOUT,
     strict: bool = False,
     progress: Callable[[str], None] = lambda doing: None,
 ) -> Diagnosis:
     """`model` takes the tiny model's place on every route that reads it.
 
+    Each model in `folders` is loaded as an app would load it. `lint` loads nothing at all.
     `strict` also fails a warning, a line that Tizen reads otherwise, and any broken route.
     """
     versions = {"inference-engine": inference_engine.__version__}
@@ -118,31 +131,50 @@ def doctor(
         return report
     report.config, report.warnings = loader.config.path, list(loader.config.warnings)
     report.tizen = _lint(report.config) if report.config else []
+    report.drop_ins = [path for path in loader.config.files if path != report.config]
+    paths = [path for folder in folders for path in find_models(folder, loader)]
 
-    own = _own_exercise(loader, loader.read(model), timeout) if model else None
+    source = loader.read(model, signature, options) if model else None
+    own = source and _own_exercise(loader, source, options, timeout)
     named = named_routes(loader)
-    for subject in dict.fromkeys([*choices(loader), *named]):
+    for subject in dict.fromkeys([*choices(loader, redirected=True), *named]):
         if matches(subject, backend, device):
             progress(str(subject))
             check = Check(str(subject), named.get(subject))
-            _Examination(loader, subject, timeout, check).carry_out(own)
+            examination = _Examination(loader, replace(subject, options=options), timeout, check)
+            if lint:
+                examination.route_only()
+            else:
+                examination.carry_out(own)
+            check.served_by = served_by(subject, check.route) or None
             report.checks.append(check)
-    report.failures = _failures(report, own, strict)
+    for path in paths:
+        progress(path)
+        request = Request(backend or "auto", device, options)
+        report.models.append(check_model(loader, path, request, timeout))
+    report.failures = list(_failures(report, own, strict))
+    if folders and not paths:
+        report.failures.append(f"There is no model in {listing(folders, 'or')}.")
     return report
 
 
-def _failures(report: Diagnosis, own: _Exercise | None, strict: bool) -> list[str]:
-    failures = []
+def _failures(report: Diagnosis, own: _Exercise | None, strict: bool) -> Iterator[str]:
     for check in (check for check in report.checks if not check.works):
         if check.named_by:
-            failures.append(f"{check.request} does not work, but {check.named_by} relies on it.")
+            yield f"{check.request} does not work, but {check.named_by} relies on it."
+        elif check.status == "invalid":
+            yield f"The settings for {check.request} contradict each other."
         elif strict and check.status != "unavailable":
-            failures.append(f"{check.request} is installed, but does not work.")
+            yield f"{check.request} is installed, but does not work."
     if not any(check.works and check.own_model == bool(own) for check in report.checks):
-        failures.append(f"No route that was tried runs {own.title if own else 'a model'}.")
+        yield f"No route that was tried runs {own.title if own else 'a model'}."
+    for model in report.models:
+        if model.status not in ("ok", FELL_BACK):
+            yield f"{model.path} does not load and run."
+        elif strict and model.status == FELL_BACK:
+            yield f"{model.path} runs only on a fallback, which --strict does not allow."
     if strict and (report.warnings or report.plugin_problems or report.tizen):
-        failures.append("There are warnings, which --strict does not allow.")
-    return failures
+        yield "There are warnings, which --strict does not allow."
 
 
 def _lint(path: str) -> list[tizen_lint.Finding]:
@@ -156,11 +188,13 @@ def _lint(path: str) -> list[tizen_lint.Finding]:
     return tizen_lint.lint(data, statements)
 
 
-def _own_exercise(loader: Loader, source: Source, timeout: float) -> _Exercise:
+def _own_exercise(
+    loader: Loader, source: Source, options: Mapping[str, Any], timeout: float
+) -> _Exercise:
     opening = open_baseline(
         loader,
         source,
-        {},
+        options,
         files=(),
         preprocess=None,
         limit=lambda: timeout,
@@ -181,6 +215,18 @@ class _Examination:
         # Only the [model …] section under test applies, and to whichever model is run.
         self._request = replace(subject, section=subject.section or "")
 
+    def route_only(self) -> None:
+        """What the INI and the plugins' declarations rule out, on whichever machine."""
+        check = self._check
+        try:
+            outcome = next(self._loader.candidates(self._request)).outcome
+        except ConfigError as error:
+            outcome = error
+        if isinstance(outcome, Route):
+            check.status, check.route = "routed", outcome
+        else:
+            check.status, check.detail = status_of(outcome), str(outcome)
+
     def carry_out(self, own: _Exercise | None) -> None:
         check, choice, backend, hinted = self._check, self._request, None, False
         try:
@@ -196,6 +242,8 @@ class _Examination:
             hinted = error.code == NOT_INSTALLED
         # Where a device is absent, or the model is the user's, the runtime is not at fault.
         absent = check.status == "unavailable" and choice.device != "cpu"
+        if check.status == "invalid":
+            return
         if check.own_model and not check.works and check.status != "unavailable":
             if backend and not backend.format_names.isdisjoint(GRAPH_FORMATS):
                 check.fix = f"run: inference-engine compare MODEL --locate -b {choice.backend}"
@@ -236,12 +284,14 @@ class _Examination:
         check = self._check
         with self._open(exercise.source) as runner:
             check.route = runner.route
-            trials = exercise.trials or [Trial(seeded_inputs(runner.inputs))]
-            in_time = itertools.takewhile(lambda _: sum(runner.times) <= _PATIENCE, trials)
+            trials = exercise.trials or [Trial(seeded_inputs(runner.inputs, size=SIZES[0]))]
+            in_time = itertools.takewhile(lambda _: runner.spent <= _PATIENCE, trials)
             fault = judge(runner, in_time, runner.tolerance).fault
         if fault:
             check.status, check.detail = "wrong", f"On {exercise.title}, {fault}."
-        elif not exercise.trials or exercise.judge == replace(self._request, section=None):
+        elif not exercise.trials or exercise.judge == replace(
+            self._request, section=None, options={}
+        ):
             check.detail = f"ran {exercise.title}, with no reference for its answer"
         else:
             check.detail = f"{exercise.title}: " + (
@@ -253,4 +303,4 @@ class _Examination:
         assert self._check.route is not None
         options = self._check.route.options
         run, load = (min(options[k] or np.inf, self._timeout) for k in ("timeout", "load_timeout"))
-        return Contender(self._loader, self._request.on(source, **UNAIDED), run, load)
+        return Contender(self._loader, self._request.on(source), run, load, **UNAIDED)

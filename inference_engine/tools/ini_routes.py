@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from inference_engine.config.reader import MODEL_PREFIX, NPU_SECTION, Setting
+from inference_engine.config.settings import DEFAULT_SECTION, SERVICE_SECTION
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
-from inference_engine.tools.routes import choices
+from inference_engine.tools.routes import choices, is_offered
 
 
 def named_routes(loader: Loader) -> dict[Request, str]:
@@ -16,12 +17,15 @@ def named_routes(loader: Loader) -> dict[Request, str]:
     registry, npu = loader.registry, loader.config.section(NPU_SECTION).get("type")
     named: dict[Request, str] = {}
     for title, settings in loader.config.sections.items():
-        mentions = [*_own(title, settings, loader, npu), *_listed(settings)] if settings else []
+        mentions = list(_listed(settings))
+        if settings.keys() - {"enabled"} and title not in (DEFAULT_SECTION, SERVICE_SECTION):
+            mentions[:0] = _own(title, settings, loader, npu)
         for request, setting in mentions:
             device = request.device or registry.default_device(request.backend)
             if device == "npu" and not registry.is_npu(request.backend) and npu:
                 request = request if request.section else Request(npu.value)
-            named.setdefault(replace(request, device=device), setting.citation)
+            if is_offered(loader, request := replace(request, device=device)):
+                named.setdefault(request, setting.citation)
     return named
 
 

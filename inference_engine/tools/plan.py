@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from inference_engine._util.text import printable
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.dispatch.route import Route
@@ -125,8 +126,7 @@ def _whole(runner: Runner, route: Route, name: str) -> Report:
 
 def _statements(report: Report) -> Iterator[str]:
     def text(*lines: str) -> str:
-        printable = ("".join(c if c.isprintable() else "?" for c in line) for line in lines)
-        return json.dumps("\n".join(printable), ensure_ascii=False)
+        return json.dumps("\n".join(map(printable, lines)), ensure_ascii=False)
 
     yield "node [shape=box, style=filled, fillcolor=white];"
     nodes: dict[int, str] = {}

@@ -13,6 +13,8 @@ import numpy as np
 from inference_engine import errors
 from inference_engine._util.frozen import FrozenDict
 from inference_engine.config.reader import NPU_SECTION
+from inference_engine.config.settings import serving
+from inference_engine.dispatch import table
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.dispatch.route import Route
@@ -22,13 +24,15 @@ from inference_engine.session.session import Session
 from inference_engine.tensors import Array
 from inference_engine.tools.timing import TimedSession, timed_runs
 from inference_engine.verification.tolerance import Tolerance
+from inference_engine.verification.trials import shapes_of
 from inference_engine.verification.verify import route_tolerance
 
 #: No other backend takes even one operator from the route under test.
 UNAIDED: Mapping[str, Any] = FrozenDict({"op_fallback": (), "op_backends": ()})
 #: The tools judge outputs themselves: verification would turn "wrong" into "cannot load".
-_BARE = {"fallback": (), "verify": "no", "float_io": False}
+_BARE = {"fallback": (), "verify": "no", "spot_check": "no", "float_io": False}
 _STATUSES = (
+    (errors.ConfigError, "invalid"),
     (errors.BackendUnavailableError, "unavailable"),
     (errors.ModelError, "refused"),
     (errors.InferenceTimeoutError, "timed out"),
@@ -43,11 +47,40 @@ def matches(request: Request, backend: str | None, device: str | None) -> bool:
 
 
 def reads(loader: Loader, request: Request, source: Source) -> bool:
-    return request.on(source).is_read_by(loader.registry.backends.get(request.backend))
+    return request.on(source).is_read_by(loader.registry.backends.get(_server(loader, request)))
 
 
-def choices(loader: Loader, backend: str | None = None, device: str | None = None) -> list[Request]:
-    """Every backend on each of its devices, CPUs first."""
+def is_offered(loader: Loader, request: Request) -> bool:
+    """Whether no `enabled = no` rules out the backend that would serve it."""
+    return loader.config.enabled(_server(loader, request))
+
+
+def is_redirected(loader: Loader, request: Request) -> bool:
+    """Whether `served by` gives it to another route."""
+    own = request.backend, str(request.device)
+    return serving(loader.config, loader.registry, *own)[:2] != own
+
+
+def _server(loader: Loader, request: Request) -> str:
+    return serving(loader.config, loader.registry, request.backend, str(request.device)).name
+
+
+def served_by(request: Request, route: Route | None) -> str:
+    """The route's label, where that is not the one that the request names."""
+    asked = request.backend if request.backend != table.MLAPI else table.DEFAULT_RUNTIME
+    if route is None or (asked in (route.runtime, "auto") and request.device == route.device):
+        return ""
+    return route.label
+
+
+def choices(
+    loader: Loader, backend: str | None = None, device: str | None = None, redirected: bool = False
+) -> list[Request]:
+    """Every backend on each of its devices, CPUs first.
+
+    Unless `backend` names it, one that is not enabled is left out, and without `redirected` so is
+    one that another serves.
+    """
     registry, npu = loader.registry, loader.config.section(NPU_SECTION).get("type")
     found = []
     for name in registry.names:
@@ -60,7 +93,18 @@ def choices(loader: Loader, backend: str | None = None, device: str | None = Non
         raise errors.ConfigError(
             "No route has that --backend and --device. For the NPU, give only --device."
         )
+    if (backend or "auto").strip().lower() == "auto":
+        found = [r for r in found if is_offered(loader, r)]
+        found = [r for r in found if redirected or not is_redirected(loader, r)]
     return sorted(found, key=lambda request: str(request.device))
+
+
+def unlocked(loader: Loader) -> Loader:
+    sections = {
+        title: {key: setting for key, setting in settings.items() if key != "locked"}
+        for title, settings in loader.config.sections.items()
+    }
+    return Loader(replace(loader.config, sections=sections))
 
 
 def status_of(error: errors.InferenceEngineError) -> str:
@@ -79,6 +123,7 @@ class Contender(Runner):
 
     `route` and all times are those that an app would get: where the app would run it in its own
     process, the times are taken inside the worker. `timeout` and `load_timeout` are in seconds.
+    The INI's `locked` holds against the request's options, and not against the tool's `own`.
     """
 
     route: Route
@@ -87,16 +132,26 @@ class Contender(Runner):
     load_seconds: float
 
     def __init__(
-        self, loader: Loader, request: Request, timeout: float | None, load_timeout: float | None
+        self,
+        loader: Loader,
+        request: Request,
+        timeout: float | None,
+        load_timeout: float | None,
+        **own: Any,
     ) -> None:
         source = request.source
         assert source is not None
-        request = request.on(source, **_BARE)
+        candidate = next(loader.candidates(request))
+        options = {**own, **candidate.request.options, **_BARE}
+        if getattr(candidate.outcome, "isolation", None) == "service":
+            options["isolation"] = "process"
+        request, loader = replace(request, options=options), unlocked(loader)
         limits = {"timeout": timeout, "load_timeout": load_timeout}
         binding = loader.bind(request)
         self.configured = binding.route
-        #: The seconds that each call of `run` has taken.
-        self.times: list[float] = []
+        #: The seconds that calls of `run` have taken: by their inputs' shapes, the last, and all.
+        self.times: dict[object, list[float]] = {}
+        self.last = self.spent = 0.0
         self._held: Session | Runner
         if binding.route.isolation == "process":
             start = time.perf_counter()
@@ -127,7 +182,8 @@ class Contender(Runner):
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
         outputs, seconds = self.timed(inputs)
-        self.times.append(seconds)
+        self.times.setdefault(tuple(shapes_of(inputs)), []).append(seconds)
+        self.last, self.spent = seconds, self.spent + seconds
         return deliver(outputs, out)
 
     def reset(self) -> None:

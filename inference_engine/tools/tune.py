@@ -12,9 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from inference_engine.config.options import spelled
+from inference_engine.config.options import core_options, spelled
 from inference_engine.config.reader import MODEL_PREFIX, Setting
 from inference_engine.dispatch import table
+from inference_engine.dispatch.layers import from_call
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.dispatch.route import Route
@@ -23,7 +24,7 @@ from inference_engine.models.source import Source
 from inference_engine.tools.baseline import open_baseline
 from inference_engine.tools.routes import Contender, choices, runs_in, status_of
 from inference_engine.verification.judge import judge
-from inference_engine.verification.trials import Trial
+from inference_engine.verification.trials import Trial, shapes_of
 from inference_engine.vision.preprocess import Preprocess
 
 BUDGET = 60.0
@@ -62,6 +63,8 @@ class Entry:
     rounds: list[float] = field(default_factory=list)
     #: Whether it got every trial input right. A slower one may not have been given them all.
     checked: bool = False
+    #: Whether `seconds` was measured in the same way as the winner's.
+    comparable: bool = False
 
     @property
     def values(self) -> dict[str, str | None]:
@@ -81,7 +84,7 @@ class Entry:
             "threads": self.threads,
             "status": self.status,
             "detail": self.detail,
-            "latency_ms": 1e3 * self.seconds if self.seconds < math.inf else None,
+            "latency_ms": 1e3 * self.seconds if self.comparable else None,
             "rounds": len(self.rounds),
             "route": self.route and self.route.to_dict(),
         }
@@ -108,6 +111,7 @@ def tune(
     *,
     backend: str | None = None,
     device: str | None = None,
+    options: Mapping[str, Any] | None = None,
     preprocess: Preprocess | None = None,
     budget: float = BUDGET,
     progress: Callable[[str, float], None] = lambda doing, spent: None,
@@ -119,7 +123,7 @@ def tune(
     opening = open_baseline(
         loader,
         source,
-        {},
+        options or {},
         files=inputs,
         preprocess=preprocess,
         limit=lambda: max(start + budget - time.monotonic(), 1e-3) / 2,
@@ -136,11 +140,14 @@ def tune(
     first = [stored and stored[0], baseline.choice]
     routes.sort(key=lambda choice: (choice != first[0], choice != first[1], choice.device != "npu"))
     with contextlib.ExitStack() as stack:
-        contest = _Contest(loader, source, sequences, start, budget, progress, stack)
+        contest = _Contest(loader, source, options or {}, sequences, start, budget, progress, stack)
         for choice in routes:
             contest.screen(choice, stored[1] if stored and stored[0] == choice else None)
         contest.race()
     entries = sorted(contest.entries, key=lambda e: (not e.rounds, e.seconds))
+    raced = any(entry.rounds for entry in entries)
+    for entry in entries:
+        entry.comparable = bool(entry.rounds) if raced else entry.checked
     return Tuning(source.name, baseline.title, baseline.notes, entries, pick(entries, stored))
 
 
@@ -208,6 +215,7 @@ class _Contest:
         self,
         loader: Loader,
         source: Source,
+        options: Mapping[str, Any],
         sequences: Sequence[Sequence[Trial]],
         start: float,
         budget: float,
@@ -215,7 +223,7 @@ class _Contest:
         stack: contextlib.ExitStack,
     ) -> None:
         self._loader = _untuned(loader, source.name)
-        self._source, self._sequences = source, sequences
+        self._source, self._options, self._sequences = source, options, sequences
         self._start, self._budget, self._progress, self._stack = start, budget, progress, stack
         self._inputs = sequences[0][0].inputs
         self._loaded: dict[Entry, Contender] = {}
@@ -223,7 +231,10 @@ class _Contest:
 
     def screen(self, choice: Request, stored_threads: int | None) -> None:
         counts: list[int | None] = [None]
-        if choice.device == "cpu":
+        if "threads" in self._options:
+            option = core_options(())["threads"]
+            counts = [from_call("threads", self._options["threads"], [option]).value]
+        elif choice.device == "cpu":
             counts = [*sorted({*thread_counts(), stored_threads or 1})]
         single = Entry(choice, counts[0])
         self._try(single)
@@ -260,9 +271,9 @@ class _Contest:
             return
         self._announce(str(entry))
         try:
-            request = entry.choice.on(self._source, threads=entry.threads)
+            request = entry.choice.on(self._source, **self._options)
             runner = self._loaded[entry] = self._stack.enter_context(
-                Contender(self._loader, request, run_limit, load_limit)
+                Contender(self._loader, request, run_limit, load_limit, threads=entry.threads)
             )
             entry.route = runner.route
             direct = Request(runner.route.runtime, entry.choice.device)
@@ -284,16 +295,19 @@ class _Contest:
                 self._loaded.pop(other).close()
 
     def _check(self, entry: Entry, runner: Contender) -> None:
+        # Only runs on inputs of one size can be compared.
+        times = runner.times.setdefault(tuple(shapes_of(self._inputs)), [])
         for sequence in self._sequences:
             runner.reset()
-            trials = itertools.takewhile(lambda _: self._goes_on(entry, runner.times), sequence)
+            trials = itertools.takewhile(lambda _: self._goes_on(entry, times), sequence)
             fault = judge(runner, trials, runner.tolerance).fault
-            entry.seconds = math.inf if fault else min(runner.times, default=math.inf)
+            entry.seconds = math.inf if fault else min(times, default=math.inf)
             if fault:
                 entry.status, entry.detail = "disagrees", f"Its {fault}."
             if entry.status != "ok":
                 return
-        for _ in range(2 if entry.seconds < _SETTLING else int(len(runner.times) == 1)):
+        runner.reset()
+        for _ in range(2 if entry.seconds < _SETTLING else int(len(times) == 1)):
             if entry.seconds + _SETTLING < self._left(_RACE_SHARE):
                 entry.seconds = min(entry.seconds, self._batch(runner, entry.seconds))
         entry.checked = True

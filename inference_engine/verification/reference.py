@@ -31,10 +31,10 @@ _KEPT_KEYS = ("python", "environment", "cache")
 
 
 class Reference:
-    """It runs on the CPU in a worker, whatever the INI says of delegates, MLAPI or `served by`."""
+    """It runs on the CPU in a worker, whatever the INI says of delegates, MLAPI or policy."""
 
     def __init__(self, config: Config, registry: Registry) -> None:
-        self._registry, self._enabled = registry, config.enabled
+        self._registry = registry
         self._options: dict[str, Any] = {"isolation": "process", "timeout": 600, "give_up_after": 9}
         self._bindings: dict[str, Binding | None] = {}
         #: Nothing of the INI but how to start each runtime, and where the cache is.
@@ -56,10 +56,10 @@ class Reference:
         return self._registry.reference_for(format)
 
     def binding(self, format: str) -> Binding | None:
-        """None where the format has no reference, or that is disabled or not installed."""
+        """None where the format has no reference, or its runtime is not installed."""
         if format not in self._bindings:
             binding = None
-            if (name := self.name(format)) and self._enabled(name):
+            if name := self.name(format):
                 options = dict(self._options)
                 if "weight_cache" in self._registry.options(name):  # A check should fill no cache.
                     options["weight_cache"] = "no"
@@ -83,8 +83,7 @@ class Reference:
         if (name := self.name(model.format)) is None:
             raise ModelError(f"no backend is the reference for the {model.format} format")
         if (binding := self.binding(model.format)) is None:
-            state = "installed" if self._enabled(name) else "enabled"
-            raise ModelError(f"the {name} backend is not {state}")
+            raise ModelError(f"the {name} backend is not installed")
         if model.format in binding.backend.format_names:
             return binding, model
         from inference_engine.models.tflite.cut import convert

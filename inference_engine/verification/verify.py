@@ -169,9 +169,9 @@ def _try_out(
                 where = f"on trial input {len(verdict.trials)}, where {verdict.fault}"
                 return Finding(f"it disagrees with {name} {where}.", False), lasts
         else:
-            if (refusal := _refusal(limited, tolerance)) is not None:
+            if (refusal := first_refusal(limited)) is not None:
                 # Where the reference too refuses them all, the inputs may be at fault.
-                if not in_vain or all(s.dtype.kind == "f" and not s.dynamic for s in runner.inputs):
+                if not in_vain or takes_any_values(runner.inputs):
                     raise refusal
                 finding = Finding(f"It was not tried, as {name} too refuses every trial input.")
         runner.reset()
@@ -187,15 +187,20 @@ def _try_out(
     return finding, lasts
 
 
-def _refusal(runner: Runner, tolerance: Tolerance) -> InferenceEngineError | None:
-    """Without a reference nothing says which inputs are valid, so one clean run is enough."""
+def takes_any_values(inputs: Sequence[TensorSpec]) -> bool:
+    """Whether a refusal of seeded inputs cannot be put down to their sizes, axes or indices."""
+    return all(not s.dynamic and (s.dtype.kind == "f" or s.quantization) for s in inputs)
+
+
+def first_refusal(runner: Runner) -> InferenceEngineError | None:
+    """None once any seeded input has run. Without a reference, nothing says which are valid."""
     try:
         runner.run(seeded_inputs(runner.inputs, size=SIZES[0]))
     except InferenceEngineError as error:
         if not is_refusal(error):
             raise
         try:  # It may take only other sizes, axes or indices.
-            choose_trials(runner, tolerance, seconds=0)
+            choose_trials(runner, Tolerance(), seconds=0)
         except ModelError as failure:
             if failure.code != NO_TRIAL:
                 raise
