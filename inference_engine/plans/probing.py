@@ -114,11 +114,7 @@ class Prober:
         given = list(zip(graph.inputs, input_specs(graph.model), strict=True))
         self._whole = _Part(self.units, given, graph.outputs, {})
         self._passed: Sequence[Trial] = ()
-        try:
-            self._trials = self._corrected(self._whole_trials(inputs))
-        except BaseException:
-            self.hosts.close()
-            raise
+        self._trials = self._whole_trials(inputs)
 
     def __enter__(self) -> Self:
         return self
@@ -184,7 +180,9 @@ class Prober:
             operations = [index for unit in self.units[:count] for index in unit]
             outputs = passes.frontier(graph, operations, self._live, graph.outputs)
             part = _Part(self.units[:count], part.inputs, outputs, {})
-            trials = self._answered_again(part, trials)
+            answers = self._answers(part, [trial.inputs for trial in trials], self._tolerance)
+            pairs = zip(trials, answers, strict=True)
+            trials = [old._replace(expected=new.expected, noise=new.noise) for old, new in pairs]
         limit = self._plan_limit
         try:
             with self._opened(part, backends, limit or self._limit) as runner:
@@ -223,20 +221,6 @@ class Prober:
             Trial(seeded_inputs(input_specs(model), n, size), optional=n >= _UNIT_TRIALS)
             for n, size in enumerate(sizes)
         ]
-
-    def _corrected(self, trials: list[Trial]) -> list[Trial]:
-        """LiteRT gives zeros for an output that is a DEQUANTIZE of a constant, unless in a plan."""
-        makers = {self.graph.operands[index].definition for index in self.graph.outputs}
-        types = {self.graph.operations[index].type for index in self._foldable & makers}
-        if self.uncompared or "DEQUANTIZE" not in types:
-            return trials
-        answers = self._answered_again(self._whole, trials)
-        return trials if answers[0].expected is None else answers
-
-    def _answered_again(self, part: _Part, trials: Sequence[Trial]) -> list[Trial]:
-        answers = self._answers(part, [trial.inputs for trial in trials], self._tolerance)
-        pairs = zip(trials, answers, strict=True)
-        return [old._replace(expected=new.expected, noise=new.noise) for old, new in pairs]
 
     def _place(
         self, part: _Part, sequence: list[list[Array]], chain: Sequence[str]
