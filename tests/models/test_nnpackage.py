@@ -41,6 +41,8 @@ def package(tmp_path):
     add_model(root / "wide.tflite", shape=(1, 5))
     quantized_model(root / "int8.tflite")
     builder = GraphBuilder()
+    builder.save(root / "plain.tflite", [builder.input("x", [1, 4], "int8")])
+    builder = GraphBuilder()
     inputs = [builder.input(name, [1, 4]) for name in "ab"]
     builder.save(root / "sub.tflite", [builder.op("SUB", inputs, name="difference")])
 
@@ -188,7 +190,7 @@ def test_configs_and_custom_operators_are_never_read(package):
         ({"pkg-outputs": ["1:0:9"]}, "names output 9"),
         ({"pkg-outputs": []}, "no output"),
         ({"models": ["add.tflite", "wide.tflite"]}, r"is float32\[1,4\], .* is float32\[1,5\]"),
-        ({"models": ["add.tflite", "int8.tflite"]}, r"is float32\[1,4\], .* is int8\[1,4\]"),
+        ({"models": ["add.tflite", "plain.tflite"]}, r"is float32\[1,4\], .* is int8\[1,4\]"),
         ({"models": ["int8.tflite"] * 2}, "zero point 20.* zero point 10"),
         ({"models": ["add.tflite", "absent.tflite"]}, "absent.tflite"),
         ({"models": ["add.tflite", "metadata/MANIFEST"]}, "not a model in a known format"),

@@ -3,6 +3,7 @@
 None of them takes an irregular graph.
 """
 
+import errno
 import os
 import signal
 import time
@@ -20,6 +21,7 @@ _OPTIONS = [
     Option(name="refuses_alone", default=""),
     Option(name="crashes", default=""),
     Option(name="starves", default="", help="it runs out of memory while `trigger` exists"),
+    Option(name="fails", default="", help="an errno or signal at any run while `trigger` exists"),
     Option(name="hangs", default=""),
     Option(name="miscomputes", default=""),
     Option(name="miscomputes_together", default="", help="only where all are in one model"),
@@ -80,6 +82,10 @@ class Double(Runner):
     def run(self, inputs, out=None):
         assert all(array.flags.c_contiguous and array.flags.aligned for array in inputs)
         if not self._options["trigger"] or os.path.exists(self._options["trigger"]):
+            if (fault := self._options["fails"]).startswith("SIG"):
+                os.kill(os.getpid(), getattr(signal, fault))
+            elif fault:
+                raise OSError(getattr(errno, fault), self._options["complaint"])
             if self._has("crashes"):
                 os.kill(os.getpid(), signal.SIGSEGV)
             if self._has("hangs") or self._has_all("hangs_together"):

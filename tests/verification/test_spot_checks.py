@@ -1,0 +1,94 @@
+import gc
+import os
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import inference_engine as ie
+from tests.support import alive, counter_model, eventually
+
+X = np.float32([[1, 2, 3, 4]])
+
+pytestmark = pytest.mark.usefixtures("faulty")
+
+
+def checked(session, *inputs):
+    """Make one call, and wait until it has been checked."""
+    before = session.stats.spot_checks
+    outputs = session.run(*inputs)
+    eventually(lambda: (session.stats.spot_checks > before and session._runner._checker.idle)
+               or session._runner._checker.ending)  # fmt: skip
+    return outputs
+
+
+def reference_pid(session):
+    return session._runner._checker._runner.pids[0]
+
+
+def test_one_call_in_n_is_checked_at_low_priority_and_the_worker_ends_with_the_session(add):
+    with ie.load(add, "faulty", spot_check=3) as session:
+        assert "One call in 3 is checked against tflite." in session.route.reasons
+        for _ in range(2):
+            session.run(X), session.run(X), checked(session, X)
+        assert (session.stats.runs, session.stats.spot_checks) == (6, 2)
+        assert (session.stats.disagreements, session.worker_pids) == (0, ())
+        pid = reference_pid(session)
+        assert os.getpriority(os.PRIO_PROCESS, pid) == 19
+    assert not alive(pid)
+
+
+def test_disagreements_are_logged_and_end_the_route_for_good(add, caplog):
+    options = {"plant": "shifted", "give_up_after": 2, "retry_after": "1 ms", "fallback": "tflite"}
+    with ie.load(add, "faulty", spot_check=1, **options) as session:
+        for _ in range(2):
+            assert checked(session, X)[0].tolist() == [[6, 3, 4, 5]]
+        eventually(lambda: session.stats.spot_checks == 2)
+        for _ in range(50):
+            assert session.run(X)[0].tolist() == [[3, 4, 5, 6]]
+        assert (session.route.runtime, session.stats.disagreements) == ("tflite", 2)
+    events = [record.event for record in caplog.records if hasattr(record, "event")]
+    assert events == ["disagreement", "disagreement", "give-up"]
+    assert 'output "y" differs by 3' in caplog.text
+
+
+def test_without_a_fallback_a_wrong_route_answers_no_more(add):
+    with ie.load(add, "faulty", spot_check=1, plant="shifted", give_up_after=1) as session:
+        checked(session, X)
+        for _ in range(2):
+            with pytest.raises(ie.RouteGivenUpError, match="1 wrong answer in spot checks"):
+                session.run(X)
+
+
+def test_a_busy_or_dead_reference_neither_delays_the_caller_nor_counts_against_the_route(add):
+    with ie.load(add, "faulty", spot_check=1) as session:
+        checked(session, X)
+        os.kill(pid := reference_pid(session), signal.SIGSTOP)
+        x = X.copy()
+        for _ in range(100):  # The caller may reuse its arrays at once.
+            session.run(x)[0][...] = x[...] = len(x) + x.sum() % 7
+        assert session.stats.spot_checks == 1
+        os.kill(pid, signal.SIGCONT)
+        eventually(lambda: session._runner._checker.idle)
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: session.run(X) and session.stats.spot_checks > 2)
+        assert (session.stats.disagreements, session.stats.crashes) == (0, 0)
+
+
+def test_a_stateful_model_is_not_checked_and_says_so(tmp_path, caplog):
+    with ie.load(counter_model(tmp_path / "m.tflite"), "faulty", spot_check=1) as session:
+        assert [session.run(X)[0][0, 0] for _ in range(3)] == [1, 2, 3]
+        assert "gets no spot checks: a stateful model" in session.route.reasons[-1]
+        assert "gets no spot checks" in caplog.text and session.stats.spot_checks == 0
+
+
+def test_a_session_that_is_dropped_leaves_no_thread_or_worker(add):
+    before = set(threading.enumerate())
+    session = ie.load(add, "faulty", spot_check=1)
+    checked(session, X)
+    pid = reference_pid(session)
+    del session
+    gc.collect()
+    eventually(lambda: set(threading.enumerate()) <= before and not Path(f"/proc/{pid}").exists())

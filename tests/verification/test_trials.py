@@ -1,0 +1,151 @@
+"""Which inputs a route is tried on."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import inference_engine as ie
+from inference_engine.runner import Runner
+from inference_engine.tensors import TensorSpec
+from inference_engine.testing import GraphBuilder
+from inference_engine.verification.judge import judge
+from inference_engine.verification.tolerance import Tolerance, disagreement
+from inference_engine.verification.trials import choose_trials
+from inference_engine.verification.verify import agreement
+from tests.support import require, shared
+
+
+class Function(Runner):
+    """A model written in NumPy, whose exceptions are a runtime's refusals."""
+
+    def __init__(self, function, *inputs, output=None):
+        self.function, self.runs = function, 0
+        specs = (each if isinstance(each, tuple) else (each, "float32") for each in inputs)
+        self.inputs = tuple(TensorSpec(f"x{n}", *each) for n, each in enumerate(specs))
+        self.outputs = (TensorSpec("y", output or (), "float32", unknown_rank=output is None),)
+
+    def run(self, inputs, out=None):
+        self.runs += 1
+        try:
+            with np.errstate(all="ignore"):
+                return [np.asarray(self.function(*inputs))]
+        except (ValueError, IndexError) as error:
+            raise ie.InputError(str(error)) from None
+
+
+def fault(right, wrong, *inputs, **output):
+    trials = choose_trials(Function(right, *inputs, **output), Tolerance())
+    assert judge(Function(right, *inputs, **output), trials, Tolerance()).fault is None
+    return judge(Function(wrong, *inputs, **output), trials, Tolerance()).fault
+
+
+def only(condition):
+    if not condition:
+        raise ValueError("not this input")
+
+
+IMAGE = [-1, -1, -1, 3]
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "inputs"),
+    [
+        (lambda x: x, lambda x: x[:, ::-1], [IMAGE]),
+        (lambda x: x, lambda x: x[::-1], [[-1, 4]]),
+        (lambda x: x, lambda x: x if x.shape[1] % 2 == 0 else x * 2, [IMAGE]),
+        (lambda x: x, lambda x: x if x.shape[1] == x.shape[2] else x * 2, [IMAGE]),
+        (lambda x: x[:, 100:] + 1, lambda x: x[:, 100:], [IMAGE]),
+        (lambda x: np.logaddexp(x, 0), lambda x: np.log1p(np.exp(x)), [[1, 8]]),
+        (lambda x: x, lambda x: np.maximum(x, -200), [[1, 8]]),
+        (np.sqrt, lambda x: np.sqrt(np.minimum(x, 300)), [[1, 8]]),
+        (lambda x, i: x[i], lambda x, i: x[np.maximum(i, 0)], [[5, 4], ([20], "int64")]),
+        (lambda x: x + 1, lambda x: x.astype("int8") + np.int32(1), [([20], "int32")]),
+    ],
+    ids=[
+        "beyond one pixel", "in a batch", "at an odd size", "at an oblong size",
+        "where small pictures give nothing", "overflow", "far below zero", "large and positive",
+        "negative indices", "wide integers",
+    ],
+)  # fmt: skip
+def test_a_kernel_that_is_wrong_only_for_some_inputs_is_caught(right, wrong, inputs):
+    assert fault(right, wrong, *inputs)
+
+
+def test_two_sizes_are_found_for_a_model_that_takes_multiples_of_32():
+    model = Function(lambda x: only(x.shape[1] % 32 == 0) or x, [1, -1, -1, 3])
+    trials = choose_trials(model, Tolerance())
+    assert agreement("it", model.outputs, trials).text.endswith("[1,64,64,3] and [1,96,96,3].")
+
+
+def test_a_size_at_which_the_outputs_ignore_the_inputs_is_not_counted():
+    trials = choose_trials(Function(lambda x: x - x.mean(1, keepdims=True), [1, -1]), Tolerance())
+    assert {t.inputs[0].shape[1]: t.telling for t in trials} == {64: True, 37: True, 1: False}
+
+
+@pytest.mark.parametrize(
+    ("function", "steering", "output"),
+    [
+        (lambda x, axes: x.sum(tuple(axes), keepdims=True), [2], (1, 3, 1)),
+        (lambda x, shape: x.reshape(shape), [2], (4, 6)),
+        (lambda x, axes: np.expand_dims(x, tuple(axes)), [2], (2, 1, 3, 4, 1)),
+        (lambda x, times: np.tile(x, times), [3], (2, 6, 12)),
+        (lambda x, pads: np.pad(x, pads), [3, 2], (2, 5, 8)),
+        (lambda x, order: x.transpose(order), [3], (4, 2, 3)),
+    ],
+    ids=["axes", "shape", "new axes", "repeats", "pads", "permutation"],
+)
+def test_inputs_that_steer_get_values_that_give_the_declared_shape(function, steering, output):
+    model = Function(function, [2, 3, 4], (steering, "int64"), output=output)
+    trials = choose_trials(model, Tolerance())
+    assert {trial.expected[0].shape for trial in trials} == {output}
+    assert sum(trial.telling for trial in trials) == 4
+
+
+def test_a_route_may_refuse_a_further_size_but_not_the_first():
+    trials = choose_trials(Function(lambda x: x, [-1, 4]), Tolerance())
+    verdict = judge(Function(lambda x: only(len(x) == 1) or x, [-1, 4]), trials, Tolerance())
+    assert (len(trials), len(verdict.trials), verdict.fault) == (5, 4, None)
+    with pytest.raises(ie.InputError):
+        judge(Function(lambda x: only(len(x) > 1) or x, [-1, 4]), trials, Tolerance())
+
+
+def test_strings_are_compared_whichever_kind_a_runtime_gives():
+    def outputs(*items):
+        return [np.array(items, object)]
+
+    specs = [TensorSpec("y", (2,), "string")]
+    assert disagreement(specs, outputs("é", "b"), outputs("é".encode(), b"b")) is None
+    assert "c for b at [1]" in disagreement(specs, outputs("é", "b"), outputs("é", "c"))
+
+
+def test_a_difference_is_found_anywhere_in_a_large_tensor():
+    wanted = np.zeros((3, 500_000), np.float32)
+    given = wanted.copy()
+    given[2, 7] = 1
+    assert disagreement([TensorSpec("y", (), "f")], [wanted], [given]).endswith("at [2, 7]")
+
+
+@pytest.mark.slow
+def test_a_244_mib_input_is_verified_in_proportion(faulty, cache, tmp_path):
+    graph, shape = GraphBuilder(), [1, 4000, 4000, 4]
+    model = graph.save(tmp_path / "m.tflite", [graph.op("NEG", [graph.input("x", shape)])])
+    tracemalloc.start()
+    try:
+        with ie.load(model, "faulty", verify="strict", log=tmp_path / "log"):
+            _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    # The input, the reference's output and the route's.
+    assert peak < 3.4 * 4 * np.prod(shape)
+    assert (tmp_path / "log").read_text().count("run") == 1
+    with pytest.raises(ie.ModelError, match="disagrees with tflite"):
+        ie.load(model, "faulty", verify="yes", plant="off by a thousandth")
+
+
+def test_a_model_that_onert_gets_right_only_at_one_pixel_is_right_or_refused(cache):
+    require("one")
+    case = shared("cases/field/verified-at-one-pixel")
+    data = np.load(case / "data.npz")
+    with ie.load(case / "model.tflite", "one", fallback="tflite") as session:
+        np.testing.assert_allclose(session.run(data["in_x"])[0], data["out_y"], atol=1e-4)
