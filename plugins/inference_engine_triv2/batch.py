@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from inference_engine.errors import InferenceError
-from inference_engine_triv2.context import DeviceContext
+from inference_engine_triv2.context import DeviceContext, late
 
 
 class BatchPool:
@@ -40,7 +40,8 @@ class BatchPool:
                 try:
                     # The driver's own limit is for one sample, and `timeout` for the whole call.
                     if time.monotonic() >= deadline:
-                        raise context.late(f"Sample {sample} of {samples} had not begun in time.")
+                        what = f"Sample {sample} of {samples} had not begun in time."
+                        raise late(what, context.timeout)
                     context.run(device, inputs, outputs, sample)
                 except InferenceError as error:
                     errors[sample] = error

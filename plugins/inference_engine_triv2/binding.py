@@ -32,13 +32,13 @@ _ONLY_THE_COMPILER_KNOWS = """
 """
 
 
-def load(headers: str | None, prebuilt: str | None) -> Any:
+def load(headers: str | None, prebuilt: str | None, cache: str | None = None) -> Any:
     """The extension module: the one named, else the cached one, else a new one."""
     if prebuilt:
         return _load_prebuilt(prebuilt, headers)
     headers = locate.headers(headers)
     key = _digest(_shim() + _read_headers(headers))
-    cached = Path(cache_directory("triv2", key + EXTENSION_SUFFIXES[0]))
+    cached = Path(cache_directory("triv2", key + EXTENSION_SUFFIXES[0], root=cache))
     with contextlib.suppress(ImportError, OSError):
         # Checked first, since loading a truncated library kills the process.
         if (entry := cached.read_bytes()) == _sealed(entry[:-_SEAL]):

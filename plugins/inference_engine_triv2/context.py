@@ -23,7 +23,9 @@ from inference_engine_triv2 import binding, locate, metadata
 
 _NODES = "/dev/triv2-*"
 _PRIORITIES = {"low": -1, "mid": 0, "high": 1}
-#: Stands for no limit. Left unset the driver allows 3 s, and what it makes of 0 is not published.
+#: The kernel's own default. It serves the request with the least time left first, and its wait
+#: cannot be killed, so a longer one would put us last and keep a hung process there as long.
+_USUAL_TIMEOUT = 4.0
 _LONGEST_TIMEOUT = 86_400.0
 _DENIED = (-errno.EACCES, -errno.EPERM)
 
@@ -35,9 +37,12 @@ class DeviceContext:
         self._cleanup = cleanup
         self._nodes: str = options.get("device_node") or _NODES
         self.priority: str = options.get("priority") or "mid"
-        self.timeout: float = min(options.get("timeout") or math.inf, _LONGEST_TIMEOUT)
+        #: For a whole call. The driver has its own for each sample.
+        self.timeout: float = options.get("timeout") or math.inf
+        chosen = self.timeout < math.inf and not options.get("timeout_is_default")
+        self.driver_timeout = min(self.timeout, _LONGEST_TIMEOUT if chosen else _USUAL_TIMEOUT)
         library = locate.library(options.get("library"))
-        module = binding.load(options.get("headers"), options.get("binding"))
+        module = binding.load(options.get("headers"), options.get("binding"), options.get("cache"))
         self.ffi, self._lib = module.ffi, module.lib
         self._driver = self.ffi.new("struct ie_driver *")
         if reason := self._lib.ie_load(self._driver, os.fsencode(library)):
@@ -55,7 +60,7 @@ class DeviceContext:
 
     def register(self, model: Model) -> Signature:
         """Make every device ready to run the model, and return the tensors of one sample."""
-        if not model.data:
+        if not model.buffer:
             raise ModelError(f"{model.name} is empty. Give a .tvn file.")
         self._name = model.name
         # The driver is not known to be done with the file once it is registered.
@@ -64,7 +69,7 @@ class DeviceContext:
         if self._lib.ie_describe(self._driver, path, self._model) < 0:
             raise ModelError(f"{model.name} has no metadata that the TRIV2 driver can read.")
         signature = metadata.read(self._model, model)
-        limits = math.ceil(round(self.timeout * 1000, 6)) or 1, _PRIORITIES[self.priority]
+        limits = math.ceil(round(self.driver_timeout * 1000, 6)) or 1, _PRIORITIES[self.priority]
         for number, device in enumerate(self._devices):
             result = self._lib.ie_register(device, path, self._model)
             self._check(result, "registerNPUmodel", number)
@@ -80,15 +85,11 @@ class DeviceContext:
         if result >= 0:
             return
         what = f"sample {sample} of {self._name} on TRIV2 device {number}: {_cause(result)}"
-        # The driver's code for a timeout is not published, so the clock has a say too.
-        if -result in (errno.ETIMEDOUT, errno.ETIME) or time.monotonic() - start >= self.timeout:
-            raise self.late(f"The driver gave up on {what}.")
+        # The kernel gives ECANCELED both for a timeout and for a fault, so the clock decides.
+        expired = time.monotonic() - start >= self.driver_timeout
+        if expired or -result in (errno.ETIMEDOUT, errno.ETIME):
+            raise late(f"The driver gave up on {what}.", self.driver_timeout)
         raise InferenceError(f"runNPU_model failed for {what}.")
-
-    def late(self, what: str) -> InferenceTimeoutError:
-        return InferenceTimeoutError(
-            f"{what} The timeout is {self.timeout:g} s. If it needs longer, raise `timeout`."
-        )
 
     def _open(self, number: int) -> Any:
         device = self.ffi.new("struct ie_device *", {"driver": self._driver})
@@ -132,6 +133,14 @@ class DeviceContext:
             f"The TRIV2 driver {symptom}, though {nodes[0]} is there and open to this user. Check "
             "that the library matches the kernel module, and read the kernel's log."
         )
+
+
+def late(what: str, seconds: float) -> InferenceTimeoutError:
+    return InferenceTimeoutError(
+        f"{what} The timeout is {seconds:g} s.",
+        advice="If it needs longer, set a longer `timeout`.",
+        limit="timeout",
+    )
 
 
 def _cause(result: int) -> str:

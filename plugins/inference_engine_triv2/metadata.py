@@ -26,9 +26,9 @@ def read(described: Any, model: Model) -> Signature:
             f"{model.name} is in version {described.version} of the .tvn format, and TRIV2 runs "
             f"version {_VERSION}. Compile it for TRIV2."
         )
-    if described.size > len(model.data):
+    if described.size > len(model.buffer):
         raise ModelError(
-            f"{model.name} is truncated: it has {len(model.data)} of {described.size} bytes. "
+            f"{model.name} is truncated: it has {len(model.buffer)} of {described.size} bytes. "
             "Copy or download it again."
         )
     inputs = tuple(_tensors(described.inputs, "tvn_input", model))

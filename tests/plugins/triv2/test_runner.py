@@ -190,9 +190,11 @@ def test_an_interrupted_batch_leaves_no_device_running(load, driver):
     [
         ({"timeout": "70 ms", "priority": "HIGH"}, ["70", "high"]),
         ({"timeout": "10 us", "priority": "low"}, ["1", "low"]),
-        ({}, ["86400000", "mid"]),
+        ({}, ["4000", "mid"]),
+        ({"timeout": "none"}, ["4000", "mid"]),
         ({"timeout": "1e9"}, ["86400000", "mid"]),
-        ({"isolation": "process"}, ["60000", "mid"]),
+        ({"isolation": "process"}, ["4000", "mid"]),
+        ({"isolation": "process", "timeout": 60}, ["60000", "mid"]),
     ],
 )
 def test_timeout_and_priority_reach_every_device(load, driver, options, sent):
@@ -200,7 +202,7 @@ def test_timeout_and_priority_reach_every_device(load, driver, options, sent):
     assert [c.arguments for c in driver.calls("setNPU_constraint")] == [["0", *sent], ["1", *sent]]
 
 
-@pytest.mark.parametrize("code", [-errno.ETIMEDOUT, -errno.EIO])
+@pytest.mark.parametrize("code", [-errno.ECANCELED, -errno.ETIMEDOUT, -errno.EIO])
 def test_the_drivers_deadline_is_a_timeout_whatever_its_code(load, driver, code):
     driver.set(sleep_us=10**7, late_code=code)
     with load(timeout="20 ms") as session:
@@ -208,6 +210,31 @@ def test_the_drivers_deadline_is_a_timeout_whatever_its_code(load, driver, code)
             session.run(batch(1))
         driver.set(sleep_us=0)
         assert np.array_equal(session.run(batch(1))[0], expected(batch(1)))
+
+
+def test_a_run_that_is_cancelled_early_is_a_fault_and_no_timeout(load, driver):
+    driver.fail("runNPU_model", -errno.ECANCELED)
+    with load() as session, pytest.raises(ie.InferenceError, match="canceled") as caught:
+        session.run(batch(1))
+    assert type(caught.value) is ie.InferenceError
+
+
+def test_the_drivers_usual_timeout_holds_for_a_sample_and_not_for_a_batch(
+    load, driver, monkeypatch
+):
+    monkeypatch.setattr("inference_engine_triv2.context._USUAL_TIMEOUT", 0.02)
+    driver.set(sleep_us=5000)
+    with load() as session:
+        assert np.array_equal(session.run(batch(20))[0], expected(batch(20)))
+        driver.set(sleep_us=10**7)
+        with pytest.raises(ie.InferenceTimeoutError, match=r"0\.02 s.* longer `timeout`"):
+            session.run(batch(1))
+
+
+def test_the_cache_option_says_where_the_binding_is_kept(engines, tvn, ini, tmp_path):
+    config = ini(f"{engines[1].ini}cache = {tmp_path / 'kept'}")
+    ie.load(tvn, config=config, isolation="none").close()
+    assert len(list((tmp_path / "kept" / "triv2").iterdir())) == 1
 
 
 def test_the_timeout_covers_a_whole_batch(load, driver):
