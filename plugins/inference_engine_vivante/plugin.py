@@ -24,9 +24,10 @@ def inference_engine_backends() -> list[Backend]:
                 Option(name="delegate", path=True, help="libvx_delegate.so or libteflon.so"),
                 Option(name="device_node", path=True, help="the NPU's node, to explain a failure"),
             ],
+            wants_verify=True,
             takes_irregular_graphs=True,
-            install="sudo apt install mesa-teflon-delegate (for .tflite; the board vendor's image "
-            "has libvx_delegate.so instead)",
+            install="sudo apt install mesa-teflon-delegate (for .tflite, on Debian 13 for arm64; "
+            "the board vendor's image has libvx_delegate.so instead)",
             probe=_probe,
             auto_rank=50,
         )

@@ -39,10 +39,10 @@ def open_vivante(model: Model, device: str, options: Mapping[str, Any]) -> Runne
     os.environ["USE_GPU_INFERENCE"] = "0"
     try:
         try:
-            return _open(model, library, options.get("threads"), fill=0, warning=fault)
+            return _open(model, library, options, fill=0, warning=fault)
         except _WarmUpError:
             # A cached graph that failed is gone by now, and ones suit a model that divides.
-            return _open(model, library, options.get("threads"), fill=1)
+            return _open(model, library, options, fill=1)
     except _WarmUpError as error:
         cause = f"{os.path.basename(library)} failed at the first run of {model.name}: {error}"
         if fault:
@@ -55,7 +55,7 @@ def open_vivante(model: Model, device: str, options: Mapping[str, Any]) -> Runne
 
 
 def _open(
-    model: Model, library: str, threads: int | None, fill: int, warning: str | None = None
+    model: Model, library: str, options: Mapping[str, Any], fill: int, warning: str | None = None
 ) -> Runner:
     notes = []
     if model.signature and any(spec.dynamic for spec in model.signature.inputs):
@@ -64,13 +64,19 @@ def _open(
         notes.append("The NPU's graph cannot be resized, so each dynamic dimension is loaded as 1.")
     with contextlib.ExitStack() as held:
         if not stack.is_mesa(library):
-            directory = cache.directory_for(model.data, library)
+            directory = cache.directory_for(model, library, options.get("cache"))
             notes.append(held.enter_context(cache.graph_cache(directory)))
         runner = open_runner(
             RunnerSpec(
                 runner="inference_engine_tflite.runner:TFLiteRunner",
                 model=model,
-                options={"delegate": library, "threads": threads},
+                options={
+                    "delegate": library,
+                    "threads": options.get("threads"),
+                    # The vendor built its delegate for that one. A newer runtime reads fields that
+                    # the delegate never sets, and may then overwrite a tensor that is still needed.
+                    "prefer_runtime": "tflite_runtime",
+                },
             )
         )
         if warning:
@@ -78,7 +84,9 @@ def _open(
             # printed is all that reaches the app.
             _log.warning("%s", warning)
         try:
-            runner.run([np.full(spec.shape, fill, spec.dtype) for spec in runner.inputs])
+            runner.run(
+                [np.full(s.shape, b"" if s.is_string else fill, s.dtype) for s in runner.inputs]
+            )
             runner.reset()
         except (RuntimeError, ValueError) as error:
             runner.close()

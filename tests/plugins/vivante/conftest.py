@@ -20,9 +20,13 @@ def _no_real_stack(monkeypatch, cache):
 
 @pytest.fixture
 def board(ini):
-    """Writes the INI of a board with this delegate, and any more lines."""
+    """Writes the INI of a board with this delegate, and any more lines.
 
-    def write(delegate, *lines):
+    Trial runs are off unless asked for, since they would show among the delegate's calls.
+    """
+
+    def write(delegate, *lines, verify="no"):
+        lines += (f"verify = {verify}",) if verify else ()
         named = [f"delegate = {delegate.path}"] if delegate else []
         return ini("\n".join(["[NPU backend]", "type = VIVANTE", *named, *lines]))
 

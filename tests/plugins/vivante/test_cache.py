@@ -52,6 +52,12 @@ def test_a_changed_model_never_meets_the_old_graph(answer, model, tmp_path):
     assert answer(delegate) == PRODUCT
 
 
+def test_the_cache_option_says_where_graphs_are_kept(board, model, tmp_path, cache):
+    config = board(build_delegate(tmp_path), f"cache = {tmp_path / 'kept'}")
+    ie.load(model, "vivante", config=config, isolation="none").close()
+    assert list(tmp_path.glob("kept/vivante/*/*.nb")) and not (cache / "vivante").exists()
+
+
 def test_an_updated_delegate_compiles_again(answer, tmp_path):
     delegate = build_delegate(tmp_path)
     answer(delegate)

@@ -26,6 +26,27 @@ def test_an_npu_request_is_computed_by_the_delegate(board, tmp_path):
     assert delegate.calls("invoke", "free", "destroy") == ["invoke", "invoke", "free", "destroy"]
 
 
+def test_by_default_a_delegate_that_computes_wrongly_is_refused(board, tmp_path):
+    config = board(build_delegate(tmp_path, first=1), verify=None)  # It gives zeros for a SUB.
+    with ie.load(chain_model(tmp_path / "add.tflite", "ADD"), "vivante", config=config) as session:
+        assert any(reason.startswith("Verified") for reason in session.route.reasons)
+    with pytest.raises(ie.ModelError, match="tflite"):
+        ie.load(chain_model(tmp_path / "sub.tflite", "SUB"), "vivante", config=config)
+
+
+def test_the_boards_own_runtime_is_preferred_to_litert(board, tmp_path, monkeypatch, add):
+    (package := tmp_path / "board" / "tflite_runtime").mkdir(parents=True)
+    (package / "__init__.py").write_text("__version__ = '2.11.1'")
+    (package / "interpreter.py").write_text("from ai_edge_litert.interpreter import *")
+    monkeypatch.setenv("PYTHONPATH", str(package.parent))
+    monkeypatch.syspath_prepend(package.parent)
+    config = board(build_delegate(tmp_path))
+    with ie.load(add, "vivante", config=config) as npu, ie.load(add, config=config) as cpu:
+        assert npu.route.version == "libvx_delegate.so on tflite_runtime 2.11.1"
+        assert cpu.route.version.startswith("LiteRT")
+        assert npu.run(X)[0].tolist() == [[3, 4, 5, 6]]
+
+
 def test_a_cpu_request_never_meets_the_delegate(board, tmp_path, add):
     delegate = build_delegate(tmp_path)
     with ie.load(add, config=board(delegate)) as session:

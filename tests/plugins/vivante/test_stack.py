@@ -98,6 +98,7 @@ def test_a_denied_permission_is_named_as_the_cause(ini, add):
             [NPU backend]
             type = VIVANTE
             isolation = none
+            verify = no
             delegate = {build_delegate(public).path}
             device node = {node}
         """)
