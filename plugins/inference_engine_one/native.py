@@ -67,8 +67,8 @@ class NativeSession:
     def compile(self, model: Model, backend: str, shapes: Sequence[tuple[int, ...]]) -> None:
         api, handle = self._api, self._handle
         inputs, outputs = _specs(model)
-        with model.as_files() as paths:
-            _check(api.nnfw_load_model_from_file(handle, os.fsencode(paths[0])))
+        with model.as_nnpackage() as package:  # Before 1.30, onert loads only a directory.
+            _check(api.nnfw_load_model_from_file(handle, os.fsencode(package)))
         _check(api.nnfw_set_available_backends(handle, backend.encode()))
         infos = self._infos("input", inputs, model)
         for index, (info, shape) in enumerate(zip(infos, shapes, strict=True)):

@@ -39,6 +39,7 @@ def inference_engine_backends() -> list[Backend]:
             wants_worker=True,
             wants_verify=True,
             install="pip install onert",
+            newest_python=(3, 12),
             probe=_probe,
             prepare=_prepare,
             auto_rank=20,

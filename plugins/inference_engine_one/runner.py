@@ -17,6 +17,8 @@ from inference_engine_one.native import NativeSession, StatusError, load_library
 # wrong.
 _BACKENDS = {"cpu": "cpu", "gpu": "acl_cl"}
 _NO_BACKEND = "No loaded backends"
+#: Also how the checks that rewrite.py adds to a graph fail.
+_OUT_OF_RANGE = "Slice: Invalid begin"
 
 
 class OneRunner(Runner):
@@ -27,6 +29,8 @@ class OneRunner(Runner):
         self._settings = (
             {"FP16_ENABLE": "1"} if device == "gpu" and options.get("allow_fp16") else {}
         )
+        if model.mapped_path:  # Or onert copies the weights that processes could share.
+            self._settings["USE_MMAPED_DATA"] = "1"
         if threads := options.get("threads"):
             self._settings["NUM_THREADS"] = str(threads)
         self._library = find_library(options.get("library"))
@@ -48,6 +52,10 @@ class OneRunner(Runner):
             results = self._native.run(inputs)
         except StatusError:
             reason = _why(lambda: self._native.run(inputs))
+            if _OUT_OF_RANGE in reason:
+                reason = (
+                    "an index of a GATHER or SLICE is out of range, or an integer divisor is zero"
+                )
             raise InferenceError(f"onert failed to run {self._model.name}: {reason}.") from None
         return results if out is None else deliver(results, out)
 

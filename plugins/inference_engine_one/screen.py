@@ -1,8 +1,7 @@
-"""Keeps from onert what it crashes on or gets wrong, and mends what can be mended."""
+"""Keeps from onert what it crashes on or gets wrong."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from typing import Any
 
@@ -12,6 +11,7 @@ from inference_engine.errors import ModelError
 from inference_engine.models.schema import Editor
 from inference_engine.runner import Model
 from inference_engine_one import nnfw
+from inference_engine_one.rewrite import UnmendableError, drop_unused_graphs, mend
 
 _ADVICE = "Use another backend, or give it those operators with [ONE] op fallback = TFLITE."
 
@@ -20,40 +20,56 @@ _AT_MOST_4D = {"MAXIMUM", "MINIMUM", "SLICE"}
 _CONVOLUTIONS = {"CONV_2D", "DEPTHWISE_CONV_2D"}
 _FLOAT32, _INT8 = 0, 9
 _RELU_N1_TO_1 = 2
-_SAME, _VALID = 0, 1
+_LARGEST = 2**31 - 2**20
 
 
 def screen(model: Model) -> Model:
     _check_signature(model)
-    main = Editor.open(model.data, model.format)
-    mended = single = False
-    for number, editor in enumerate(main.subgraphs()):
+    main = Editor.open(model.buffer, model.format)
+    count, numbers = len(main.tree.subgraphs), drop_unused_graphs(main)
+    mended, single = len(numbers) < count or _has_weights_outside(main, model), False
+    for number, editor in zip(numbers, main.subgraphs(), strict=True):
         operators = []
         for position, operator in enumerate(editor.operators):
-            kind, graph = editor.kind(operator), editor.graph
-            if kind == "CONV_2D" and (pad := _pad_apart(editor, operator)):
-                operators.append(pad)
-                mended = True
-            if fault := _fault(kind, editor.is_custom(operator), graph, operator):
+            kind = editor.kind(operator)
+            try:
+                if fault := _fault(editor, operator):
+                    raise UnmendableError(fault)
+                single |= kind in _CONVOLUTIONS and _is_hybrid(_inputs(editor, operator))
+                operators += mend(editor, operator)
+            except UnmendableError as error:
                 place = f"operator {position} ({kind}) of subgraph {number}"
                 if not number:
                     place = f"operator {model.operator_number(position)} ({kind})"
                 raise ModelError(
-                    f"onert cannot run {place} of {model.name}: {fault}.", advice=_ADVICE
-                )
-            operators.append(operator)
-            single |= kind in _CONVOLUTIONS and _is_hybrid(_inputs(graph, operator))
-            if kind == "FULLY_CONNECTED" and len(editor.dynamic_shape(operator.outputs[0])) != 2:
-                operators.append(_restore_shape(editor, operator))
-                mended = True
+                    f"onert cannot run {place} of {model.name}: {error}.", advice=_ADVICE
+                ) from None
+        mended |= len(operators) > len(editor.operators)
         editor.operators[:] = operators
     if single:
         model = _with_batch_of_one(model)
+    if mended and len(model.buffer) >= _LARGEST:
+        raise ModelError(
+            f"onert crashes on weights that lie after the FlatBuffer, and {model.name} is too "
+            "large to hold them inside one (2 GiB).",
+            advice="Use another backend.",
+        )
     return dataclasses.replace(model, data=main.pack()) if mended else model
+
+
+def _has_weights_outside(editor: Editor, model: Model) -> bool:
+    """onert crashes on weights that lie after the FlatBuffer. Packing moves them into it."""
+    root = editor.schema.Model.GetRootAs(model.buffer, 0)
+    return any(root.Buffers(index).Offset() > 1 for index in range(root.BuffersLength()))
 
 
 def _check_signature(model: Model) -> None:
     for spec in (*model.signature.inputs, *model.signature.outputs) if model.signature else ():
+        if spec.is_string:
+            raise ModelError(
+                f'onert has no string tensors, and "{spec.name}" of {model.name} is {spec}.',
+                advice="Use the tflite backend.",
+            )
         if spec.dtype.name not in nnfw.TYPES.values() or len(spec.shape) > nnfw.MAX_RANK:
             raise ModelError(
                 f'onert cannot take or give "{spec.name}" of {model.name}, which is {spec}: its '
@@ -63,10 +79,16 @@ def _check_signature(model: Model) -> None:
             )
 
 
-def _fault(kind: str, custom: bool, graph: Any, operator: Any) -> str | None:
-    inputs, options = _inputs(graph, operator), operator.builtinOptions
-    if custom:
+def _fault(editor: Editor, operator: Any) -> str | None:
+    kind, inputs, options = (
+        editor.kind(operator),
+        _inputs(editor, operator),
+        operator.builtinOptions,
+    )
+    if editor.is_custom(operator):
         return "it is a custom operator, and onert crashes on those"
+    if any(editor.is_type(i, "STRING") for i in operator.inputs + operator.outputs if i >= 0):
+        return "onert has no string tensors"
     if any(tensor.isVariable for tensor in inputs):
         return "it keeps state in a variable tensor, and onert crashes on those"
     if kind in _AT_MOST_4D and any(len(_shape(tensor)) > 4 for tensor in inputs):
@@ -80,8 +102,6 @@ def _fault(kind: str, custom: bool, graph: Any, operator: Any) -> str | None:
         return "onert gives wrong values for int8 with half-pixel centres"
     if kind in _CONVOLUTIONS and _is_hybrid(inputs) and _shape(inputs[0])[0] > 1:
         return "onert crashes on a batch of float data with quantised weights"
-    if kind == "CONV_2D" and _mistaken_for_dense(inputs, options):
-        return "onert gives wrong values where a padded kernel can have exactly the image's size"
     if kind == "FULLY_CONNECTED" and _is_hybrid(inputs):
         if np.size(getattr(inputs[1].quantization, "scale", ())) > 1:
             return "onert gives wrong values for float data with per-channel quantised weights"
@@ -90,49 +110,13 @@ def _fault(kind: str, custom: bool, graph: Any, operator: Any) -> str | None:
     return None
 
 
-def _inputs(graph: Any, operator: Any) -> list[Any]:
-    indices = () if operator.inputs is None else operator.inputs
-    return [graph.tensors[index] for index in indices if index >= 0]
+def _inputs(editor: Editor, operator: Any) -> list[Any]:
+    return [editor.tensors[index] for index in operator.inputs if index >= 0]
 
 
 def _is_hybrid(inputs: list[Any]) -> bool:
     """Float data with quantised weights, as dynamic-range quantisation leaves them."""
     return bool(inputs[0].type == _FLOAT32 and inputs[1].type != _FLOAT32)
-
-
-def _mistaken_for_dense(inputs: list[Any], options: Any) -> bool:
-    """onert computes one position only, if the kernel covers the image and no padding leads.
-
-    A dynamic image may come in that size.
-    """
-    if inputs[0].type != _FLOAT32 or options.padding != _SAME:
-        return False
-    if (options.dilationHFactor, options.dilationWFactor) != (1, 1):
-        return False
-    image, kernel = _shape(inputs[0])[1:3], _shape(inputs[1])[1:3]
-    if any(size not in (-1, extent) for size, extent in zip(image, kernel, strict=True)):
-        return False
-    strides = options.strideH, options.strideW
-    return bool(max((k - 1) // s * s for k, s in zip(kernel, strides, strict=True)) == 1)
-
-
-def _pad_apart(editor: Editor, convolution: Any) -> Any:
-    """A PAD to go before a convolution that onert would mistake, where one suits every size."""
-    graph = editor.graph
-    inputs, options = _inputs(graph, convolution), convolution.builtinOptions
-    if not _mistaken_for_dense(inputs, options) or (options.strideH, options.strideW) != (1, 1):
-        return None
-    margins = [0, *(extent - 1 for extent in _shape(inputs[1])[1:3]), 0]
-    padded = copy.copy(inputs[0])
-    padded.name, padded.buffer = (padded.name or b"") + b"/padded", 0
-    padded.shape = np.add(padded.shape, margins).tolist()
-    sizes = zip(_shape(inputs[0]), padded.shape, strict=True)
-    padded.shapeSignature = [-1 if old == -1 else new for old, new in sizes]
-    source, target = convolution.inputs[0], len(graph.tensors)
-    graph.tensors.append(padded)
-    convolution.inputs, options.padding = [target, *convolution.inputs[1:]], _VALID
-    sizes_after = editor.add_constant(np.array([[0, m] for m in margins], np.int32))
-    return editor.new_operator("PAD", [source, sizes_after], [target])
 
 
 def _with_batch_of_one(model: Model) -> Model:
@@ -144,23 +128,6 @@ def _with_batch_of_one(model: Model) -> Model:
         for spec in model.signature.inputs
     )
     return dataclasses.replace(model, signature=dataclasses.replace(model.signature, inputs=inputs))
-
-
-def _restore_shape(editor: Editor, dense: Any) -> Any:
-    """onert ignores keep_num_dims, so give its matrix a tensor of its own and reshape that."""
-    graph = editor.graph
-    result = graph.tensors[dense.outputs[0]]
-    shape = _shape(result)
-    if not shape or shape.count(-1) > 1:
-        raise ModelError(f"onert cannot keep the shape {shape} in FULLY_CONNECTED.", advice=_ADVICE)
-    matrix = copy.copy(result)
-    matrix.name = (result.name or b"") + b"/matrix"
-    matrix.shape = [int(np.prod(result.shape[:-1])), shape[-1]]
-    matrix.shapeSignature = [-1, shape[-1]] if -1 in shape else None
-    target, dense.outputs = dense.outputs[0], [len(graph.tensors)]
-    graph.tensors.append(matrix)
-    sizes = editor.add_constant(np.array(shape, np.int32))
-    return editor.new_operator("RESHAPE", [dense.outputs[0], sizes], [target])
 
 
 def _shape(tensor: Any) -> list[int]:

@@ -4,16 +4,19 @@ import ctypes
 import gc
 import json
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import inference_engine as ie
 from inference_engine.testing import GraphBuilder
 from inference_engine_one import locate, runner
 from tests.plugins.opencv.reference import alone
-from tests.support import python
+from tests.support import DOUBLES, compile_library, python
 
 X, Y = [[1, 2, 3, 4]], [[3, 4, 5, 6]]
 WATCHED = ("NUM_THREADS", "FP16_ENABLE", "BACKENDS", "OP_BACKEND_Conv2D")
@@ -102,6 +105,17 @@ def test_threads_of_the_app_may_load_and_run_at_once(add, calls):
     assert c_environment() == {}
 
 
+def test_a_worker_shares_a_large_models_weights(tmp_path):
+    graph = GraphBuilder()
+    inputs = [graph.input("x", [1, 4096]), graph.constant(np.ones((2048, 4096), "f")), -1]
+    path = graph.save(tmp_path / "32MiB.tflite", [graph.op("FULLY_CONNECTED", inputs, [1, 2048])])
+    with ie.load(path, "one", verify="no") as session:
+        os.truncate(path, 0)
+        assert session.run(np.ones((1, 4096)))[0].tolist() == [[4096] * 2048]
+        status = Path(f"/proc/{session.worker_pids[0]}/status").read_text()
+    assert int(re.search(r"RssAnon:\s*(\d+)", status)[1]) < 32 << 10
+
+
 def test_a_gpu_request_never_lands_on_the_cpu(add):
     if os.path.exists(
         locate.find_library(None).replace("libonert", "nnfw/backend/libbackend_acl_cl")
@@ -158,6 +172,18 @@ def test_the_ini_names_a_library(add, ini, tmp_path):
     config = ini("[ONE]\nlibrary = board/libonert.so")
     with ie.load(add, "one", config=config, verify="no") as session:
         assert session.run(X)[0].tolist() == Y
+
+
+@pytest.mark.parametrize("format", ["tflite", "circle"])
+def test_an_onert_that_loads_only_directories_serves(tmp_path, format):
+    real = locate.find_library(None)
+    flags = [f'-DREAL="{real}"', "-Wl,--no-as-needed", real, f"-Wl,-rpath,{os.path.dirname(real)}"]
+    old = compile_library(tmp_path / "libnnfw-dev.so", DOUBLES / "old_onert.c", *flags, "-ldl")
+    graph = GraphBuilder(format)
+    path = graph.save(tmp_path / f"m.{format}", [graph.op("NEG", [graph.input("x", [-1])])])
+    assert ctypes.CDLL(str(old)).nnfw_load_model_from_file(None, path.encode()) == 1
+    with ie.load(path, "one", library=old) as session:
+        assert session.run([1, 2])[0].tolist() == [-1, -2]
 
 
 @pytest.mark.parametrize(("exists", "cause"), [(False, "is not there"), (True, "not a usable")])
