@@ -6,8 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from inference_engine.runner import Model
+from inference_engine.tensors import type_name
 from inference_engine_mlapi import capi
 from inference_engine_mlapi.library import Library
+
+XNNPACK = "Delegate:XNNPACK"
 
 
 class Filter(NamedTuple):
@@ -29,7 +32,7 @@ FILTERS = {
         capi.NNFW_TENSORFLOW_LITE,
         ("tflite",),
         {"cpu": (capi.HW_CPU,)},
-        refuses=("delegate", "delegate_options", "allow_fp16"),
+        refuses=("delegate", "delegate_options", "allow_fp16", "weight_cache"),
     ),
     # Asked for the GPU, it opens on a machine without one and uses the CPU.
     "one": Filter(
@@ -65,11 +68,19 @@ def resizes(filter: Filter, library: Library) -> bool:
     return filter.resizes and library.extended
 
 
+def custom_options(filter: Filter, options: Mapping[str, Any]) -> list[str]:
+    """Those to try, best first. XNNPACK is off unless asked for, and refuses some valid models."""
+    if filter.nnfw != capi.NNFW_TENSORFLOW_LITE:
+        return [""]
+    threads = [f"NumThreads:{options['threads']}"] if options.get("threads") else []
+    return [",".join([XNNPACK, *threads]), ",".join(threads)]
+
+
 def request_obstacles(filter: Filter, device: str, options: Mapping[str, Any]) -> Iterator[str]:
     if device not in filter.hardware:
         yield f"its {filter.name} filter cannot prove that it computes on the {device.upper()}"
     for key in filter.refuses:
-        if options.get(key):
+        if options.get(key) and options[key] not in ("auto", "no"):
             yield f"its {filter.name} filter cannot be given `{key.replace('_', ' ')}`"
     if options.get("timeout") and options.get("isolation") == "none":
         yield "its timeout cancels nothing, and isolation = none leaves no worker to end a run"
@@ -93,10 +104,14 @@ def model_obstacles(filter: Filter, model: Model, library: Library) -> Iterator[
         for spec in specs:
             tensor = f'{noun} "{spec.name}" is {spec}'
             if spec.dtype.name not in capi.TENSOR_TYPES:
-                yield f"it has no {spec.dtype.name} tensors, and {tensor}"
+                yield f"it has no {type_name(spec.dtype)} tensors, and {tensor}"
             if len(spec.shape) > library.max_rank:
                 yield f"it takes {library.max_rank} dimensions at most, and {tensor}"
             if 0 in spec.shape:
                 yield f"it has no empty tensors, and {tensor}"
-    if any(s.dynamic for s in signature.outputs) and not any(s.dynamic for s in signature.inputs):
+    if any(spec.unknown_rank for spec in signature.inputs):
+        yield "it needs the rank of each input"
+    if any(-1 in s.shape for s in signature.outputs) and not any(
+        s.dynamic for s in signature.inputs
+    ):
         yield "it needs the sizes of the outputs before a run, and here they depend on the data"

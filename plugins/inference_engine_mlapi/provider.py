@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 from inference_engine.errors import BackendUnavailableError, InferenceEngineError, ModelError
 from inference_engine.runner import Model, Runner
-from inference_engine_mlapi import capi, filters
+from inference_engine_mlapi import capi, filters, mends
 from inference_engine_mlapi.library import CallError, Library
 from inference_engine_mlapi.single import SingleRunner
 
 
 def open_platform(
-    library: Library, model: Model, device: str, options: Mapping[str, Any], *, must_resize: bool
+    library: Library, model: Model, device: str, options: Mapping[str, Any], *, has_builtin: bool
 ) -> Runner:
-    """Without `must_resize`, dynamic dimensions that the filter cannot follow are fixed at 1."""
+    """With `has_builtin`, it refuses a model that it could serve only in part or as a copy.
+
+    Without, dynamic dimensions that the filter cannot follow are fixed at 1.
+    """
     start = f"The platform's ML API cannot serve {model.name}"
     filter = filters.FILTERS.get(options["filter"])
     if filter is None:
@@ -32,17 +36,29 @@ def open_platform(
         if obstacle := next(filters.model_obstacles(filter, model, library), None):
             raise ModelError(f"{start}: {obstacle}.")
         dynamic = model.signature and any(spec.dynamic for spec in model.signature.inputs)
-        if dynamic and must_resize and not filters.resizes(filter, library):
+        if dynamic and has_builtin and not filters.resizes(filter, library):
             raise ModelError(
                 f"{start}: its {filter.name} filter cannot follow dynamic shapes here."
             )
-        # The library's list is fixed, so it may offer hardware that this build lacks.
-        for hardware in choices[:-1]:
-            try:
-                return SingleRunner(library, filter, hardware, model, options)
-            except CallError:
-                continue
-        return SingleRunner(library, filter, choices[-1], model, options)
+
+        def open_filter(model: Model) -> Runner:
+            *preferred, last = itertools.product(choices, filters.custom_options(filter, options))
+            for hardware, custom in preferred:
+                try:
+                    return SingleRunner(library, filter, model, hardware, custom)
+                except CallError as error:
+                    # The library's list is fixed, so it may offer hardware that this build lacks.
+                    if error.code is None:
+                        raise
+            return SingleRunner(library, filter, model, *last)
+
+        if filter.nnfw == capi.NNFW_TENSORFLOW_LITE:
+            for position, kind in mends.unwritten_outputs(model) if has_builtin else ():
+                raise CallError(f"its filter would not write output {position}, which is {kind}")
+            return mends.open_tflite(model, open_filter)
+        if filter.nnfw == capi.NNFW_NNFW and dynamic:
+            model = mends.without_dynamic_sizes(model)
+        return open_filter(model)
     except CallError as error:
         raise _refusal(f"{start}: {error}.", error.code, filter) from None
 

@@ -26,8 +26,8 @@ def open_filter(model: Model, device: str, options: Mapping[str, Any]) -> Runner
 
         from inference_engine_mlapi.provider import open_platform
 
-        must_resize = provider == "auto" and not missing
-        return open_platform(library, model, device, options, must_resize=must_resize)
+        has_builtin = provider == "auto" and not missing
+        return open_platform(library, model, device, options, has_builtin=has_builtin)
     except (BackendUnavailableError, ModelError) as error:
         kind, why = type(error), str(error)
     if model.format == _PLATFORM_ONLY:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import json
 import math
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from inference_engine.errors import InferenceError, InputError
 from inference_engine.runner import Model, Runner, deliver
@@ -31,9 +29,9 @@ class SingleRunner(Runner):
         self,
         library: Library,
         filter: filters.Filter,
-        hardware: int,
         model: Model,
-        options: Mapping[str, Any],
+        hardware: int,
+        custom: str,
     ) -> None:
         # A second caller must wait here. In the library it would stall every other handle too.
         self._lock = threading.Lock()
@@ -42,11 +40,11 @@ class SingleRunner(Runner):
         self._invoke = library.c.ml_single_invoke_fast
         self._shapes: list[tuple[int, ...]] | None = None
         self._handle = ctypes.c_void_p()
-        super().__init__(model, "", options)
+        super().__init__(model, "", {})
         dynamic = any(spec.dynamic for spec in self.inputs)
         self._resizable = dynamic and filters.resizes(filter, library)
         try:
-            self._open(hardware, options)
+            self._open(hardware, custom)
             if self._resizable:
                 self._resize([spec.smallest_shape for spec in self.inputs])
             else:
@@ -59,6 +57,8 @@ class SingleRunner(Runner):
             notes.append("That cannot resize here, so each dynamic dimension is fixed at 1.")
         if (filter.nnfw, hardware) == (capi.NNFW_ARMNN, capi.HW_CPU):
             notes.append("It has no NEON here, so it uses Arm NN's slow reference backend.")
+        if filter.nnfw == capi.NNFW_TENSORFLOW_LITE and filters.XNNPACK not in custom:
+            notes.append("It does not open with XNNPACK, so TFLite's own kernels run it.")
         version = f"ML API {'rank-16' if library.extended else 'rank-4'} ABI"
         self.info = {"provider": "platform", "version": version, "notes": notes}
 
@@ -93,26 +93,23 @@ class SingleRunner(Runner):
     def __del__(self) -> None:
         self.close()
 
-    def _open(self, hardware: int, options: Mapping[str, Any]) -> None:
+    def _open(self, hardware: int, custom: str) -> None:
         library, model, nnfw = self._library, self._model, self._filter.nnfw
-        # The copies stay, since a filter may read them again.
-        paths = self._cleanup.enter_context(model.as_files())
+        # The files stay, since a filter may read them again.
+        if nnfw == capi.NNFW_NNFW:  # Given a file, it opens whichever one a manifest there names.
+            paths: Sequence[str] = [self._cleanup.enter_context(model.as_nnpackage())]
+        else:
+            paths = self._cleanup.enter_context(model.as_files())
         if "," in "".join(paths):
             raise CallError(f"it splits paths at commas, and $TMPDIR gives {paths[0]}")
-        if nnfw == capi.NNFW_NNFW:
-            paths = (_make_nnpackage(paths[0], model.format),)
-        custom = None
-        if nnfw == capi.NNFW_TENSORFLOW_LITE and options.get("threads"):
-            custom = b"NumThreads:%d" % options["threads"]
         with contextlib.ExitStack() as stack:
             infos: list[ctypes.c_void_p | None] = [None, None]
             if nnfw == capi.NNFW_TRIX_ENGINE and model.signature:
                 sides = model.signature.inputs, model.signature.outputs
                 infos = [stack.enter_context(library.info_for(specs)) for specs in sides]
             handle, files = ctypes.c_void_p(), os.fsencode(",".join(paths))
-            library.call(
-                "ml_single_open_full", ctypes.byref(handle), files, *infos, nnfw, hardware, custom
-            )
+            arguments = files, *infos, nnfw, hardware, custom.encode() or None
+            library.call("ml_single_open_full", ctypes.byref(handle), *arguments)
             self._handle = handle
 
     def _resize(self, shapes: list[tuple[int, ...]]) -> None:
@@ -152,22 +149,12 @@ class SingleRunner(Runner):
         self._buffers.close()
 
 
-def _make_nnpackage(path: str, format: str) -> str:
-    """Given a file, the nnfw filter opens whichever model its directory's manifest names."""
-    directory, name = os.path.split(path)
-    manifest = {"major-version": "1", "minor-version": "0", "patch-version": "0"}
-    os.mkdir(os.path.join(directory, "metadata"))
-    with open(os.path.join(directory, "metadata", "MANIFEST"), "w") as file:
-        json.dump({**manifest, "models": [name], "model-types": [format]}, file)
-    return directory
-
-
 def _reconcile(declared: Specs, found: Specs, noun: str, keeps_rank: bool) -> Specs:
     """The file's names, ranks and quantisation, with the filter's sizes where the file has none.
 
     A run checks only sizes in bytes, so a difference that passed here would be a wrong answer.
     """
-    pairs = list(zip(declared, found, strict=False))
+    pairs = [(replace(d, unknown_rank=False), f) for d, f in zip(declared, found, strict=False)]
     # A custom operator leaves all its shapes open, which in the file looks like a scalar.
     left_open = keeps_rank and any(not d.shape and math.prod(f.shape) > 1 for d, f in pairs)
     specs = []

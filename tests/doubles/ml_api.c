@@ -3,9 +3,15 @@
  *
  * DOUBLE_FILTERS: a bit for each installed ml_nnfw_type_e. DOUBLE_NEON: CPU_NEON is listed (1) and
  * also works (2). DOUBLE_OUTPUT_TYPE, DOUBLE_OUTPUT_SIZE: misreport the first output's type, or its
- * innermost size. DOUBLE_ONE_FILLED: report as release 1.8.3. DOUBLE_SLEEP_US: a run's length. */
+ * innermost size. DOUBLE_ONE_FILLED: report as release 1.8.3. DOUBLE_SLEEP_US: a run's length.
+ * DOUBLE_XNNPACK_FAILS: a model does not open with XNNPACK.
+ *
+ * As in the real library, the TFLite filter uses XNNPACK only when asked, and writes no output that
+ * is a constant or an input, nor (before Tizen 8.0) the first of one that is listed twice. The nnfw
+ * filter keeps -1 as an output's size, and dies when it then resizes. */
 
 #include <dlfcn.h>
+#include <signal.h>
 #include <stdbool.h>
 
 #include "stand_in.h"
@@ -210,7 +216,30 @@ static const char *field(const char *table, int index)
     return 4 + 2 * index < offsets[0] && offsets[2 + index] ? table + offsets[2 + index] : NULL;
 }
 
-static int read_flatbuffer(const char *path, struct model *model, const char *magic)
+static bool lists(const char *vector, int from, int index)
+{
+    for (int i = from; i < number(vector); i++)
+        if (number(item(vector, i)) == index)
+            return true;
+    return false;
+}
+
+/* What a filter gets wrong about the graph's output at this position. */
+static void spoil(struct tensor *tensor, const char *file, const char *graph, int position, bool onert)
+{
+    const char *outputs = follow(field(graph, 2));
+    int index = number(item(outputs, position));
+    const char *source = follow(item(follow(field(graph, 0)), index));
+    const char *buffer = follow(item(follow(field(follow(file), 4)), number(field(source, 2))));
+    const char *signature = follow(field(source, 7));
+    for (int axis = 0; onert && axis < number(signature); axis++)
+        tensor->shape[axis] = number(item(signature, axis));
+    tensor->unwritten = !onert && (number(follow(field(buffer, 0)))
+                                   || lists(follow(field(graph, 1)), 0, index)
+                                   || (!EXTENDED && lists(outputs, position + 1, index)));
+}
+
+static int read_flatbuffer(const char *path, struct model *model, const char *magic, bool onert)
 {
     static const int types[] = {TYPE_float32, -1, TYPE_int32, TYPE_uint8, TYPE_int64, -1, -1,
                                 TYPE_int16, -1, TYPE_int8, TYPE_float64};
@@ -233,6 +262,8 @@ static int read_flatbuffer(const char *path, struct model *model, const char *ma
             for (int axis = 0; axis < tensor->rank; axis++)
                 tensor->shape[axis] = number(item(shape, axis));
             sound = tensor->type >= 0;
+            if (side)
+                spoil(tensor, content, graph, i, onert);
         }
     }
     free(content);
@@ -250,7 +281,7 @@ static int read_nnpackage(const char *directory, struct model *model)
     sscanf(strstr(manifest, "\"models\""), "%*[^[][ \"%63[^\"]", name);
     sscanf(strstr(manifest, "\"model-types\""), "%*[^[][ \"%15[^\"]", type);
     snprintf(path, sizeof path, "%s/%s", directory, name);
-    return read_flatbuffer(path, model, strcmp(type, "circle") ? "TFL3" : "CIR0");
+    return read_flatbuffer(path, model, strcmp(type, "circle") ? "TFL3" : "CIR0", true);
 }
 
 static int read_network(const char *paths, struct model *model)
@@ -282,7 +313,11 @@ int ml_single_open_full(struct single **out, const char *paths, struct info *inp
     int sound = nnfw == NNFW ? read_nnpackage(paths, model)
               : nnfw == VIVANTE ? read_network(paths, model)
               : nnfw == TRIX ? strstr(paths, ".tvn") && read_text_model(paths, model)
-              : strstr(paths, ".tflite") && read_flatbuffer(paths, model, "TFL3");
+              : strstr(paths, ".tflite") && read_flatbuffer(paths, model, "TFL3", false);
+    if (nnfw == TFLITE && custom && strstr(custom, "Delegate:XNNPACK")) {
+        record("xnnpack");
+        sound &= !setting("DOUBLE_XNNPACK_FAILS", 0);
+    }
     if (!sound || (nnfw == ARMNN && (hw == GPU || (hw == NEON && setting("DOUBLE_NEON", 0) < 2)))) {
         destroy(single, 'H', "handle");
         return message = "an unrelated message from the clean-up", PIPE;
@@ -339,6 +374,10 @@ int ml_single_set_input_info(struct single *single, struct info *info)
         return NOT_SUPPORTED;
     if (first->shape[0] == 13)
         return message = "unlucky", INVALID;
+    for (int j = 0; j < single->model.count[1]; j++)
+        for (int axis = 0; axis < single->model.tensors[1][j].rank; axis++)
+            if (single->model.tensors[1][j].shape[axis] == UINT32_MAX)
+                raise(SIGTRAP); /* As GLib does, when asked for tens of gigabytes. */
     adopt(&single->model, 0, info);
     for (int j = 0; j < single->model.count[1]; j++) {
         single->model.tensors[1][j].rank = first->rank;

@@ -56,7 +56,7 @@ static inline int fault(const char *function, int where)
 enum { TYPES(NAMED) TYPE_COUNT };
 
 struct tensor {
-    int type, rank, zero_point;
+    int type, rank, zero_point, unwritten;
     uint32_t shape[16]; /* outermost first */
     float scale;
     char name[32];
@@ -109,7 +109,7 @@ static inline void compute(const struct model *model, void **inputs, void **outp
 #define LOAD(number, name, type) case number: sum += ((type *)inputs[i])[at]; break;
 #define STORE(number, name, type) case number: ((type *)outputs[j])[k] = value; break;
     for (int j = 0; j < model->count[1]; j++)
-        for (size_t k = 0; k < elements(&model->tensors[1][j]); k++) {
+        for (size_t k = 0; !model->tensors[1][j].unwritten && k < elements(&model->tensors[1][j]); k++) {
             double sum = 0;
             for (int i = 0; i < model->count[0]; i++) {
                 size_t at = k % elements(&model->tensors[0][i]);

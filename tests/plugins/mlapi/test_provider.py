@@ -149,6 +149,7 @@ def test_a_comma_in_the_temporary_directory_is_not_passed_on(load, add, tmp_path
         ("rank16", model_of(X), "gpu", {}, "cannot prove that it computes on the GPU"),
         ("rank16", model_of(X), "gpu", {"filter": "one"}, "cannot prove"),
         ("rank16", model_of(X), "cpu", {"delegate": "libx.so"}, "cannot be given `delegate`"),
+        ("rank16", model_of(X), "cpu", {"weight_cache": "yes"}, "be given `weight cache`"),
         ("rank16", model_of(X), "cpu", {"filter": "one", "threads": 2}, "be given `threads`"),
         ("rank16", model_of(X), "cpu", {"isolation": "none", "timeout": 1}, "cancels nothing"),
     ],

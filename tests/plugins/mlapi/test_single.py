@@ -118,7 +118,8 @@ def test_the_filter_gets_a_private_copy_and_the_threads(load, platform, affine, 
     os.rename(affine(), model)
     with load(model, threads=3):
         path, *rest = opened(platform)
-        assert rest == ["2", "0x1000", "NumThreads:3"] and path.endswith("/model.tflite")
+        assert rest == ["2", "0x1000", "Delegate:XNNPACK,NumThreads:3"]
+        assert path.endswith("/model.tflite")
     assert not os.path.exists(path)
 
 
