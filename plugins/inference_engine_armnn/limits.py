@@ -41,6 +41,8 @@ def _any_operator(editor: Editor, operator: Any) -> str | None:
     if editor.is_custom(operator):
         return "is a custom operator"
     for index in (i for i in operator.inputs + operator.outputs if i >= 0):
+        if editor.is_type(index, "STRING"):
+            return "has a string tensor, which Arm NN lacks"
         if editor.tensors[index].isVariable:
             return "keeps state between runs"
         if 0 in editor.shape(index):

@@ -13,11 +13,14 @@ from typing import Any, NamedTuple
 from inference_engine.runner import find_library
 
 DELEGATE = "libarmnnDelegate.so"
+#: Patterns, since each Debian release has other numbers in these names.
+APT_CPU, APT_GPU = "'libarmnn-cpu*-backend*'", "'libarmnn-gpuacc-backend*'"
+APT_PARSER = "'libarmnntfliteparser2*'"
 
 _RELEASES = {
     "22.0": "20.08", "23.0": "20.11", "24.0": "21.02", "25.0": "21.05", "26.0": "21.08",
     "27.0": "21.11", "28.0": "22.02", "29.0": "22.05", "30.0": "22.08", "31.0": "22.11",
-    "32.0": "23.02",
+    "32.0": "23.02", "33.0": "23.08",
 }  # fmt: skip
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import importlib
 import logging
@@ -16,7 +18,10 @@ import numpy as np
 from inference_engine.errors import BackendUnavailableError, InferenceError, ModelError
 from inference_engine.runner import Model, Runner, deliver
 from inference_engine.tensors import Array, TensorSpec
-from inference_engine_armnn.locate import release
+from inference_engine_armnn.locate import APT_CPU, APT_GPU, APT_PARSER, release
+
+#: The libraries that Arm NN looks for.
+_OPENCL = ("libOpenCL.so", "libGLES_mali.so", "libmali.so")
 
 
 class NetworkRunner(Runner):
@@ -28,6 +33,8 @@ class NetworkRunner(Runner):
         ann, self._runtime = _start()
         self.info = {"version": release(ann.GetVersion())}
         self.backend = _choose(self._runtime, backends)
+        if self.backend == "GpuAcc":
+            _require_opencl()
         try:
             self._load(ann, model, fp16)
         except (RuntimeError, ValueError) as error:
@@ -102,7 +109,7 @@ def _start() -> tuple[Any, Any]:
         ann.ITfLiteParser()
     except RuntimeError:
         raise BackendUnavailableError(
-            "PyArmNN has no TFLite parser. Run: sudo apt install libarmnntfliteparser22"
+            f"PyArmNN has no TFLite parser. Run: sudo apt install {APT_PARSER}"
         ) from None
     return ann, ann.IRuntime(ann.CreationOptions())
 
@@ -113,14 +120,31 @@ def _choose(runtime: Any, wanted: Sequence[str]) -> str:
         if backend in present:
             return backend
     way_out = (
-        "GpuAcc needs a Mali GPU with its OpenCL driver, and libarmnn-gpuacc-backend22. Install "
-        'them, or allow the CPU with device="gpu,cpu".'
+        f"GpuAcc needs a Mali GPU with its OpenCL driver, and: sudo apt install {APT_GPU}. "
+        'Install them, or allow the CPU with device="gpu,cpu".'
         if "GpuAcc" in wanted
-        else "Run: sudo apt install libarmnn-cpuref-backend22"
+        else f"Run: sudo apt install {APT_CPU}"
     )
     raise BackendUnavailableError(
         f"This Arm NN has no {' or '.join(wanted)} backend (it has "
         f"{', '.join(present) or 'none'}). {way_out}"
+    )
+
+
+def _require_opencl() -> None:
+    """Arm NN lists GpuAcc without a driver, and then aborts or blames the model."""
+    fault = f"none of {', '.join(_OPENCL)} can be loaded"
+    for name in _OPENCL:
+        with contextlib.suppress(OSError, AttributeError):
+            platforms = ctypes.c_uint()
+            ctypes.CDLL(name).clGetPlatformIDs(0, None, ctypes.byref(platforms))
+            if platforms.value:
+                return
+            fault = f"{name} finds no OpenCL platform"
+            break
+    raise BackendUnavailableError(
+        f"Arm NN's GpuAcc has no OpenCL driver: {fault}.",
+        advice='Install the Mali GPU\'s OpenCL driver, or allow the CPU with device="gpu,cpu".',
     )
 
 

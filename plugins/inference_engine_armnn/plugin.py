@@ -50,8 +50,8 @@ def inference_engine_backends() -> list[Backend]:
             wants_worker=True,
             # Its parser passes over the options of an operator that are newer than itself.
             wants_verify=True,
-            install="sudo apt install python3-pyarmnn libarmnn-cpuref-backend22 "
-            "libarmnntfliteparser22",
+            install="sudo apt install python3-pyarmnn 'libarmnn-cpu*-backend*' "
+            "'libarmnntfliteparser2*'",
             probe=_probe,
             prepare=_prepare,
             auto_rank=40,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +16,17 @@ from inference_engine_armnn.limits import objection
 #: For operators that take axes as a tensor: the position of that input, and of the data.
 _AXES = {"MEAN": (1, 0), "SPLIT": (0, 1), "TRANSPOSE": (1, 0)}
 
+#: Operators that it gets wrong on these quantised types.
+_AS_FLOATS = {
+    # It pads with the stored value 0, not the real one.
+    "PAD": ("INT8", "UINT8"),
+    # CpuAcc puts every negative mean one step too high, which a dense layer then adds up.
+    "AVERAGE_POOL_2D": ("INT8",),
+}
+
 
 def for_parser(model: Model) -> Model:
-    editor = Editor.open(model.data)
+    editor = Editor.open(model.buffer)
     numbers = {id(each): model.operator_number(n) for n, each in enumerate(editor.operators)}
     for code in editor.tree.operatorCodes:
         # Old files have only the narrow field, and old parsers read only that.
@@ -34,7 +43,7 @@ def for_parser(model: Model) -> Model:
         )
     for operator in editor.operators:
         _count_axes_from_the_front(editor, operator)
-    editor.operators[:] = [new for old in editor.operators for new in _mend_pad(editor, old)]
+    editor.operators[:] = [new for old in editor.operators for new in _mend(editor, old)]
     for tensor in editor.tensors:
         tensor.shape = tensor.shape or [1]  # It has no scalars.
         if len(tensor.shape) == 1 and tensor.quantization is not None:
@@ -82,12 +91,18 @@ def _count_axes_from_the_front(editor: Editor, operator: Any) -> None:
         options.squeezeDims = [a % rank(operator.inputs[0]) for a in integers(options.squeezeDims)]
 
 
-def _mend_pad(editor: Editor, operator: Any) -> list[Any]:
-    if editor.kind(operator) != "PAD":
-        return [operator]
-    if editor.is_type(operator.inputs[0], "INT8", "UINT8"):
-        return _pad_as_floats(editor, operator)
-    return _keep_apart(editor, operator) if _is_misfolded(editor, operator) else [operator]
+def _mend(editor: Editor, operator: Any) -> list[Any]:
+    kind = editor.kind(operator)
+    if kind in _AS_FLOATS and editor.is_type(operator.inputs[0], *_AS_FLOATS[kind]):
+        return _as_floats(editor, operator)
+    if kind == "PAD" and _is_misfolded(editor, operator):
+        return [operator, _keep_apart(editor, operator, 0)]
+    if kind in ("SPLIT", "SPLIT_V"):  # CpuAcc gives wrong values for a part that is joined again.
+        joins = [each for each in editor.operators if editor.kind(each) == "CONCATENATION"]
+        joined = {index for join in joins for index in join.inputs}
+        positions = [n for n, index in enumerate(operator.outputs) if index in joined]
+        return [operator, *(_keep_apart(editor, operator, n) for n in positions)]
+    return [operator]
 
 
 def _is_misfolded(editor: Editor, pad: Any) -> bool:
@@ -101,16 +116,16 @@ def _is_misfolded(editor: Editor, pad: Any) -> bool:
     )
 
 
-def _keep_apart(editor: Editor, pad: Any) -> list[Any]:
-    target = pad.outputs[0]
-    shape = editor.shape(target)
-    pad.outputs[0] = editor.add_tensor(shape, "FLOAT32")
-    sizes = editor.add_constant(np.array(shape, "<i4"))
-    return [pad, editor.new_operator("RESHAPE", [pad.outputs[0], sizes], [target])]
+def _keep_apart(editor: Editor, operator: Any, position: int) -> Any:
+    """A RESHAPE that changes nothing, to go between this output and its readers."""
+    target, operator.outputs[position] = operator.outputs[position], len(editor.tensors)
+    editor.tensors.append(copy.copy(editor.tensors[target]))
+    editor.tensors[-1].name = f"added {len(editor.tensors)}"
+    sizes = editor.add_constant(np.array(editor.shape(target), "<i4"))
+    return editor.new_operator("RESHAPE", [operator.outputs[position], sizes], [target])
 
 
-def _pad_as_floats(editor: Editor, operator: Any) -> list[Any]:
-    """It pads a quantised tensor with the stored value 0, not the real one."""
+def _as_floats(editor: Editor, operator: Any) -> list[Any]:
     source, target = operator.inputs[0], operator.outputs[0]
     operator.inputs[0] = editor.add_tensor(editor.shape(source), "FLOAT32")
     operator.outputs[0] = editor.add_tensor(editor.shape(target), "FLOAT32")

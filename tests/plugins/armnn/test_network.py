@@ -1,5 +1,6 @@
 """ARMNN on the real PyArmNN."""
 
+import platform
 from dataclasses import replace
 
 import numpy as np
@@ -47,7 +48,8 @@ def test_a_gpu_request_is_served_by_gpuacc_or_refused(add):
         with load(add, device="gpu") as session:
             assert "Arm NN computes on GpuAcc, in fp32." in session.route.reasons
     except ie.BackendUnavailableError as error:
-        assert "This Arm NN has no GpuAcc backend (it has Cpu" in str(error)
+        lacks = "This Arm NN has no GpuAcc backend (it has Cpu", "GpuAcc has no OpenCL driver: "
+        assert lacks[platform.machine() == "aarch64"] in str(error)
         assert "parser" not in str(error)  # What it prints at import would only mislead.
 
 
@@ -140,6 +142,15 @@ def test_person_detect_runs_though_its_biases_name_an_axis_that_they_lack():
     with load(shared("models/person_detect.tflite")) as session:
         images = [picture(name, 96, "L").view(np.int8) for name in ("no_person.bmp", "person.bmp")]
         assert [session.run(image)[0].argmax() for image in images] == [0, 1]
+
+
+def test_a_quantised_model_is_as_close_as_litert_on_noise():
+    model = shared("models/kws_ref_model.tflite")
+    sounds = np.random.default_rng(0).normal(83, 5, (4, 1, 49, 10, 1)).astype(np.int8)
+    with load(model) as session, ie.load(model, "tflite") as reference:
+        for sound in sounds:
+            difference = session.run(sound)[0].astype(int) - reference.run(sound)[0]
+            assert np.abs(difference).max() <= 16
 
 
 def test_a_quantised_model_gives_its_known_result():

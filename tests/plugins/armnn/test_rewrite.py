@@ -1,5 +1,7 @@
 """Operators that PyArmNN alone gets wrong or dies of: each is made right, or refused."""
 
+import platform
+
 import numpy as np
 import pytest
 
@@ -59,8 +61,32 @@ CURED = {
 @pytest.mark.parametrize("case", CURED)
 def test_an_operator_is_put_so_that_arm_nn_gets_it_right(pyarmnn, case):
     kind, operands, options, expected = CURED[case]
-    with pyarmnn(single(kind, operands, [y.shape for y in expected], **options)) as runner:
+    model = single(kind, operands, [y.shape for y in expected], **options)
+    if kind == "TRANSPOSE_CONV" and platform.machine() == "aarch64":
+        with pytest.raises(ie.ModelError, match="not supported on requested backend CpuAcc"):
+            pyarmnn(model)
+        return
+    with pyarmnn(model) as runner:
         np.testing.assert_array_equal(runner.run([X]), expected)
+
+
+def test_an_int8_mean_is_rounded_to_the_nearest_step(pyarmnn):
+    x = np.arange(-128, 128, dtype=np.int8).reshape(1, 1, 1, 256).repeat(3, 2)
+    options = {"padding": 1, "filterHeight": 1, "filterWidth": 3, "strideH": 1, "strideW": 1}
+    model = single("AVERAGE_POOL_2D", [GIVEN], [(1, 1, 1, 256)], x, STEPS, **options)
+    with pyarmnn(model) as runner:
+        assert runner.run([x])[0].ravel().tolist() == [*range(-128, 128)]
+
+
+@pytest.mark.parametrize(("dtype", "steps"), [("float32", None), ("uint8", STEPS)])
+def test_parts_of_a_split_may_be_joined_again(pyarmnn, dtype, steps):
+    graph = GraphBuilder()
+    parts = [graph.tensor(None, [1, 2, 3, 1], dtype, steps) for _ in range(4)]
+    inputs = [graph.constant(np.int32(3)), graph.input("x", X.shape, dtype, steps)]
+    graph.operator("SPLIT", inputs, parts, numSplits=4)
+    joined = graph.op("CONCATENATION", parts[:0:-2], [1, 2, 3, 2], quantization=steps, axis=3)
+    with pyarmnn(graph.build([joined, parts[0], parts[2]])) as runner:
+        np.testing.assert_array_equal(runner.run([X.astype(dtype)])[0], X[..., [3, 1]])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
