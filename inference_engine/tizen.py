@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,7 +15,13 @@ from inference_engine._util.text import did_you_mean, listing
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.dispatch.route import Route
-from inference_engine.errors import ConfigError, InferenceEngineError, InputError, ModelError
+from inference_engine.errors import (
+    BackendUnavailableError,
+    ConfigError,
+    InferenceEngineError,
+    InputError,
+    ModelError,
+)
 from inference_engine.models.source import ModelPath, formats_of
 from inference_engine.session.profiler import Profiler
 from inference_engine.session.session import Session
@@ -41,6 +47,8 @@ class BackendType(enum.IntEnum):
     ARMNN = 2
     MLAPI = 3
     ONE = 4
+    NNTRAINER = 5
+    SNPE = 6
 
 
 class NpuType(enum.StrEnum):
@@ -59,6 +67,7 @@ class TargetDevice(enum.IntFlag):
     CUSTOM = 4
 
 
+_NOT_BUILT_IN = (BackendType.NNTRAINER.name.lower(), BackendType.SNPE.name.lower())
 #: In the order in which a mask's devices are tried.
 _DEVICES = {"npu": TargetDevice.CUSTOM, "gpu": TargetDevice.GPU, "cpu": TargetDevice.CPU}
 
@@ -70,6 +79,10 @@ class EngineConfig:
     backend_name: str = ""
     backend_type: int = BackendType.NONE
     target_devices: int = TargetDevice.CPU
+
+
+class _LookedUp(int):
+    """A `backend_type` that we wrote back, so it must not outvote a name that the app changes."""
 
 
 @dataclass(frozen=True)
@@ -110,9 +123,13 @@ class InferenceEngineCommon:
     def bind_backend(
         self, config: EngineConfig | Mapping[str, Any] | int, device_type: int | None = None
     ) -> None:
-        """Bind from a config, or from a backend type and a device mask."""
+        """Bind from a config, or from a backend type and a device mask.
+
+        A type that is looked up by name is written back, where Tizen has a number for it.
+        """
         if self._bound is not None:
             raise CallOrderError("A backend is already bound. Call unbind_backend() first.")
+        given = vars(config) if isinstance(config, EngineConfig) else config
         if isinstance(config, int):
             mask = TargetDevice.CPU if device_type is None else device_type
             config = EngineConfig("", config, mask)
@@ -126,7 +143,10 @@ class InferenceEngineCommon:
         profiler = self._profiler_for(None)
         with profiler.phase("bind_backend") if profiler else contextlib.nullcontext():
             loader = self._configured or Loader()
-            self._bind(loader, _backend_name(config), config.target_devices)
+            self._bind(loader, name := _backend_name(config), config.target_devices)
+        if _goes_by_name(config) and isinstance(given, MutableMapping):
+            number = BackendType.__members__.get(name.strip().upper(), BackendType.NONE)
+            given["backend_type"] = _LookedUp(number)
         if profiler:
             self._profiler, self._profiled = profiler, None
 
@@ -155,8 +175,13 @@ class InferenceEngineCommon:
         )
 
     def load(self, model_paths: ModelPath, model_format: str | None = None) -> None:
-        """The format is told by content; one given, such as "tflite", is only checked."""
+        """The format is told by content; one given, such as "tflite", is only checked.
+
+        An empty path in a list stands for a file that the format does not need.
+        """
         loader, backend, _ = self._binding("load")
+        if isinstance(model_paths, list | tuple):
+            model_paths = [path for path in model_paths if path != ""]
         source = loader.read(model_paths)
         formats = {name for form in source.forms for name in formats_of(form)}
         if model_format is not None and str(model_format).lower() not in formats:
@@ -233,6 +258,11 @@ class InferenceEngineCommon:
 
     def _bind(self, loader: Loader, backend: str, mask: int) -> None:
         devices = _device_names(mask)
+        if backend in _NOT_BUILT_IN and backend not in loader.registry.backends:
+            raise BackendUnavailableError(
+                f"There is no plugin for the backend {backend}.",
+                advice="Install one that has this name, or bind another backend.",
+            )
         self._bound = loader, backend, loader.route(Request(backend, devices), installed=True)
         self._devices = devices
 
@@ -259,8 +289,13 @@ class InferenceEngineCommon:
         return self._profiler
 
 
+def _goes_by_name(config: EngineConfig) -> bool:
+    looked_up = isinstance(config.backend_type, _LookedUp) and bool(config.backend_name)
+    return looked_up or config.backend_type == BackendType.NONE
+
+
 def _backend_name(config: EngineConfig) -> str:
-    if config.backend_type == BackendType.NONE:
+    if _goes_by_name(config):
         if not config.backend_name:
             raise ConfigError("With backend_type -1, backend_name must name a backend.")
         return config.backend_name

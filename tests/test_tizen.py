@@ -98,6 +98,47 @@ def test_a_failed_bind_leaves_nothing_bound(engine, arguments, error, words):
         engine.get_backend_capacity()
 
 
+@pytest.mark.parametrize("kind", [EngineConfig, dict])
+def test_a_type_that_is_looked_up_is_written_back_and_yields_to_a_new_name(engine, add, kind):
+    config = kind(backend_name="", backend_type=-1)
+    fields = config if kind is dict else vars(config)
+    for name, number, backend in [("TFLite", 1, "tflite"), ("mlapi", 3, "mlapi"), ("", 3, "mlapi")]:
+        fields["backend_name"] = name
+        engine.bind_backend(config)
+        engine.load(add)
+        assert (fields["backend_type"], engine.get_session().route.backend) == (number, backend)
+        engine.unbind_backend()
+
+
+@pytest.mark.parametrize(("number", "name"), [(5, "nntrainer"), (6, "snpe")])
+def test_tizens_later_types_are_served_by_a_plugin_of_that_name(
+    engine, add, install_plugin, number, name
+):
+    assert BackendType(number).name == name.upper()
+    with pytest.raises(ie.BackendUnavailableError, match=f"no plugin.*{name}"):
+        engine.bind_backend(number, TargetDevice.CPU)
+    source = f"""
+        from inference_engine.plugin import Backend, hookimpl
+        @hookimpl
+        def inference_engine_backends():
+            runner = "inference_engine_tflite.runner:open_tflite"
+            return [Backend(name="{name}", runner=runner, formats=["tflite"])]
+    """
+    install_plugin(name, source=source)
+    engine.bind_backend(number, TargetDevice.CPU)
+    engine.load(add)
+    assert engine.get_session().route.backend == name
+
+
+def test_an_empty_path_is_passed_over(engine, add):
+    engine.bind_backend(BackendType.TFLITE)
+    for paths in ([add, ""], ("", add)):
+        engine.load(paths)
+        assert engine.get_session().run([[1, 2, 3, 4]])[0].tolist() == [[3, 4, 5, 6]]
+    with pytest.raises(ie.ModelError):
+        engine.load(["", ""])
+
+
 def test_a_mask_with_custom_tries_the_npu_first(engine, add, ini):
     engine.load_config_file(ini("[NPU backend]\ntype = TRIV2"))
     engine.bind_backend(BackendType.TFLITE, TargetDevice.CPU | TargetDevice.CUSTOM)
