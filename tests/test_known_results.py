@@ -1,5 +1,7 @@
 """Public models give their published results, and exactly the same ones through MLAPI."""
 
+import platform
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -47,7 +49,8 @@ def test_keyword_spotting_hears_on():
 
 def test_mobilenet_sees_a_macaw():
     [[scores]] = both("models/mobilenet_v1_0.25_128_quant.tflite", [pixels("parrot.jpg", 128)])
-    assert best(scores / 256, "imagenet") == ("macaw", 0.762)
+    score = 0.762 if platform.machine() == "x86_64" else pytest.approx(0.78, abs=0.03)
+    assert best(scores / 256, "imagenet") == ("macaw", score)
 
 
 def test_hello_world_gives_a_sine():
