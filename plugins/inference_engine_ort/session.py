@@ -63,6 +63,8 @@ class OnnxRuntimeRunner(Runner):
             notes.append(gpu.check_placement(self._session, self._provider, model.name))
         found = {output.name: output.shape for output in self._session.get_outputs()}
         self.outputs = tuple(_refined(spec, found[spec.name]) for spec in self.outputs)
+        # The Python method only repeats checks that the session has made.
+        self._run: Any = self._session._sess.run
         self._inputs = [spec.name for spec in self.inputs]
         self._outputs = [spec.name for spec in self.outputs]
         self._strings = [spec.name for spec in self.inputs if spec.is_string]
@@ -74,7 +76,7 @@ class OnnxRuntimeRunner(Runner):
         for name in self._strings:
             feed[name] = _as_text(name, feed[name])
         try:
-            results: list[Array] = self._session.run(self._outputs, feed)
+            results: list[Array] = self._run(self._outputs, feed, None)
         except Exception as error:
             if not type(error).__module__.startswith("onnxruntime"):
                 raise
@@ -85,7 +87,7 @@ class OnnxRuntimeRunner(Runner):
         return results if out is None else deliver(results, out)
 
     def close(self) -> None:
-        self._session = None
+        self._session = self._run = None
         vars(self).pop("_model", None)
 
     def _open(self) -> Any:

@@ -1,0 +1,149 @@
+import logging
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import inference_engine as ie
+from inference_engine.dispatch.registry import discover
+from tests.onnx_models import bare_runtime, over, parse
+from tests.support import python, shared
+
+X = np.float32([[1, 2, 3, 4]])
+NEGATE = over("y = Neg(a)", [X])
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_auto_takes_it_and_mnist_gives_its_published_outputs(number):
+    known = np.load(shared(f"inputs/mnist_test_data_{number}.npz"))
+    with ie.load(shared("models/mnist.onnx")) as session:
+        assert (session.route.runtime, session.worker_pids) == ("onnxruntime", ())
+        (scores,) = session.run(known["inputs"][None])
+    np.testing.assert_allclose(scores, known["outputs"], rtol=1e-4, atol=1e-3)
+
+
+def test_it_is_the_reference_for_onnx():
+    with ie.load(NEGATE, "opencv", verify="strict") as session:
+        assert any("agrees with onnxruntime" in reason for reason in session.route.reasons)
+
+
+def test_it_reads_the_example_plugins_section(ini):
+    with ie.load(NEGATE, config=ini("[OnnxRuntime]\noptimization = Basic\n")) as session:
+        assert "ONNX Runtime optimises at ORT_ENABLE_BASIC." in session.route.reasons
+        assert session.outputs[0].shape == (1, 4)
+
+
+def test_the_old_example_plugin_may_still_be_installed(tmp_path, monkeypatch, caplog):
+    record = tmp_path / "inference_engine_onnxruntime-0.1.0.dist-info"
+    record.mkdir()
+    (record / "entry_points.txt").write_text(
+        "[inference_engine]\nonnxruntime = inference_engine_onnxruntime\n"
+    )
+    (tmp_path / "inference_engine_onnxruntime.py").write_text("""
+from inference_engine.plugin import Backend, hookimpl
+@hookimpl
+def inference_engine_backends():
+    return [Backend(name="onnxruntime", runner="gone:Runner", formats={"onnx"})]""")
+    monkeypatch.syspath_prepend(tmp_path)
+    with caplog.at_level(logging.WARNING), ie.load(NEGATE, "onnxruntime") as session:
+        assert session.run(X)[0].tolist() == [[-1, -2, -3, -4]]
+    assert (discover().problems, caplog.messages) == ((), [])
+
+
+def test_its_telemetry_is_off_before_it_is_imported(tmp_path):
+    (tmp_path / "m.onnx").write_bytes(NEGATE)
+    (tmp_path / "onnxruntime.py").write_text(
+        "import os; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    )
+    environment = {k: v for k, v in os.environ.items() if k != "ORT_DISABLE_TELEMETRY"}
+    code = "import inference_engine as ie; ie.load('m.onnx', 'onnxruntime')"
+    assert python(code, cwd=tmp_path, env=environment).stdout == "1\n"
+
+
+def test_it_prints_no_warning_of_an_outdated_shape(capfd):
+    with ie.load(over("y = Transpose(a)", [X], outputs="float[7] y")) as session:
+        assert session.run(X)[0].shape == (4, 1)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("isolation", ["none", "process"])
+def test_strings_may_be_text_or_utf8(isolation):
+    text = 'g (string[n] a) => (string[n] y) <string[1] k = {"!"}> { y = StringConcat(a, k) }'
+    with ie.load(parse(text, 20).SerializeToString(), isolation=isolation) as session:
+        for words in ["café", ""], ["café".encode(), b""], np.array(["café", ""]):
+            assert session.run(words)[0].tolist() == ["café!", "!"]
+        with pytest.raises(ie.InputError, match='"a" must be UTF-8'):
+            session.run([b"\xff"])
+
+
+def test_an_index_out_of_range_is_an_input_error():
+    with ie.load(over("y = Gather(k, a)", [np.int64([0])], k=X[0])) as session:
+        with pytest.raises(ie.InputError, match="out of data bounds"):
+            session.run([4])
+        assert session.run([-1])[0].tolist() == [4]
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        ("y = Add(a, nothing)", "damaged"),
+        ("y = Add(a, y)", "damaged"),
+        ("z = Neg(a)", "damaged"),
+        ("y = Mystery(a)", None),
+        ("y = local.Mystery(a)", None),
+    ],
+)
+def test_a_damaged_graph_is_told_from_an_unknown_operator(body, code):
+    with pytest.raises(ie.ModelError, match="ONNX Runtime cannot load") as caught:
+        ie.load(over(body, [X]), "onnxruntime")
+    assert (caught.value.code, caught.value.transient) == (code, False)
+
+
+def on_gpu(**options):
+    return ie.load(NEGATE, "onnxruntime", device="gpu", isolation="none", verify="no", **options)
+
+
+def test_a_build_without_a_gpu_provider_is_refused():
+    with pytest.raises(ie.BackendUnavailableError, match="without a GPU execution provider"):
+        on_gpu()
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_provider_that_does_not_start_is_refused(monkeypatch):
+    monkeypatch.setattr(
+        bare_runtime(), "get_available_providers", lambda: ["CUDAExecutionProvider"]
+    )
+    with pytest.raises(ie.BackendUnavailableError, match="CUDAExecutionProvider did not start"):
+        on_gpu()
+
+
+@pytest.mark.parametrize(
+    ("placed", "words"),
+    [
+        ({"CUDA": ["Conv"]}, None),
+        ({"CUDA": ["Conv"], "CPU": ["Shape", "Gather"]}, None),
+        ({"CUDA": ["Conv"], "CPU": ["Shape", "MatMulInteger"]}, "run MatMulInteger of"),
+        ({"CPU": ["Add"]}, "run Add of"),
+    ],
+)
+def test_only_arithmetic_on_sizes_may_stay_on_the_cpu(placed, words):
+    bare_runtime()
+    from inference_engine_ort.gpu import check_placement
+
+    parts = [
+        SimpleNamespace(
+            ep_name=f"{name}ExecutionProvider",
+            get_nodes=[SimpleNamespace(op_type=kind) for kind in kinds].copy,
+        )
+        for name, kinds in placed.items()
+    ]
+    session = SimpleNamespace(
+        get_providers=["CUDAExecutionProvider"].copy, get_provider_graph_assignment_info=parts.copy
+    )
+    if words:
+        with pytest.raises(ie.ModelError, match=words):
+            check_placement(session, "CUDAExecutionProvider", "m")
+    else:
+        note = check_placement(session, "CUDAExecutionProvider", "m")
+        assert ("Gather, Shape to the CPU" in note) == ("CPU" in placed)
