@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from inference_engine.errors import BackendUnavailableError
+from inference_engine.errors import BackendUnavailableError, InputError
 from inference_engine.tensors import Array
 
 if TYPE_CHECKING:
@@ -61,6 +61,12 @@ def opencv() -> Any:
             advice='To install it: pip install "inference-engine[vision]"',
         ) from None
     return cv2
+
+
+def out_of_room(error: Exception) -> InputError:
+    """For a MemoryError, or OpenCV's error for the same or for a side that it cannot handle."""
+    reason = getattr(error, "err", "") or "memory ran out"
+    return InputError(f"The picture is too large: {reason}.", advice="Scale it down first.")
 
 
 def resized(picture: Image | Array, placement: Placement, resample: str) -> Array:

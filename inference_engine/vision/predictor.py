@@ -18,6 +18,7 @@ from inference_engine.session.session import Session
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.vision.decode import KINDS, TASKS, Decode, task_name
 from inference_engine.vision.decoders import choose
+from inference_engine.vision.fitting import opencv, out_of_room
 from inference_engine.vision.frames import Fitter, Origin, frame_color
 from inference_engine.vision.outputs import Facts, Output
 from inference_engine.vision.preprocess import Geometry, Preprocess
@@ -110,8 +111,8 @@ class Predictor:
 
         `color` is rgb, bgr, grey or nv12.
         """
-        array, origin = self._fitter(picture, color)
-        return self._decoder(self._run(array), origin)
+        inputs, origin = self.prepare(picture, color)
+        return self.finish(self._run(inputs[0]), origin)
 
     def map(
         self, pictures: Iterable[Any], color: str = "rgb", *, return_exceptions: bool = False
@@ -131,12 +132,18 @@ class Predictor:
 
     def prepare(self, picture: Any, color: str = "rgb") -> tuple[list[Array], Origin]:
         """The first half of a call: the model's inputs, and what `finish` needs of the picture."""
-        array, origin = self._fitter(picture, color)
+        try:
+            array, origin = self._fitter(picture, color)
+        except (MemoryError, opencv().error) as error:
+            raise out_of_room(error) from error
         return [array], origin
 
     def finish(self, outputs: Sequence[Array], origin: Origin) -> Any:
         """The second half: the result, from what the model gave for the inputs of `prepare`."""
-        return self._decoder(outputs, origin)
+        try:
+            return self._decoder(outputs, origin)
+        except (MemoryError, opencv().error) as error:
+            raise out_of_room(error) from error
 
     def __str__(self) -> str:
         return self.description
@@ -149,7 +156,7 @@ class Predictor:
         return self._session.submit(array).result()
 
     def _run_blank(self) -> list[Array]:
-        outputs = self._run(self._fitter(np.full((1, 1), 128, np.uint8), "grey")[0])
+        outputs = self._run(self.prepare(np.full((1, 1), 128, np.uint8))[0][0])
         if isinstance(self._session, Session) and self._session.stateful:
             self._session.reset()
         return outputs

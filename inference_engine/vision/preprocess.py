@@ -93,6 +93,14 @@ class Preprocess:
 
         `picture` is a path, encoded bytes, a PIL image or RGB uint8 pixels.
         """
+        from inference_engine.vision.fitting import out_of_room
+
+        try:
+            return self._apply(picture, spec)
+        except MemoryError as error:
+            raise out_of_room(error) from error
+
+    def _apply(self, picture: Any, spec: TensorSpec) -> tuple[Array, str]:
         from inference_engine.vision.fitting import padded, place, resized
         from inference_engine.vision.pictures import read_picture
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from inference_engine._util.log import warn
 from inference_engine._util.text import listing
 from inference_engine.errors import InferenceEngineError, InputError
 from inference_engine.tensors import Array
@@ -14,8 +15,6 @@ from inference_engine.vision.pictures import check_size
 
 #: The codec for each kind of file that OpenCV's wheels can write.
 CODECS = {".mp4": "mp4v", ".mov": "mp4v", ".mkv": "mp4v", ".avi": "MJPG"}
-#: Containers that count their frames. For others OpenCV estimates that from the duration.
-_COUNTED = (".mp4", ".mov", ".m4v", ".avi")
 
 
 class Frame(NamedTuple):
@@ -57,21 +56,21 @@ class Video:
         while (pixels := self._capture.read()[1]) is not None:
             clock = self._capture.get(self._cv2.CAP_PROP_POS_MSEC) / 1000
             start = clock if start is None else start
-            count, seconds = count + 1, clock - start
+            # A bare stream, such as .h264, has no clock.
+            count, seconds = count + 1, clock - start or count / self.rate
             yield Frame(pixels, seconds)
         if self.is_camera:
             raise InputError(f"{self.name} stopped giving frames after {count:,}.")
         # A read fails alike at the end and at a bad frame, but only a bad frame has a next one.
         if not count or any(self._capture.grab() for _ in range(64)):
             raise InputError(f"{self.name} is damaged after {count:,} frames.")
-        if self.length and count < self.length:
-            # An edit list hides frames, and sound may outlast the picture, so some may be missing.
-            missing = self.length / self.rate - max(seconds + 1 / self.rate, count / self.rate)
-            if missing > (2 / self.rate if self.name.lower().endswith(_COUNTED) else 1):
-                raise InputError(
-                    f"{self.name} is damaged or cut short: it ends after {count:,} of "
-                    f"{self.length:,} frames."
-                )
+        missing = (self.length or 0) - max(count, round(seconds * self.rate) + 1)
+        ending = f"{self.name} ends after {count:,} of {self.length or 0:,} frames"
+        if missing > 2 and self.name.lower().endswith(".avi"):
+            raise InputError(f"{ending}: it is damaged or cut short.")
+        # Other containers count frames that were trimmed away, or give the length of the sound.
+        if missing > self.rate:
+            warn(f"{ending}. It is cut short, unless it was trimmed or its sound lasts longer.")
 
     def close(self) -> None:
         self._capture.release()

@@ -153,6 +153,14 @@ def test_a_video_that_is_cut_short_keeps_what_came_before(predict, tmp_path):
     assert f"ends after {count} of 90 frames" in said
 
 
+def test_a_length_that_is_only_an_estimate_gives_a_warning(predict, tmp_path, caplog):
+    whole = film(tmp_path / "in.mkv", 90).read_bytes()
+    (tmp_path / "in.mkv").write_bytes(whole[: len(whole) // 2])
+    status, lines, _ = predict("colors.tflite", "in.mkv", *RAW)
+    assert status == 0
+    assert f"ends after {len(lines.splitlines())} of 90 frames" in caplog.text
+
+
 def test_a_damaged_frame_ends_a_video(predict, tmp_path):
     parts = film(tmp_path / "in.avi", 30).read_bytes().split(b"\xff\xd8")
     parts[11] = bytes(len(parts[11]) - 8) + parts[11][-8:]

@@ -198,6 +198,38 @@ def test_threads_share_it_and_a_stream_keeps_its_order(tmp_path, load):
             list(predict.map(camera()))
 
 
+def test_running_out_of_memory_is_our_own_error(tmp_path):
+    session = ie.load(mean_color(tmp_path / "m.tflite", (1, -1, -1, 3)))
+    endless = np.broadcast_to(np.uint8(0), (1 << 24, 1 << 24, 3))
+    with pytest.raises(ie.InputError, match="too large"):
+        session.preprocess(endless)
+    predict = Predictor(giving(np.zeros((1, 64, 64), np.int32)))
+    (pixels,), origin = predict.prepare(NOISE)
+    vast = origin._replace(placement=origin.placement._replace(source=(1 << 24, 1 << 24)))
+    with pytest.raises(ie.InputError, match="too large"):
+        predict.finish([np.int32(pixels[..., 0])], vast)
+
+
+def test_an_exported_onnx_detector_with_open_sizes_and_its_names_inside(tmp_path):
+    require("onnxruntime")
+    from onnx import helper, numpy_helper
+
+    head = np.zeros((1, 6, 84), np.float32)
+    head[0, :, 0] = 32, 32, 64, 16, 0, 0.75
+    graph = helper.make_graph(
+        [helper.make_node("Identity", ["head"], ["output0"])],
+        "main",
+        [helper.make_tensor_value_info("images", 1, ["batch", 3, "height", "width"])],
+        [helper.make_tensor_value_info("output0", 1, ["batch", 6, "anchors"])],
+        [numpy_helper.from_array(head, "head")],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    helper.set_model_props(model, {"task": "detect", "names": "{0: 'cat', 1: 'dog'}"})
+    session = ie.load(model.SerializeToString(), "onnxruntime")
+    found = Predictor(session, size=64, std=255, fit="letterbox")(plain(0, 128, 64))
+    assert (found.labels, found.boxes.tolist()) == (("dog",), [[0, 16, 128, 48]])
+
+
 def test_the_input_never_shares_memory_with_the_frame():
     frame = NOISE[:6, :8].copy()
     assert not np.shares_memory(tensor(frame), frame)
