@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from inference_engine._util.log import warn
 from inference_engine._util.text import did_you_mean, listing
 from inference_engine.errors import ModelError
+from inference_engine.models.files import derived
 from inference_engine.models.source import Package, Source
 from inference_engine.models.tflite.read import read_signature
 from inference_engine.runner import Model
@@ -75,7 +77,9 @@ def _choose(form: Model | Package, name: str | None, title: str) -> Model | Pack
         return replace(form, signature=replace(form.signature, entry=name))
     from inference_engine.models.tflite.promote import promote
 
-    data = promote(form.buffer, entry.graph)
+    data = derived(
+        form.contents[0], f"graph{entry.graph}", partial(promote, form.buffer, entry.graph)
+    )
     try:
         signature = replace(read_signature(data), entry=name)
     except ModelError as error:

@@ -3,7 +3,7 @@ import pytest
 
 import inference_engine as ie
 from inference_engine.models.reader import read_source
-from inference_engine.models.schema import pack
+from inference_engine.models.schema import pack, unpack
 from inference_engine.testing import GraphBuilder
 from tests.models.handmade import two_signatures
 from tests.support import require, shared
@@ -102,3 +102,17 @@ def test_field_cases(case, name):
     assert {f"out_{key}" for key in found} == {key for key in data if key.startswith("out_")}
     for key, array in found.items():
         np.testing.assert_allclose(array, data[f"out_{key}"], rtol=1e-5)
+
+
+def test_large_weights_stay_aligned_when_packed_and_when_a_signature_is_chosen(tmp_path):
+    graph, ramp = two_signatures(), np.arange(300_001, dtype=np.float32)
+    graph.subgraph("large")
+    y = graph.op("ADD", [graph.constant(ramp), x := graph.input("x", [1])])
+    graph.signature("large", {"x": x}, {"y": graph.op("SUB", [y, graph.constant(-2 * ramp)])})
+    (tmp_path / "m.tflite").write_bytes(pack(unpack(graph.build(), "tflite"), "tflite"))
+    source = read_source(tmp_path / "m.tflite", signature="large")
+    for form in (*source.files, *source.forms):
+        data = bytes(form.buffer)
+        assert [data.index(weights.tobytes()) % 16 for weights in (ramp, -2 * ramp)] == [0, 0]
+    with ie.load(source) as session:
+        np.testing.assert_array_equal(session.run([1])[0], 3 * ramp + 1)

@@ -18,6 +18,8 @@ from inference_engine.errors import ModelError
 from inference_engine.models.tflite.flatbuffer import Bytes
 
 IDENTIFIERS = {"tflite": b"TFL3", "circle": b"CIR0"}
+#: Weights of this size go after the tables, since the builder would hold them several times over.
+_COPIED_ONCE_FROM = 1 << 20
 
 
 @functools.cache
@@ -61,15 +63,24 @@ def pack(tree: Any, format: str) -> bytes:
     """The bytes of a ModelT, with its weights aligned as the runtimes' kernels expect."""
     import flatbuffers
 
+    tail: list[Any] = []
+
     class AligningBuilder(flatbuffers.Builder):  # type: ignore[misc]
         def CreateNumpyVector(self, array: Any) -> Any:
+            if array.itemsize == 1 and array.size >= _COPIED_ONCE_FROM:
+                # A builder counts offsets back from its end, so what follows it has negative ones.
+                start = sum(map(len, tail)) + 12
+                size = bytes(12) + array.size.to_bytes(4, "little")
+                tail.extend([size, np.ascontiguousarray(array).data, bytes(-array.size % 16)])
+                self.minalign = max(self.minalign, 16)
+                return -start
             if array.itemsize == 1:  # The generated code ignores the schema's `force_align: 16`.
                 self.Prep(16, array.size)
             return super().CreateNumpyVector(array)
 
     builder = AligningBuilder(1024)
     builder.Finish(tree.Pack(builder), file_identifier=IDENTIFIERS[format])
-    return bytes(builder.Output())
+    return b"".join([builder.Output(), *tail])
 
 
 def operator_name(code: int, custom: str, format: str) -> str:
