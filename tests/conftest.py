@@ -1,10 +1,14 @@
 import itertools
+import os
 import textwrap
 
 import pytest
 from hypothesis import settings
 
 from tests.support import ROOT, add_model
+
+# Tests import these runtimes bare, and both would otherwise report home.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

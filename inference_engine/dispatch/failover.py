@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 
 from inference_engine._util.log import warn
 from inference_engine.dispatch.route import Route, with_reasons
@@ -38,12 +37,12 @@ def combined(
     return kind("\n".join(["No route can serve this request:", *causes]), transient=transient)
 
 
-@dataclass(eq=False)
 class _Standing:
-    candidate: Candidate
-    failure: InferenceEngineError | None = None
-    #: The `time.monotonic()` from which it may be tried.
-    due: float = 0.0
+    def __init__(self, candidate: Candidate) -> None:
+        self.candidate = candidate
+        self.failure: InferenceEngineError | None = None
+        #: The `time.monotonic()` from which it may be tried.
+        self.due = 0.0
 
     def fail(self, error: InferenceEngineError, *, for_good: bool) -> None:
         # A copy, since the traceback would keep a half-loaded runtime alive.

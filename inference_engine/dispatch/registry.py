@@ -7,6 +7,7 @@ import importlib
 import os
 import re
 import sys
+import types
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from inference_engine.errors import BackendUnavailableError, ConfigError, is_sho
 from inference_engine.plugin import Backend, Format, Option, Probe
 
 _DISTRIBUTION = "inference-engine"
+#: pluggy inspects every member of what it is given, once for each plugin.
+_SPECS: Any = types.SimpleNamespace(inference_engine_backends=plugin.inference_engine_backends)
 
 
 class Problem(NamedTuple):
@@ -58,8 +61,8 @@ class Registry(NamedTuple):
         """What `[NPU backend] type` may be: any backend with an `npu` device."""
         broken = {problem.plugin for problem in self.problems} - set(table.STANDARD_NAMES)
         able = {name for name, backend in self.backends.items() if "npu" in backend.devices}
-        types = {*table.NPU_TYPES, *able, *(broken - self.backends.keys())} - {table.MLAPI}
-        return tuple(name for name in self.names if name in types)
+        kinds = {*table.NPU_TYPES, *able, *(broken - self.backends.keys())} - {table.MLAPI}
+        return tuple(name for name in self.names if name in kinds)
 
     def is_npu(self, name: str) -> bool:
         """Whether the backend has no other device, so that asking for it is asking for the NPU."""
@@ -167,7 +170,7 @@ def _declared(point: entry_points.EntryPoint) -> list[Backend]:
     module, _, attributes = point.value.partition(":")
     names = attributes.split(".") if attributes else []
     manager = pluggy.PluginManager(entry_points.GROUP)
-    manager.add_hookspecs(plugin)
+    manager.add_hookspecs(_SPECS)
     manager.register(functools.reduce(getattr, names, importlib.import_module(module)))
     manager.check_pending()
     backends = [backend for found in manager.hook.inference_engine_backends() for backend in found]
