@@ -54,7 +54,10 @@ def check_placement(session: Any, provider: str, model: str) -> str:
         )
     parts = session.get_provider_graph_assignment_info()
     left = {node.op_type for part in parts if part.ep_name == CPU for node in part.get_nodes()}
-    on_gpu = any(part.ep_name != CPU for part in parts)
+    # WebGPU leaves most of its own nodes out of that list, but its results lie in its memory.
+    on_gpu = any(part.ep_name != CPU for part in parts) or any(
+        memory.name != "Cpu" for memory in session.get_output_memory_infos()
+    )
     if refused := left - _SIZE_OPERATORS if on_gpu else left:
         raise ModelError(
             f"ONNX Runtime would run {', '.join(sorted(refused))} of {model} on the CPU, because "

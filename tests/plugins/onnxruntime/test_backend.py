@@ -139,7 +139,9 @@ def test_only_arithmetic_on_sizes_may_stay_on_the_cpu(placed, words):
         for name, kinds in placed.items()
     ]
     session = SimpleNamespace(
-        get_providers=["CUDAExecutionProvider"].copy, get_provider_graph_assignment_info=parts.copy
+        get_output_memory_infos=[SimpleNamespace(name="Cpu")].copy,
+        get_providers=["CUDAExecutionProvider"].copy,
+        get_provider_graph_assignment_info=parts.copy,
     )
     if words:
         with pytest.raises(ie.ModelError, match=words):
