@@ -148,6 +148,18 @@ def irregular(path: Path) -> Case:
     )
 
 
+def external(path: Path) -> Case:
+    """ONNX weights in another file, which is not in the working directory."""
+    import onnx
+
+    inputs, gain = _specs("x", (1, 512)), np.linspace(1, 3, 512, dtype=_FLOAT)
+    graph, (x,) = _graph(path, inputs)
+    model = graph.save(path, [graph.op("MUL", [x, graph.constant(gain)], name="y")])
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location="gain.bin")
+    outputs = _specs("y", (1, 512))
+    return Case(model=model, inputs=inputs, outputs=outputs, compute=lambda x: [x * gain])
+
+
 def unknown_operator(path: Path) -> str:
     """A sound file that no runtime can run."""
     graph, tensors = _graph(path, _specs("x", (1, 4)))
@@ -159,5 +171,5 @@ _EVERYWHERE = (plain, dynamic, integers)
 BUILDERS: dict[str, tuple[Callable[[Path], Case], ...]] = {
     "tflite": (*_EVERYWHERE, quantised, stateful, irregular),
     "circle": (*_EVERYWHERE, quantised, stateful, irregular),
-    "onnx": _EVERYWHERE,
+    "onnx": (*_EVERYWHERE, external),
 }
