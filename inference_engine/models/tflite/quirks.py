@@ -94,11 +94,11 @@ def _rewritten(editor: Editor, operator: Any) -> list[Any]:
         and editor.is_type(operator.inputs[0], "INT8")
         and editor.is_type(operator.outputs[0], "INT16")
     ):
-        return [_widening(editor, operator), operator]
+        return [*_widening(editor, operator), operator]
     return [operator]
 
 
-def _widening(editor: Editor, dense: Any) -> Any:
+def _widening(editor: Editor, dense: Any) -> list[Any]:
     """The same steps as int16 about zero, which is exact, and for which the kernel is right."""
     source = dense.inputs[0]
     wide = dense.inputs[0] = editor.add_tensor(editor.dynamic_shape(source), "INT16")
@@ -110,7 +110,11 @@ def _widening(editor: Editor, dense: Any) -> Any:
             "TFLite computes wrongly.",
             advice="Export the model with int8 or symmetric int16 activations.",
         )
-    return editor.new_operator("QUANTIZE", [source], [wide])
+    real = editor.add_tensor(editor.dynamic_shape(source), "FLOAT32")  # TFLite 2.14 needs the step.
+    return [
+        editor.new_operator("DEQUANTIZE", [source], [real]),
+        editor.new_operator("QUANTIZE", [real], [wide]),
+    ]
 
 
 def _masks(editor: Editor, detector: Any) -> list[Any]:
