@@ -220,7 +220,7 @@ class Model:
     @functools.cached_property
     def _shareable(self) -> list[Contents]:
         """Kept, so that all workers map one copy of a model that is held as bytes."""
-        return [shareable(each) for each in (*self.contents, *self.external.values())]
+        return shareable([*self.contents, *self.external.values()])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_shareable"}

@@ -14,6 +14,8 @@ from inference_engine._util.memory_file import memory_file
 
 #: Below this a private copy costs less than the means to share one.
 SHARED_FROM = 1 << 20
+#: Of one model's files. Each mapping takes two descriptors, and a process may have only 1,024.
+MOST_MAPPED = 64
 # From <linux/fcntl.h>. Some builds of Python leave these names out.
 _ADD_SEALS, _GET_SEALS = 1033, 1034
 NO_SHRINKING, FROZEN = 0x2, 0x2 | 0x4 | 0x8
@@ -150,12 +152,15 @@ def is_sealed(descriptor: int, seals: int = FROZEN) -> bool:
         return False
 
 
-def shareable(contents: Contents) -> Contents:
-    """The same, with large bytes moved to a file that other processes can map."""
-    if isinstance(contents, Mapped) or len(contents) < SHARED_FROM:
-        return contents
-    with sealed_file([contents]) as descriptor:
-        return Mapped(descriptor)
+def shareable(parts: Sequence[Contents]) -> list[Contents]:
+    """The same, with large bytes moved to files that other processes can map."""
+    shared = list(parts)
+    large = [i for i, part in enumerate(parts) if len(part) >= SHARED_FROM]
+    for index in large[:MOST_MAPPED]:
+        if isinstance(part := parts[index], bytes):
+            with sealed_file([part]) as descriptor:
+                shared[index] = Mapped(descriptor)
+    return shared
 
 
 @contextlib.contextmanager
@@ -172,7 +177,8 @@ def receive(
     hold: Callable[[int], Contents] | None = None,
 ) -> list[Contents]:
     """What `sharing` was given. With `hold`, nothing that the sender says of a file is trusted."""
-    small = hold(descriptors[0]) if hold else b"".join(chunks(descriptors[0]))
+    size = os.fstat(descriptors[0]).st_size
+    small = hold(descriptors[0]) if hold else Mapped(descriptors[0]) if size else b""
     mapped, offset = list(descriptors[:0:-1]), 0
     parts: list[Contents] = []
     for entry in layout:

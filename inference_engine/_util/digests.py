@@ -112,6 +112,6 @@ def _is_ours(place: str) -> bool:
 def _text(path: str) -> str:
     try:
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            return (file.read(1 << 22) or b"").decode(errors="replace").strip()
+            return (file.read() or b"").decode(errors="replace").strip()
     except OSError:
         return ""

@@ -43,6 +43,12 @@ def read_file(path: str) -> bytes:
         return _read(descriptor)
 
 
+def read_head(path: str) -> bytes:
+    """As much of a file as tells the formats that we know."""
+    with _opened(path) as descriptor:
+        return os.pread(descriptor, 64, 0)
+
+
 def hold_file(path: str, cache: CachePath = None) -> Contents:
     """A model's file as it is now, whatever happens to it later."""
     with _opened(path) as descriptor:
@@ -106,7 +112,7 @@ def _mapped(descriptor: int, size: int, cache: CachePath, trusted: bool) -> Mapp
 
 
 def _read(descriptor: int) -> bytes:
-    return b"".join(chunks(descriptor))
+    return b"".join(chunks(descriptor, step=1 << 30))
 
 
 def _check(status: os.stat_result) -> None:

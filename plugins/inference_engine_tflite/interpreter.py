@@ -87,7 +87,7 @@ class TFLiteRunner(Runner):
                         results[place][:, int(results[count][0]) :] = 0
         except RuntimeError as error:
             if any((known := runtime.fields(error)).values()):
-                raise InferenceError(f"LiteRT failed: {error}", **known) from error
+                raise InferenceError(f"LiteRT failed: {runtime.words(error)}", **known) from error
             raise
         return results if out is None else deliver(results, out)
 
@@ -275,7 +275,8 @@ class TFLiteRunner(Runner):
         except (RuntimeError, ValueError, ModelError) as error:
             self._build()  # A failed allocation leaves the interpreter unusable.
             raise InputError(
-                f"{self._model.name} cannot take inputs of the shapes {shapes}: {error}",
+                f"{self._model.name} cannot take inputs of the shapes {shapes}: "
+                + runtime.words(error),
                 transient=runtime.fields(error)["transient"],
             ) from None
         self._bind()

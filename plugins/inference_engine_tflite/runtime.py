@@ -78,14 +78,19 @@ def _gives_weights(native: Any, names: list[str]) -> bool:
     return not unpacked.isdisjoint(native.OutputIndices())
 
 
+def words(error: Exception) -> str:
+    """One of LiteRT's errors on one line. It has no words where its arena cannot be had."""
+    return " ".join(str(error).split()) or "it failed to allocate memory for the tensors."
+
+
 def fields(error: Exception) -> dict[str, Any]:
     """The fields of our error for one of LiteRT's, which has only its words."""
-    damaged, short = (re.search(words, str(error)) for words in (_DAMAGED, _SHORT))
+    damaged, short = (re.search(pattern, words(error)) for pattern in (_DAMAGED, _SHORT))
     return {"code": "damaged" if damaged else None, "transient": bool(short)}
 
 
 def refusal(model: Model, error: Exception, dynamic: bool) -> ModelError:
-    reason = " ".join(str(error).split())
+    reason = words(error)
     if custom := re.search(r"unresolved custom op: (\S+?)\.?(?:\s|$)", reason):
         return ModelError(
             f'{model.name} needs the custom operator "{custom[1]}", which LiteRT does not have. '

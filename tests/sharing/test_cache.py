@@ -15,7 +15,7 @@ from inference_engine._util import digests, store
 from inference_engine._util.files import locked_directory
 from inference_engine.models.files import derived, hold_file, peek_file
 from inference_engine.testing import GraphBuilder
-from tests.support import python
+from tests.support import python, require
 
 SIZE = 2 << 20
 
@@ -181,3 +181,40 @@ def test_a_rewrite_is_made_once_and_shared(write):
     copies = [derived(hold_file(path), "b", lambda: made.append(1) or b"b" * SIZE) for _ in "12"]
     assert made == [1] and inode(copies[0]) == inode(copies[1]) and copies[0][:1] == b"b"
     assert derived(peek_file(path), "b", lambda: b"unshared") == b"unshared"
+
+
+def test_what_is_no_model_is_refused_without_a_copy(write, cache):
+    with pytest.raises(ie.ModelError, match="not a model in a known format"):
+        ie.load(write("a"))
+    assert not cache.exists()
+
+
+def test_a_digest_on_a_read_only_file_system_lasts_until_the_next_boot(write, monkeypatch, hashed):
+    path, text = write("a"), digests._text
+    monkeypatch.setattr(digests, "is_immutable", lambda descriptor: True)
+    assert hold_file(path).digest == hold_file(path).digest and len(hashed) == 1
+    monkeypatch.setattr(digests, "_text", lambda p: "next" if p.endswith("boot_id") else text(p))
+    assert hold_file(path).digest and len(hashed) == 2
+
+
+@pytest.mark.slow
+def test_a_model_may_have_more_large_files_than_a_process_may_open(tmp_path, cache):
+    require("onnxruntime")
+    import onnx
+    from onnx import helper, numpy_helper
+
+    count, size = 200, 1 << 18
+    weights = [numpy_helper.from_array(np.full(size, n, "f"), f"w{n}") for n in range(count)]
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [size]) for name in "xy")
+    node = helper.make_node("Sum", ["x", *(w.name for w in weights)], ["y"])
+    graph = helper.make_graph([node], "sum", [x], [y], weights)
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, all_tensors_to_one_file=False)
+    code = """if True:
+        import resource, sys, inference_engine as ie
+        resource.setrlimit(resource.RLIMIT_NOFILE, (300, 300))
+        with ie.load(sys.argv[1], isolation="process") as session:
+            print(session.run([1.0] * (1 << 18))[0][-1])
+    """
+    result = python(code, tmp_path / "m.onnx")
+    assert result.stdout.split() == [f"{sum(range(count)) + 1}.0"], result.stderr

@@ -110,3 +110,19 @@ def test_an_output_may_be_empty(tmp_path, others):
         assert (found.shape, found.dtype) == ((0, 1), np.int64)
         assert [y.tolist() for y in rest] == [[True] * 3] * others
         assert session.run([False, True, False])[0].tolist() == [[1]]
+
+
+def test_a_lack_of_memory_is_named_and_may_pass(tmp_path):
+    g = GraphBuilder()
+    model = g.save(tmp_path / "m.tflite", [g.op("RELU", [g.input("x", [1, 8000, 8000, 1])])])
+    code = """if True:
+        import resource, sys, ai_edge_litert.interpreter, inference_engine as ie
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20),) * 2)
+        try:
+            ie.load(sys.argv[1], "tflite")
+        except ie.ModelError as error:
+            print(error.transient, error)
+    """
+    printed = python(code, model).stdout
+    assert printed.startswith("True") and "allocate memory" in printed
