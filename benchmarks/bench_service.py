@@ -1,4 +1,4 @@
-"""The board's service: a call over its socket, a request over HTTP, its memory and its priorities."""
+"""The board's service: a call over its socket and over HTTP, its memory and its priorities."""
 
 from __future__ import annotations
 

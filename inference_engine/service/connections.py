@@ -1,4 +1,4 @@
-"""The daemon's Unix socket. Each connection has a thread, so one that stalls holds up no other."""
+"""The daemon's Unix socket, on which each connection is one app's session."""
 
 from __future__ import annotations
 
@@ -10,9 +10,7 @@ import os
 import socket
 import stat
 import struct
-import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from inference_engine._util import contents
 from inference_engine._util.memory_file import memory_file
@@ -25,14 +23,15 @@ from inference_engine.errors import (
     InputError,
 )
 from inference_engine.service import intake, wire
+from inference_engine.service.acceptor import Acceptor
 from inference_engine.service.store import Client, Lease, Loaded, Store
 from inference_engine.tensors import Array
 from inference_engine.worker import channel
 
 #: How long a new connection has to say what it wants.
 _HANDSHAKE = 10.0
-#: Connections beyond `max sessions`, so that `status` still answers.
-_SPARE = 8
+#: Connections that a process may have beyond its sessions, so that `status` still answers.
+_SPARE = 4
 # From <linux/fcntl.h>: F_SEAL_SEAL, F_SEAL_SHRINK and F_SEAL_GROW.
 _FIXED_SIZE = 0x1 | 0x2 | 0x4
 _NONSENSE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
@@ -40,82 +39,51 @@ _NONSENSE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError
 _log = logging.getLogger("inference_engine.service")
 
 
-class Listener:
-    """Binds at once, and accepts from `start` on. `status` makes the answer to that request."""
+class Listener(Acceptor[Client]):
+    """`status` makes the answer to that request."""
 
     def __init__(self, store: Store, status: Callable[[], wire.Message]) -> None:
         self.path = store.settings.socket
+        super().__init__(_bind(self.path, store.settings.socket_mode))
         self._store, self._status = store, status
-        self._changed = threading.Condition()
-        self._clients: dict[socket.socket, Client] = {}
         self._sessions: set[socket.socket] = set()
-        self._stopping = False
-        self._socket = _bind(self.path, store.settings.socket_mode)
-
-    def start(self) -> None:
-        threading.Thread(target=self._accept, name="accept", daemon=True).start()
 
     def stop(self) -> None:
-        """Take no more connections or calls. Calls that were sent are still answered."""
         with contextlib.suppress(OSError):
             os.unlink(self.path)
-        with self._changed:
-            self._stopping = True
-            for connection in (self._socket, *self._clients):
+        super().stop()
+
+    def _admit(self, connection: socket.socket) -> Client:
+        client = _peer(connection)
+        self._check_room(client, list(self._peers), _SPARE)
+        return client
+
+    def _refuse(self, connection: socket.socket, error: Exception) -> None:
+        if not isinstance(error, InferenceEngineError):
+            error = BackendUnavailableError(
+                f"The service takes no session: {error}.", transient=True
+            )
+        wire.send(connection, channel.encode_error(error))
+
+    def _wind_down(self, connection: socket.socket, peer: Client) -> None:
+        with contextlib.suppress(OSError):
+            connection.shutdown(socket.SHUT_RD)
+
+    def _serve(self, connection: socket.socket, peer: Client) -> None:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(setattr, self._store, "littered", True)
+            try:
+                if lease := self._open(connection, peer):
+                    cleanup.callback(lease.close)
+                    _Calls(connection, lease, self._store, cleanup).serve()
+            except (ConnectionError, TimeoutError):
+                pass
+            except Exception as error:
                 with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_RD)
-
-    def wait(self, seconds: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._clients, seconds)
-
-    def _accept(self) -> None:
-        with self._socket:
-            while not self._stopping:
-                try:
-                    self._admit(self._socket.accept()[0])
-                except OSError:  # Out of descriptors, for now.
-                    time.sleep(0.05)
-
-    def _admit(self, connection: socket.socket) -> None:
-        try:
-            client, most = _peer(connection), self._store.settings.max_sessions
-            with self._changed:
-                own = sum(each.pid == client.pid for each in self._clients.values())
-                if self._stopping:
-                    raise BackendUnavailableError("The service is stopping.", transient=True)
-                if len(self._clients) >= most + _SPARE:
-                    raise _full(f"The service already has its {most} sessions.")
-                if client.pid and own >= (most + 1) // 2 + 1:
-                    raise _too_many(most)
-                threading.Thread(target=self._serve, args=(connection, client), daemon=True).start()
-                self._clients[connection] = client
-        except Exception as error:
-            with connection, contextlib.suppress(OSError):
-                connection.setblocking(False)
-                wire.send(connection, channel.encode_error(error))
-
-    def _serve(self, connection: socket.socket, client: Client) -> None:
-        try:
-            with contextlib.ExitStack() as cleanup:
-                try:
-                    if lease := self._open(connection, client):
-                        cleanup.callback(lease.close)
-                        _Calls(connection, lease, self._store, cleanup).serve()
-                except (ConnectionError, TimeoutError):
-                    pass
-                except Exception as error:
-                    with contextlib.suppress(OSError):
-                        connection.settimeout(_HANDSHAKE)
-                        wire.send(connection, _report(error))
-                with self._changed:  # Before the unloading, which may be slow.
-                    self._sessions.discard(connection)
-        finally:
-            with self._changed:
-                del self._clients[connection]
-                connection.close()
-                self._changed.notify_all()
-            self._store.littered = True
+                    connection.settimeout(_HANDSHAKE)
+                    wire.send(connection, _report(error))
+            with self._changed:  # Before the unloading, which may be slow.
+                self._sessions.discard(connection)
 
     def _open(self, connection: socket.socket, client: Client) -> Lease | None:
         descriptors: list[int] = []
@@ -126,22 +94,25 @@ class Listener:
             if message["do"] == "status":
                 wire.send(connection, self._status())
                 return None
-            self._count_session(connection, client)
+            with self._changed:
+                self._check_room(client, self._sessions, 0)
+                self._sessions.add(connection)
             request = intake.read_request(message, descriptors, self._store.loader)
         finally:
             wire.close_all(descriptors)
         limit = float(message["timeout"] or math.inf)
         return self._store.open(request, client, limit if limit > 0 else math.inf)
 
-    def _count_session(self, connection: socket.socket, client: Client) -> None:
+    def _check_room(self, client: Client, others: Collection[socket.socket], spare: int) -> None:
         most = self._store.settings.max_sessions
-        with self._changed:
-            if len(self._sessions) >= most:
-                raise _full(f"The service already has its {most} sessions.")
-            own = sum(self._clients[each].pid == client.pid for each in self._sessions)
-            if client.pid and own >= (most + 1) // 2:
-                raise _too_many(most)
-            self._sessions.add(connection)
+        own = sum(self._peers[each].pid == client.pid for each in others) if client.pid else 0
+        if len(others) >= most + 2 * spare or own >= (most + 1) // 2 + spare:
+            whose = "This process has half of" if len(others) < most else "Apps have all of"
+            raise BackendUnavailableError(
+                f"{whose} the service's {most} sessions.",
+                advice="Close sessions that are not in use, or raise [service] max sessions.",
+                transient=True,
+            )
 
 
 class _Calls:
@@ -252,15 +223,6 @@ def _report(error: Exception) -> wire.Message:
     elif not isinstance(error, InferenceEngineError | OSError | MemoryError):
         _log.error("A request failed.", exc_info=error)
     return channel.encode_error(error)
-
-
-def _full(reason: str) -> BackendUnavailableError:
-    advice = "Close sessions that are not in use, or raise [service] max sessions."
-    return BackendUnavailableError(reason, advice=advice, transient=True)
-
-
-def _too_many(most: int) -> BackendUnavailableError:
-    return _full(f"This process already has half of the service's {most} sessions.")
 
 
 def _peer(connection: socket.socket) -> Client:

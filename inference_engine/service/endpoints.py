@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import json
 import threading
 import traceback
 import zlib
-from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from starlette.applications import Starlette
@@ -33,12 +30,13 @@ from inference_engine.errors import (
 from inference_engine.models.source import formats_of
 from inference_engine.service import kserve, metrics, wire
 from inference_engine.service.repository import Entry, Repository
-from inference_engine.service.scheduler import QUEUE_FULL, queue_full
+from inference_engine.service.scheduler import QUEUE_FULL
 from inference_engine.service.store import Lease, Loaded, Store
 
-MOST_CONNECTIONS = 256
 #: All the bodies in hand together may be this many times `max request size`.
 _BODIES = 4
+#: A body up to this size is taken even so, or a few large ones could shut everyone out.
+_SMALL_BODY = 1 << 20
 #: A small file can be a picture of 200 MiB, so only this many are decoded at once.
 _PICTURES = 2
 _JSON_LENGTH = "inference-header-content-length"
@@ -47,16 +45,13 @@ _Work = Callable[[Request, bytes, Lease, Loaded], Response]
 
 
 class Endpoints:
-    """The event loop only moves bytes. Each call is parsed, run and answered on a thread."""
+    """Each connection has a thread and an event loop to itself, so an endpoint may block."""
 
     def __init__(self, store: Store, repository: Repository) -> None:
         self._store, self._repository = store, repository
         self._metrics = metrics.Metrics(store)
-        self._threads = ThreadPoolExecutor(MOST_CONNECTIONS, "http")
         self._decoding = threading.Semaphore(_PICTURES)
-        self._held_bytes = 0
-        #: The calls under way, by client and model.
-        self._calls = Counter[tuple[str, str]]()
+        self._counting, self._held_bytes = threading.Lock(), 0
         model = "/v2/models/{name}"
         routes = [
             Route(f"{model}/infer", self._infer, methods=["POST"]),
@@ -91,7 +86,7 @@ class Endpoints:
 
     async def _index(self, request: Request) -> Response:
         body = await self._body(request, 1 << 10)
-        self._held_bytes -= len(body)
+        self._hold(-len(body))
         only_ready = bool(body.strip()) and kserve.read_json(body, 1 << 12).get("ready")
         return answer(
             [
@@ -159,35 +154,23 @@ class Endpoints:
             return answer(predictor.finish(outputs, origin).to_dict())
 
     async def _call(self, request: Request, work: _Work) -> Response:
-        self._lease(request)
-        key = _peer(request), request.path_params["name"]
-        self._check_room(key)
-        body = await self._body(request, self._store.settings.max_request_size)
+        lease, settings = self._lease(request), self._store.settings
+        scheduler = self._store.scheduler_of(lease.model)
+        scheduler.check_room(_peer(request), lease.priority, settings.max_waiting)
+        body = await self._body(request, settings.max_request_size)
         try:
-            # Only now is it counted, or a few uploads that stall would shut everyone out.
-            self._check_room(key)
-            self._calls[key] += 1
+            model = lease.pin()
             try:
-                loop = asyncio.get_running_loop()
-                return await loop.run_in_executor(self._threads, self._work, request, body, work)
+                return work(request, body, lease, model)
             finally:
-                self._calls[key] -= 1
-                if not self._calls[key]:
-                    del self._calls[key]
+                lease.unpin(model)
         finally:
-            self._held_bytes -= len(body)
+            self._hold(-len(body))
 
-    def _work(self, request: Request, body: bytes, work: _Work) -> Response:
-        lease = self._lease(request)
-        model = lease.pin()
-        try:
-            return work(request, body, lease, model)
-        finally:
-            lease.unpin(model)
-
-    def _check_room(self, key: tuple[str, str]) -> None:
-        if self._calls[key] > (room := self._store.settings.max_waiting):
-            raise queue_full(room)
+    def _hold(self, nbytes: int) -> int:
+        with self._counting:
+            self._held_bytes += nbytes
+            return self._held_bytes
 
     async def _body(self, request: Request, limit: int) -> bytes:
         """It counts in `_held_bytes`, for the caller to take off."""
@@ -204,19 +187,16 @@ class Endpoints:
                     piece = b"" if inflater.eof else inflater.decompress(piece, limit - size + 1)
                 pieces.append(piece)
                 size += len(piece)
-                self._held_bytes += len(piece)
+                held = self._hold(len(piece))
                 if size > limit:
                     raise wire.too_large(InputError, "body", size, limit)
-                if (
-                    self._held_bytes > _BODIES * self._store.settings.max_request_size
-                    and size > 1 << 20
-                ):
+                if size > _SMALL_BODY and held > _BODIES * limit:
                     raise HTTPException(
                         503, "The service holds too many large requests. Try again."
                     )
             return b"".join(pieces)
         except BaseException as error:
-            self._held_bytes -= size
+            self._hold(-size)
             if isinstance(error, zlib.error):
                 raise InputError(f"The body is not valid {encoding}: {error}.") from None
             raise

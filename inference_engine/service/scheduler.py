@@ -42,10 +42,9 @@ class Scheduler:
             if not self._busy:
                 self._busy = True
                 return
+            self.check_room(client, priority, room)
             queue = self._queues[priority]
             calls = queue.setdefault(client, deque())
-            if len(calls) >= room:
-                raise queue_full(room)
             call = _Call(threading.Lock(), model)
             call.turn.acquire()
             calls.append(call)
@@ -64,6 +63,15 @@ class Scheduler:
             "else is calling.",
             limit="timeout",
         )
+
+    def check_room(self, client: Hashable, priority: str, room: int) -> None:
+        if len(self._queues[priority].get(client, ())) >= room:
+            raise InferenceError(
+                f"The service's queue is full: {room} of this client's calls are already waiting.",
+                advice="Make fewer calls at once, or raise [service] max waiting.",
+                code=QUEUE_FULL,
+                transient=True,
+            )
 
     def leave(self) -> None:
         with self._lock:
@@ -86,12 +94,3 @@ class Scheduler:
         with self._lock:
             clients = [calls for queue in self._queues.values() for calls in queue.values()]
             return sum(call.model is model for calls in clients for call in calls)
-
-
-def queue_full(room: int) -> InferenceError:
-    return InferenceError(
-        f"The service's queue is full: {room} of this client's calls are already waiting.",
-        advice="Make fewer calls at once, or raise [service] max waiting.",
-        code=QUEUE_FULL,
-        transient=True,
-    )

@@ -93,6 +93,10 @@ class Service:
             "children": parents.split().count(str(self.process.pid)),
         }
 
+    def idle_holdings(self):
+        """`holdings`, once the connections that have just been closed are gone."""
+        return min((self.holdings() for _ in range(5)), key=lambda counts: sum(counts.values()))
+
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
 
@@ -120,7 +124,7 @@ def tensor(x=X, **changes):
 
 
 def signatures_model(path):
-    """`serving_default` gives difference = a - b and `other` gives twice = 2c, under other names."""
+    """`serving_default` gives difference = a - b, and `other` gives twice = 2c."""
     graph = GraphBuilder()
     first, second = graph.input("arg0", [1, 4]), graph.input("arg1", [1, 4])
     total = graph.op("SUB", [first, second], name="call:0")

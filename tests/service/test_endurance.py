@@ -58,7 +58,7 @@ def test_no_wrong_answer_no_call_lost_to_a_swap_and_no_leak(service, tmp_path):
     amounts = {hashlib.sha256(Path(f).read_bytes()).hexdigest(): n for n, f in files.items()}
     shutil.copy(files[1], daemon.models / "add.tflite")
     daemon.start().infer("add")
-    before = daemon.holdings()
+    before = daemon.idle_holdings()
 
     def start(number):
         model = files[number % 2 + 1] if number < 5 else ""
@@ -117,13 +117,5 @@ def test_no_wrong_answer_no_call_lost_to_a_swap_and_no_leak(service, tmp_path):
             with client:
                 client.kill()
 
-    def settled():
-        now = daemon.holdings()
-        print(before, now)
-        return (
-            now | {"threads": 0} == before | {"threads": 0}
-            and now["threads"] <= before["threads"] + 4
-        )
-
-    eventually(settled)  # But for the threads that wait for further HTTP requests.
+    eventually(lambda: daemon.holdings() == before)
     assert [(m["name"], m["clients"]) for m in daemon.status()["models"]] == [("add.tflite", [])]

@@ -24,12 +24,12 @@ ROWS = {"do": "run", "layout": [["float32", [1, 4]]], "strings": []}
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     path = add_model(tmp_path_factory.mktemp("misuse") / "rows.tflite", (-1, 4))
-    with contextlib.closing(Service(max_request_size="1 MiB", max_sessions=8)) as daemon:
-        with daemon.start().load(path) as bystander:
-            daemon.model = path
-            bystander.run(np.zeros((60_000, 4), np.float32))  # Its memory grows once, and stays.
-            daemon.before = daemon.holdings()
-            yield daemon, bystander
+    daemon = Service(max_request_size="1 MiB", max_sessions=8)
+    with contextlib.closing(daemon), daemon.start().load(path) as bystander:
+        daemon.model = path
+        bystander.run(np.zeros((60_000, 4), np.float32))  # Its memory grows once, and stays.
+        daemon.before = daemon.idle_holdings()
+        yield daemon, bystander
 
 
 @pytest.fixture
