@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
+import logging
+import re
 import threading
 import traceback
 import zlib
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 import inference_engine
 from inference_engine._util.json_data import plain
@@ -37,11 +39,12 @@ from inference_engine.service.store import Lease, Loaded, Store
 _BODIES = 4
 #: A body up to this size is taken even so, or a few large ones could shut everyone out.
 _SMALL_BODY = 1 << 20
-#: A small file can be a picture of 200 MiB, so only this many are decoded at once.
+#: A small file can be a picture that takes 0.5 GB, so only this many are decoded at once.
 _PICTURES = 2
-_JSON_LENGTH = "inference-header-content-length"
+_JSON_LENGTH = b"inference-header-content-length"
+_CALL = re.compile("/v2/models/([^/]+)/(infer|predict)")
 
-_Work = Callable[[Request, bytes, Lease, Loaded], Response]
+Headers = Mapping[bytes, bytes]
 
 
 class Endpoints:
@@ -54,8 +57,6 @@ class Endpoints:
         self._counting, self._held_bytes = threading.Lock(), 0
         model = "/v2/models/{name}"
         routes = [
-            Route(f"{model}/infer", self._infer, methods=["POST"]),
-            Route(f"{model}/predict", self._predict, methods=["POST"]),
             Route(f"{model}/ready", self._model_ready),
             Route(f"{model}/versions/{{rest:path}}", self._versioned, methods=["GET", "POST"]),
             Route(model, self._model),
@@ -66,9 +67,22 @@ class Endpoints:
             Route("/v2/", self._server),
             Route("/metrics", self._scrape),
         ]
-        kinds = (HTTPException, InferenceEngineError, ClientDisconnect, Exception)
-        self.app = Starlette(routes=routes, exception_handlers=dict.fromkeys(kinds, _failure))
-        self.app.router.redirect_slashes = False
+        handlers = dict.fromkeys([HTTPException, InferenceEngineError, Exception], _handle)
+        self._app = Starlette(routes=routes, exception_handlers=handlers)
+        self._app.router.redirect_slashes = False
+
+    async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+        """Calls skip Starlette's routing and middleware, which took half of a small one's time."""
+        if not (call := _CALL.fullmatch(scope["path"])):
+            return await self._app(scope, receive, send)
+        try:
+            if scope["method"] != "POST":
+                raise HTTPException(405, headers={"allow": "POST"})
+            peer = (scope["client"] or [""])[0]
+            response = await self._call(call[1], call[2] == "predict", peer, headers, receive)
+        except Exception as error:
+            response = _failure(error)
+        return await response(scope, receive, send)
 
     async def _live(self, request: Request) -> Response:
         return answer({"live": True})
@@ -85,104 +99,95 @@ class Endpoints:
         return Response(self._metrics.text(), headers={"content-type": metrics.CONTENT_TYPE})
 
     async def _index(self, request: Request) -> Response:
-        body = await self._body(request, 1 << 10)
+        body = await self._body(dict(request.headers.raw), request.receive, 1 << 10)
         self._hold(-len(body))
         only_ready = bool(body.strip()) and kserve.read_json(body, 1 << 12).get("ready")
-        return answer(
-            [
-                {
-                    "name": name,
-                    "state": "READY" if entry.lease else "UNAVAILABLE",
-                    "reason": _reason(entry),
-                }
-                for name, entry in sorted(self._repository.entries.items())
-                if entry.lease or not only_ready
-            ]
-        )
+        index = []
+        for name, entry in sorted(self._repository.entries.items()):
+            if entry.lease or not only_ready:
+                state = "READY" if entry.lease else "UNAVAILABLE"
+                index.append({"name": name, "state": state, "reason": _reason(entry)})
+        return answer(index)
 
     async def _model_ready(self, request: Request) -> Response:
-        entry = self._entry(request)
+        entry = self._entry(request.path_params["name"])
         return answer({"name": entry.name, "ready": bool(entry.lease)}, 200 if entry.lease else 503)
 
     async def _versioned(self, request: Request) -> Response:
-        raise HTTPException(404, "Models have no versions here. Leave /versions/… out of the path.")
+        raise HTTPException(404, "Models have no versions here. Leave /versions/... out.")
 
     async def _model(self, request: Request) -> Response:
-        model = self._lease(request).model
-        session, tensors = model.session, kserve.tensors_of(model.session)
-        formats = "_".join(sorted(formats_of(session._source.forms[0])))
+        model = self._lease(name := request.path_params["name"]).model
+        route, tensors = model.session.route, kserve.tensors_of(model.session)
+        reads = self._store.loader.registry.get(route.runtime).format_names
+        formats = next((f for f in map(formats_of, model.source.forms) if f & reads), reads)
         return answer(
             {
-                "name": request.path_params["name"],
-                "platform": f"{session.route.runtime}_{formats}",
+                "name": name,
+                "platform": "_".join([route.runtime, *sorted(formats)]),
                 "inputs": kserve.describe(tensors.inputs),
                 "outputs": kserve.describe(tensors.outputs),
-                "parameters": {"digest": model.digest, "route": str(session.route)},
+                "parameters": {"digest": model.digest, "route": str(route)},
             }
         )
 
-    async def _infer(self, request: Request) -> Response:
-        return await self._call(request, self._run_tensors)
-
-    async def _predict(self, request: Request) -> Response:
-        if request.headers.get("content-type", "").startswith("multipart/"):
+    async def _call(
+        self, name: str, picture: bool, peer: str, headers: Headers, receive: Receive
+    ) -> Response:
+        lease, settings = self._lease(name), self._store.settings
+        if picture and headers.get(b"content-type", b"").startswith(b"multipart/"):
             raise HTTPException(415, "Send the picture as the whole body: curl --data-binary @FILE")
-        return await self._call(request, self._run_picture)
-
-    def _run_tensors(self, request: Request, body: bytes, lease: Lease, model: Loaded) -> Response:
-        session, room = model.session, self._store.settings.max_request_size
-        if (tensors := model.derived.get("tensors")) is None:
-            tensors = model.derived["tensors"] = kserve.tensors_of(session)
-        length = _number(request, _JSON_LENGTH, len(body))
-        asked = kserve.read_inference(body, length, session, tensors, room)
-        results = lease.run(model, asked.inputs, _peer(request), entry=asked.signature, afresh=True)
-        header = {"model_name": request.path_params["name"], "parameters": {"digest": model.digest}}
-        body, json_length = kserve.write_inference(header, asked, results, room)
-        if json_length is None:
-            return Response(body, media_type="application/json")
-        return Response(body, 200, {_JSON_LENGTH: str(json_length)}, "application/octet-stream")
-
-    def _run_picture(self, request: Request, body: bytes, lease: Lease, model: Loaded) -> Response:
-        if (predictor := model.derived.get("predictor")) is None:
-            from inference_engine.vision import Predictor
-
-            predictor = model.derived["predictor"] = Predictor(model.session)
-        with self._decoding:
-            inputs, origin = predictor.prepare(body)
-        outputs = lease.run(model, inputs, _peer(request), afresh=True)
-        with self._decoding:  # A mask is as large as the picture.
-            return answer(predictor.finish(outputs, origin).to_dict())
-
-    async def _call(self, request: Request, work: _Work) -> Response:
-        lease, settings = self._lease(request), self._store.settings
-        scheduler = self._store.scheduler_of(lease.model)
-        scheduler.check_room(_peer(request), lease.priority, settings.max_waiting)
-        body = await self._body(request, settings.max_request_size)
+        self._store.scheduler_of(lease.model).check_room(peer, lease.priority, settings.max_waiting)
+        room = settings.max_request_size
+        body = await self._body(headers, receive, room)
         try:
             model = lease.pin()
             try:
-                return work(request, body, lease, model)
+                if picture:
+                    return self._predict(body, lease, model, peer)
+                if (tensors := model.derived.get("tensors")) is None:
+                    tensors = model.derived["tensors"] = kserve.tensors_of(model.session)
+                length = _number(headers, _JSON_LENGTH, len(body))
+                asked = kserve.read_inference(body, length, model.session, tensors, room)
+                results = lease.run(model, asked.inputs, peer, entry=asked.signature, afresh=True)
             finally:
                 lease.unpin(model)
         finally:
             self._hold(-len(body))
+        header = {"model_name": name, "parameters": {"digest": model.digest}}
+        body, json_length = kserve.write_inference(header, asked, results, room)
+        if json_length is None:
+            return Response(body, media_type="application/json")
+        response = Response(body, media_type="application/octet-stream")
+        response.raw_headers.append((_JSON_LENGTH, b"%d" % json_length))
+        return response
 
-    def _hold(self, nbytes: int) -> int:
-        with self._counting:
-            self._held_bytes += nbytes
-            return self._held_bytes
+    def _predict(self, body: bytes, lease: Lease, model: Loaded, peer: str) -> Response:
+        with self._decoding:
+            if (predictor := model.derived.get("predictor")) is None:
+                from inference_engine.vision import Predictor
 
-    async def _body(self, request: Request, limit: int) -> bytes:
+                predictor = model.derived["predictor"] = Predictor(model.session)
+            inputs, origin = predictor.prepare(body)
+        outputs = lease.run(model, inputs, peer, afresh=True)
+        with self._decoding:  # A mask is as large as the picture.
+            return answer(predictor.finish(outputs, origin).to_dict())
+
+    async def _body(self, headers: Headers, receive: Receive, limit: int) -> bytes:
         """It counts in `_held_bytes`, for the caller to take off."""
-        if (announced := _number(request, "content-length", 0)) > limit:
+        if (announced := _number(headers, b"content-length", 0)) > limit:
             raise wire.too_large(InputError, "body", announced, limit)
-        encoding = request.headers.get("content-encoding", "identity").lower()
-        if encoding not in ("identity", "gzip", "deflate"):
-            raise HTTPException(415, "The body's Content-Encoding may be gzip or deflate.")
-        inflater = None if encoding == "identity" else zlib.decompressobj(32 + zlib.MAX_WBITS)
-        pieces, size = [], 0
+        inflater = None
+        if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
+            if encoding not in (b"gzip", b"deflate"):
+                raise HTTPException(415, "The body's Content-Encoding may be gzip or deflate.")
+            inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)
+        pieces, size, more = [], 0, True
         try:
-            async for piece in request.stream():
+            while more:
+                if (message := await receive())["type"] != "http.request":
+                    raise InputError("The connection ended before the body did.")
+                piece, more = message["body"], message["more_body"]
                 if inflater is not None:
                     piece = b"" if inflater.eof else inflater.decompress(piece, limit - size + 1)
                 pieces.append(piece)
@@ -191,39 +196,48 @@ class Endpoints:
                 if size > limit:
                     raise wire.too_large(InputError, "body", size, limit)
                 if size > _SMALL_BODY and held > _BODIES * limit:
-                    raise HTTPException(
-                        503, "The service holds too many large requests. Try again."
-                    )
+                    raise HTTPException(503, "The service has too many large requests. Try again.")
+            if inflater is not None and not inflater.eof:
+                raise zlib.error("it ends too early")
             return b"".join(pieces)
         except BaseException as error:
             self._hold(-size)
             if isinstance(error, zlib.error):
-                raise InputError(f"The body is not valid {encoding}: {error}.") from None
+                raise InputError(f"The body is not valid {encoding.decode()}: {error}.") from None
             raise
 
-    def _entry(self, request: Request) -> Entry:
-        name, entries = request.path_params["name"], self._repository.entries
-        if name not in entries:
+    def _hold(self, nbytes: int) -> int:
+        with self._counting:
+            self._held_bytes += nbytes
+            return self._held_bytes
+
+    def _entry(self, name: str) -> Entry:
+        if name not in (entries := self._repository.entries):
             hint = did_you_mean(name[:200], entries) or " POST /v2/repository/index lists them."
             raise HTTPException(404, f'There is no model "{name:.200}".{hint}')
         return entries[name]
 
-    def _lease(self, request: Request) -> Lease:
-        entry = self._entry(request)
-        if entry.lease is None:
-            raise HTTPException(503, f"{entry.name} is not loaded: {_reason(entry)}")
+    def _lease(self, name: str) -> Lease:
+        if (entry := self._entry(name)).lease is None:
+            raise HTTPException(503, f"{name} is not loaded: {_reason(entry)}")
         return entry.lease
 
 
-def answer(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def answer(data: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(json.dumps(plain(data)) + "\n", status, headers, "application/json")
 
 
-async def _failure(request: Request, error: Exception) -> Response:
+async def _handle(request: Request, error: Exception) -> Response:
+    return _failure(error)
+
+
+def _failure(error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return answer({"error": error.detail}, error.status_code, dict(error.headers or {}))
+        return answer({"error": error.detail}, error.status_code, error.headers)
     if not isinstance(error, InferenceEngineError):
+        logging.getLogger("inference_engine.service").error("A request failed.", exc_info=error)
         return answer({"error": f"The service failed: {type(error).__name__}."}, 500)
+    traceback.clear_frames(error.__traceback__)  # They hold the body, in a cycle.
     if error.code == QUEUE_FULL:
         return answer({"error": str(error)}, 503, {"retry-after": "1"})
     statuses = {
@@ -233,7 +247,6 @@ async def _failure(request: Request, error: Exception) -> Response:
         RouteGivenUpError: 503,
         BackendUnavailableError: 503,
     }
-    traceback.clear_frames(error.__traceback__)  # They hold the body, in a cycle.
     return answer({"error": str(error)}, statuses.get(type(error), 500))
 
 
@@ -241,15 +254,9 @@ def _reason(entry: Entry) -> str:
     return entry.problem or ("" if entry.lease else "It is being loaded.")
 
 
-def _peer(request: Request) -> str:
-    client = request.scope.get("client")
-    return client[0] if client else ""
-
-
-def _number(request: Request, header: str, default: int) -> int:
-    if (text := request.headers.get(header)) is None:
+def _number(headers: Headers, name: bytes, default: int) -> int:
+    if (text := headers.get(name)) is None:
         return default
-    with contextlib.suppress(ValueError):
-        if text.isdecimal():
-            return int(text)
-    raise InputError(f"The header {header} must be a number of bytes, not {text!r:.40}.")
+    if not text.isdigit() or len(text) > 20:
+        raise InputError(f"The header {name.decode()} must be a number of bytes.")
+    return int(text)

@@ -12,7 +12,6 @@ import re
 import selectors
 import socket
 import time
-from typing import Any
 
 import uvicorn
 from starlette.types import Receive, Scope, Send
@@ -116,7 +115,7 @@ class Web(Acceptor[_Connection]):
     def __init__(self, store: Store, repository: Repository, token: bytes | None) -> None:
         assert store.settings.http is not None
         self.token, self._store = token, store
-        self._app = Endpoints(store, repository).app
+        self._endpoints = Endpoints(store, repository)
         host, port = store.settings.http
         family, shown = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
         try:
@@ -170,15 +169,15 @@ class Web(Acceptor[_Connection]):
         if not _is_among(headers.get(b"host", b""), names):
             # Else a web page could reach a loopback address by pointing its own name at it.
             text = "The Host header does not name this service. Add the name to [service] hosts."
-            app: Any = answer({"error": text}, 400)
+            refusal = answer({"error": text}, 400)
         elif origin is not None and not _is_among(origin.partition(b"://")[2], names):
-            app = answer({"error": "A web page of another host may not call this service."}, 403)
+            refusal = answer({"error": "A web page of another host may not call this service."}, 403)
         elif self.token is not None and not self._bears(headers.get(b"authorization", b"")):
             text = "Send the token of [service] token file, as Authorization: Bearer TOKEN."
-            app = answer({"error": text}, 401, {"www-authenticate": "Bearer"})
+            refusal = answer({"error": text}, 401, {"www-authenticate": "Bearer"})
         else:
-            app = self._app
-        await app(scope, receive, send)
+            return await self._endpoints(scope, headers, receive, send)
+        return await refusal(scope, receive, send)
 
     def _bears(self, authorization: bytes) -> bool:
         scheme, _, token = authorization.partition(b" ")

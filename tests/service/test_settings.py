@@ -81,7 +81,8 @@ def test_a_file_in_the_sockets_place_is_kept(ini, tmp_path):
 
 
 def test_http_without_the_extra_says_what_to_install(ini):
-    code = "import sys; sys.modules['uvicorn'] = None; import inference_engine.__main__"
+    code = "import sys; sys.modules['uvicorn'] = None; import runpy; "
+    code += "runpy.run_module('inference_engine', run_name='__main__')"
     result = python(
         code, "serve", "-c", ini("[service]\nsocket = s\nhttp = 127.0.0.1:0\n"), timeout=60
     )
