@@ -9,7 +9,7 @@ from inference_engine._util.text import printable
 from inference_engine.cli import common
 from inference_engine.config.reader import read_config
 
-_FAULTS = ("errors", "crashes", "timeouts", "restarts", "disagreements")
+_FAULTS = ("errors", "crashes", "timeouts", "restarts", "disagreements", "turned away")
 
 
 def command(config: common.ConfigOption = None, as_json: common.JsonOption = False) -> None:
@@ -52,7 +52,7 @@ def _row(model: dict[str, Any]) -> list[object]:
         priority = "" if client["priority"] == "normal" else f", {client['priority']}"
         times = f" ×{client['sessions']}" if client["sessions"] > 1 else ""
         users.append(f"{client['name']} (pid {client['pid']}{priority}){times}")
-    stats = model["stats"]
+    stats = {**model["stats"], "turned away": model["turned_away"]}
     return [
         model["name"],
         model["digest"][:12],

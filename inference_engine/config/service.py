@@ -27,6 +27,7 @@ class ServiceSettings(NamedTuple):
     max_sessions: int = 128
     max_waiting: int = 32
     max_request_size: int = 64 << 20
+    max_model_size: int | None = 2 << 30
 
 
 def _address(text: str) -> tuple[str, int] | None:
@@ -88,6 +89,7 @@ OPTIONS = (
     Option(name="max_sessions", type=_count),
     Option(name="max_waiting", type=_count),
     Option(name="max_request_size", type=_size),
+    Option(name="max_model_size", type=options.size),
 )
 
 

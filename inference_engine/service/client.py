@@ -6,13 +6,12 @@ import contextlib
 import math
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from inference_engine._util import forks
 from inference_engine._util.frozen import FrozenDict
-from inference_engine.config.options import as_text
 from inference_engine.config.service import service_settings
 from inference_engine.dispatch.route import Route
 from inference_engine.errors import (
@@ -23,14 +22,13 @@ from inference_engine.errors import (
     InferenceTimeoutError,
     InputError,
     ModelError,
+    RouteGivenUpError,
 )
-from inference_engine.models.source import Package, models_of
 from inference_engine.runner import Runner, deliver
-from inference_engine.service import wire
+from inference_engine.service import link, wire
 from inference_engine.session.checks import changed_meaning
 from inference_engine.tensors import Array, Signature
 from inference_engine.worker import channel
-from inference_engine.worker.recovery import Recovery
 
 if TYPE_CHECKING:
     from inference_engine.config.reader import Config
@@ -38,11 +36,7 @@ if TYPE_CHECKING:
 
 #: How long the daemon gets to report a timeout itself, which keeps the connection and the state.
 _GRACE = 0.1
-#: How long a daemon that is alive may take to answer a greeting.
-_GREETING = 5.0
 _LONGEST_WAIT = 86_400.0
-#: Options that concern the app's own side.
-_LOCAL = ("float_io", "isolation", "cache")
 
 
 def connect(request: Request, route: Route, config: Config) -> tuple[Runner, Route]:
@@ -54,16 +48,16 @@ def connect(request: Request, route: Route, config: Config) -> tuple[Runner, Rou
 def status(config: Config) -> dict[str, Any]:
     """What the daemon holds, for whom, and how it fares."""
     path = service_settings(config).socket
-    with _reaching(path), _dial(path) as connection:
+    with link.reaching(path), link.dial(path) as connection:
         wire.send(connection, {"do": "status"})
-        return _checked(wire.finish(connection, b""))
+        return link.checked(wire.finish(connection, b""))
 
 
 def unreachable(config: Config) -> str | None:
     """Why no daemon answers, if none does."""
     path = service_settings(config).socket
     try:
-        with _reaching(path), _dial(path):
+        with link.reaching(path), link.dial(path):
             return None
     except InferenceEngineError as error:
         return str(error)
@@ -83,8 +77,7 @@ class ServiceRunner(Runner):
         self._descriptors: list[int] = []
         self._request, self._own_route, self._path = request, route, path
         options = route.options
-        self._recovery = Recovery("The service", options["give_up_after"], options["retry_after"])
-        self._recovery.reporter = self._report
+        self._failures, self._give_up_after = 0, options["give_up_after"]
         self._own_limit = options["timeout"]
         self._load_limit = options["load_timeout"] or _LONGEST_WAIT
         self._name = request.source.name if request.source else "the model"
@@ -125,15 +118,13 @@ class ServiceRunner(Runner):
                 f"{self._name} lost its state with its connection to the service. Call reset(), "
                 "and start the sequence again."
             )
-        self._recovery.check()
         try:
             before = Signature(inputs=self.inputs, outputs=self.outputs)
             if change := changed_meaning(before, self._open()):
                 self._drop()
                 raise ModelError(f"The service now serves {self._name} otherwise: {change}.")
         except InferenceEngineError as error:
-            self._recovery.failed(error)
-            raise
+            raise self._counted(error) from None
         self._report("restart", "It connected to the service again.")
 
     def interrupt(self) -> None:
@@ -165,13 +156,23 @@ class ServiceRunner(Runner):
                         f"The service ended the connection while running {self._name}.",
                         advice="Its log says why.",
                     )
-                    self._recovery.failed(error)
-                    raise error from None
+                    raise self._counted(error) from None
             else:
                 self._fresh = False
-                if self._recovery.failures:
-                    self._recovery.succeeded()
+                if self._failures >= self._give_up_after:
+                    self._report("return", "The service answers again.")
+                self._failures = 0
                 return
+
+    def _counted(self, error: InferenceEngineError) -> InferenceEngineError:
+        """Giving up lets a fallback take over. Without one, every call still tries: it is cheap."""
+        self._failures += 1
+        if self._failures < self._give_up_after:
+            return error
+        reason = f"The service has failed {self._failures} calls in a row. {error.reason}"
+        if self._failures == self._give_up_after:
+            self._report("give-up", reason)
+        return RouteGivenUpError(reason, **error.fields())
 
     def _exchange(self, inputs: Sequence[Array], extra: wire.Message | None) -> None:
         connection = self._connection
@@ -249,14 +250,14 @@ class ServiceRunner(Runner):
     def _open(self) -> Signature:
         self._drop()
         try:
-            with _reaching(self._path), _described(self._request) as (message, descriptors):
-                connection = self._connection = _dial(self._path)
+            with link.reaching(self._path), link.described(self._request) as (message, descriptors):
+                connection = self._connection = link.dial(self._path)
                 if self._closed:
                     raise InferenceError("The connection to the service is closed.")
                 wire.send(connection, {**message, "timeout": self._own_limit}, descriptors)
                 connection.settimeout(min(self._load_limit, _LONGEST_WAIT) + 10 * _GRACE)
                 try:
-                    reply = _checked(wire.receive(connection, self._descriptors))
+                    reply = link.checked(wire.receive(connection, self._descriptors))
                 except TimeoutError:
                     raise InferenceTimeoutError(
                         f"The service was still loading {self._name} at its load timeout of "
@@ -315,84 +316,6 @@ class ServiceRunner(Runner):
 
 class _LostError(Exception):
     """The daemon closed the connection without answering."""
-
-
-def _dial(path: str) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
-    try:
-        connection.settimeout(_GREETING)
-        connection.connect(path)
-        _checked(wire.finish(connection, b""))
-    except BaseException:
-        connection.close()
-        raise
-    return connection
-
-
-@contextlib.contextmanager
-def _reaching(path: str) -> Iterator[None]:
-    try:
-        yield
-    except PermissionError:
-        raise BackendUnavailableError(
-            f"This user may not connect to the service at {path}.",
-            advice="Add the user to the socket's group, or set [service] socket mode.",
-        ) from None
-    except (FileNotFoundError, ConnectionRefusedError):
-        raise BackendUnavailableError(
-            f"No service is listening at {path}.",
-            advice="Start it with `inference-engine serve`, or correct [service] socket.",
-            transient=True,
-        ) from None
-    except (OSError, ValueError) as error:
-        raise BackendUnavailableError(
-            f"The service at {path} does not answer: {getattr(error, 'strerror', None) or error}.",
-            advice="Read its log, and restart it if it has hung or is of another release.",
-            transient=True,
-        ) from None
-
-
-@contextlib.contextmanager
-def _described(request: Request) -> Iterator[tuple[wire.Message, list[int]]]:
-    """The message that opens a request, and its model's open files. No path is in it."""
-    assert request.source is not None
-    forms, descriptors = [], list[int]()
-    with contextlib.ExitStack() as stack:
-        for form in request.source.forms:
-            models = []
-            for model in models_of(form):
-                fields, own = stack.enter_context(model.shared())
-                names = [path.rpartition("/")[2] for path in fields["paths"]]
-                models.append({**fields, "paths": names, "descriptors": len(own)})
-                descriptors += own
-            wiring = {**form._asdict(), "models": None} if isinstance(form, Package) else None
-            forms.append({"models": models, "package": wiring})
-        if len(descriptors) > wire.MOST_DESCRIPTORS:
-            raise ModelError(
-                f"{request.source.name} has {len(descriptors)} large files, and the service takes "
-                f"{wire.MOST_DESCRIPTORS}.",
-                advice="Export it with its weights in one file.",
-            )
-        options = {
-            key.lower(): as_text(value, "=" if key.lower() == "environment" else ":")
-            for key, value in request.options.items()
-            if key.lower() not in _LOCAL and (value is not None or key.lower().endswith("timeout"))
-        }
-        message = {
-            "do": "open",
-            "name": request.source.name,
-            "forms": forms,
-            "backend": request.backend,
-            "device": request.device and as_text(request.device),
-            "options": options,
-        }
-        yield message, descriptors
-
-
-def _checked(reply: wire.Message) -> wire.Message:
-    if "error" in reply:
-        raise channel.decode_error(reply, "The service", "")
-    return reply
 
 
 def _frozen(value: Any) -> Any:

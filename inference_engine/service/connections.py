@@ -24,7 +24,8 @@ from inference_engine.errors import (
 )
 from inference_engine.service import intake, wire
 from inference_engine.service.acceptor import Acceptor
-from inference_engine.service.store import Client, Lease, Loaded, Store
+from inference_engine.service.leases import Client, Lease, Loaded
+from inference_engine.service.store import Store
 from inference_engine.tensors import Array
 from inference_engine.worker import channel
 
@@ -153,6 +154,7 @@ class _Calls:
                 wire.send(connection, reply)
             else:
                 connection.send(channel.DONE, socket.MSG_NOSIGNAL)
+            self._extension[0] = 0.0
 
     def _answer(self, message: wire.Message) -> wire.Message:
         lease, model = self._lease, None
@@ -163,7 +165,6 @@ class _Calls:
             self._inputs = self._outputs = None
             reply = _report(error)
         finally:
-            self._extension[0] = 0.0
             if model is not None:
                 lease.unpin(model)
         return reply | self._news(lease.model)

@@ -26,8 +26,9 @@ from inference_engine.config.reader import (
 from inference_engine.config.service import ServiceSettings, service_settings
 from inference_engine.errors import BackendUnavailableError, ConfigError, InferenceEngineError
 from inference_engine.service.connections import Listener
+from inference_engine.service.leases import Loaded
 from inference_engine.service.repository import FOLDER, Repository
-from inference_engine.service.store import Loaded, Store
+from inference_engine.service.store import Store
 from inference_engine.service.watch import Watch
 
 if TYPE_CHECKING:
@@ -122,6 +123,7 @@ class Daemon:
             ],
             "http": served,
             "waiting": self._store.scheduler_of(model).waiting(model),
+            "turned_away": model.turned_away,
             "mean_ms": 1e3 * model.seconds / calls if calls else None,
             "stats": session.stats.to_dict(),
         }

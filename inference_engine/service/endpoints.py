@@ -31,9 +31,10 @@ from inference_engine.errors import (
 )
 from inference_engine.models.source import formats_of
 from inference_engine.service import kserve, metrics, wire
+from inference_engine.service.leases import Lease, Loaded
 from inference_engine.service.repository import Entry, Repository
 from inference_engine.service.scheduler import QUEUE_FULL
-from inference_engine.service.store import Lease, Loaded, Store
+from inference_engine.service.store import Store
 
 #: All the bodies in hand together may be this many times `max request size`.
 _BODIES = 4
@@ -134,11 +135,10 @@ class Endpoints:
     async def _call(
         self, name: str, picture: bool, peer: str, headers: Headers, receive: Receive
     ) -> Response:
-        lease, settings = self._lease(name), self._store.settings
+        lease, room = self._lease(name), self._store.settings.max_request_size
         if picture and headers.get(b"content-type", b"").startswith(b"multipart/"):
             raise HTTPException(415, "Send the picture as the whole body: curl --data-binary @FILE")
-        self._store.scheduler_of(lease.model).check_room(peer, lease.priority, settings.max_waiting)
-        room = settings.max_request_size
+        lease.check_room(peer)
         body = await self._body(headers, receive, room)
         try:
             model = lease.pin()

@@ -13,6 +13,7 @@ import numpy as np
 
 from inference_engine._util.text import listing, printable
 from inference_engine.config.options import spelled
+from inference_engine.config.service import service_settings
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.dispatch.route import Route
@@ -97,6 +98,12 @@ def _settings(loader: Loader, request: Request) -> list[object]:
 
 def _source(message: wire.Message, descriptors: list[int], loader: Loader) -> Source:
     name = _name(message["name"])
+    size = sum(os.fstat(descriptor).st_size for descriptor in descriptors)
+    if size > (most := service_settings(loader.config).max_model_size or math.inf):
+        raise ModelError(
+            f"{name} has {size:,} bytes, and the service takes {most:,} from an app.",
+            advice="Raise [service] max model size.",
+        )
     if not 0 < sum(len(form["models"]) for form in message["forms"]) <= _MOST_MODELS:
         raise ModelError(
             f"The service takes a package or descriptor of 1 to {_MOST_MODELS} models."

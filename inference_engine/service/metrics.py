@@ -16,7 +16,8 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from inference_engine.service.store import BUCKETS, Store, counts_of
+from inference_engine.service.leases import BUCKETS
+from inference_engine.service.store import Store
 from inference_engine.session.faults import Stats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -41,11 +42,9 @@ class Metrics(Collector):
         with store.lock:
             totals = dict(store.retired)
             for model in store.models:
-                label, counts = counts_of(model)
-                earlier = totals.get(label, [0] * len(counts))
-                totals[label] = [a + b for a, b in zip(earlier, counts, strict=True)]
-                waiting[label] += store.scheduler_of(model).waiting(model)
-                sessions[label] += len(model.leases)
+                model.add_counts(totals)
+                waiting[model.label] += store.scheduler_of(model).waiting(model)
+                sessions[model.label] += len(model.leases)
 
         latency = HistogramMetricFamily(
             "inference_engine_latency_seconds", "A call's time, waiting included.", labels=_LABELS
@@ -54,9 +53,11 @@ class Metrics(Collector):
             "inference_engine_queue_depth", "Calls that wait.", labels=_LABELS
         )
         users = GaugeMetricFamily("inference_engine_sessions", "Open sessions.", labels=_LABELS)
+        helps = {"turned_away": "Calls that found the queue full, or timed out in it."}
+        helps |= {name: f"session.stats.{name}" for name in Stats._fields}
         stats = [
-            CounterMetricFamily(f"inference_engine_{name}", f"session.stats.{name}", labels=_LABELS)
-            for name in Stats._fields
+            CounterMetricFamily(f"inference_engine_{name}", text, labels=_LABELS)
+            for name, text in helps.items()
         ]
         for label, (seconds, *counts) in totals.items():
             buckets = zip(map(floatToGoString, BUCKETS), itertools.accumulate(counts), strict=False)

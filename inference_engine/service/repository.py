@@ -13,7 +13,10 @@ from inference_engine.errors import BackendUnavailableError, InferenceEngineErro
 from inference_engine.models.formats import KNOWN_FORMATS
 from inference_engine.models.nnpackage import MANIFEST
 from inference_engine.models.source import Source, models_of
-from inference_engine.service.store import Client, Lease, Store
+from inference_engine.models.tflite import metadata
+from inference_engine.runner import Model
+from inference_engine.service.leases import Client, Lease
+from inference_engine.service.store import Store
 from inference_engine.service.watch import Watch
 
 FOLDER = Client("the models folder")
@@ -104,6 +107,8 @@ class Repository:
             if not entry.watch.unchanged(watched):
                 entry.is_model = was_model
                 return  # It is still being written, and will be read again.
+            if entry.lease is not None:
+                _check_whole(source)
             entry.is_model, (entry.needs, entry.parts) = True, _files_of(source)
             if entry.lease is None:
                 entry.lease = store.open(Request(source=source), FOLDER)
@@ -145,6 +150,16 @@ class Repository:
             name: [path for path in paths if path.lower().endswith(_DESCRIPTORS)] or paths
             for name, paths in found.items()
         }
+
+
+def _check_whole(source: Source) -> None:
+    """A .tflite's labels come after its weights, so it runs though its copy stopped short."""
+    for form in source.forms:
+        if isinstance(form, Model) and form.format == "tflite":
+            try:
+                metadata.read(form)
+            except ModelError as error:
+                raise ModelError(f"The metadata of {form.name} is damaged: {error}") from None
 
 
 def _files_of(source: Source) -> tuple[list[str], list[str]]:

@@ -12,8 +12,8 @@ from inference_engine.errors import InferenceError, InferenceTimeoutError
 PRIORITIES = ("high", "normal", "low")
 #: A priority that has been passed over this often in a row gets the next turn.
 PATIENCE = 8
-#: The `code` of the error for a call that finds its queue full.
-QUEUE_FULL = "queue-full"
+#: The `code`s of the errors for a call that finds its queue full, and one that times out in it.
+QUEUE_FULL, WAITED = "queue-full", "waited"
 
 
 class _Call(NamedTuple):
@@ -61,6 +61,7 @@ class Scheduler:
             f"{seconds:g} s, and did not run.",
             advice="Raise `timeout` or `service priority`. `inference-engine status` shows who "
             "else is calling.",
+            code=WAITED,
             limit="timeout",
         )
 

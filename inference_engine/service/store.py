@@ -1,17 +1,14 @@
-"""The models that the daemon holds: who uses each, how it is replaced, and when it is unloaded."""
+"""The models that the daemon holds: which are shared, and when each is replaced or unloaded."""
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import logging
 import math
-import os
 import threading
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 from inference_engine.config.reader import Config
 from inference_engine.config.service import service_settings
@@ -27,154 +24,17 @@ from inference_engine.errors import (
     InferenceTimeoutError,
     ModelError,
 )
-from inference_engine.models.signatures import find_entry
-from inference_engine.models.source import Package, Source, models_of
+from inference_engine.models.source import Package, models_of
+from inference_engine.service.leases import Client, Lease, Loaded
 from inference_engine.service.scheduler import Scheduler
 from inference_engine.session.checks import changed_meaning
 from inference_engine.session.session import Session
-from inference_engine.tensors import Array, Signature
 from inference_engine.worker.sharing import SharedProcess
 
-#: The upper edges of the latency histogram's buckets, in seconds.
-BUCKETS = (
-    0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0,
-    math.inf,
-)  # fmt: skip
 #: How many models that nobody uses are kept at most, whatever `unload after` says.
 MOST_IDLE = 8
-#: After this many crashes or timeouts in a row, a copy is left to the client that had the last.
-_STRIKES = 2
 
 _log = logging.getLogger("inference_engine.service")
-
-
-class Client(NamedTuple):
-    """Who calls: a process on the socket, or the models folder, which HTTP serves."""
-
-    name: str
-    pid: int | None = None
-    uid: int | None = None
-
-
-class Loaded:
-    """One loaded copy of a model."""
-
-    def __init__(self, session: Session, source: Source, key: Hashable, config: str) -> None:
-        self.session, self.source, self.key, self.config = session, source, key, config
-        self.name, self.digest = os.path.splitext(source.name)[0], session.digest
-        self.scheduler = Scheduler()
-        self.leases: set[Lease] = set()
-        #: How many calls, or leases on their way in, keep it from being unloaded.
-        self.pins = 0
-        self.used_at = time.monotonic()
-        #: The calls in each of BUCKETS, and the time of all of them. Both include waiting.
-        self.latencies, self.seconds = [0] * len(BUCKETS), 0.0
-        self.strikes = 0
-        self.left_to: Client | None = None
-        #: What a front end has worked out about it.
-        self.derived: dict[str, Any] = {}
-
-    @property
-    def tensors(self) -> Signature:
-        session = self.session
-        return Signature(inputs=session.inputs, outputs=session.outputs, stateful=session.stateful)
-
-
-class Lease:
-    """A client's use of a model. An update moves it to another copy between two calls."""
-
-    model: Loaded
-    priority: str
-
-    def __init__(self, store: Store, request: Request, client: Client, limit: float) -> None:
-        self.request, self.client = request, client
-        #: The timeout that the client itself asks for, which can only shorten the route's.
-        self.limit = limit
-        self.moving = threading.Lock()
-        self._store = store
-
-    @property
-    def timeout(self) -> float:
-        return min(self.limit, self.model.session.route.options["timeout"] or math.inf)
-
-    def pin(self, extension: Any = None) -> Loaded:
-        """The copy that serves now, which stays loaded until `unpin`. See `run` for `extension`."""
-        if self.displaced:
-            extension, start = [0.0] if extension is None else extension, time.monotonic()
-            extension[0] = math.inf
-            self._store.renew(self)
-            extension[0] = time.monotonic() - start
-        with self._store.lock:
-            model = self.model
-            model.pins += 1
-        return model
-
-    def unpin(self, model: Loaded) -> None:
-        with self._store.lock:
-            model.pins -= 1
-
-    def run(
-        self,
-        model: Loaded,
-        inputs: Sequence[Array],
-        caller: Hashable,
-        *,
-        entry: str | None = None,
-        afresh: bool = False,
-        extension: Any = None,
-    ) -> list[Array]:
-        """Wait for the turn, and run a pinned copy. `afresh` resets a stateful one first.
-
-        `extension[0]` is infinite while it loads again, and then has the time that this took.
-        """
-        session, start = model.session, time.monotonic()
-        scheduler = self._store.scheduler_of(model)
-        scheduler.enter(
-            model, caller, self.priority, self.timeout, self._store.settings.max_waiting
-        )
-        try:
-            if afresh and session.stateful:
-                session.reset()
-            if extension is not None:
-                spent, before = extension[0], time.monotonic()
-                extension[0] = math.inf
-                session._ready()
-                extension[0] = spent + time.monotonic() - before
-            results = session.run(*inputs) if entry is None else _run_entry(model, entry, inputs)
-            model.strikes = 0
-            return results
-        except (BackendCrashError, InferenceTimeoutError) as error:
-            model.strikes += 1
-            if model.strikes == _STRIKES and model.left_to is None:
-                self._store.withdraw(model, self.client)
-            if isinstance(error, BackendCrashError) and error.printed:
-                # It goes back to before this call, so it may tell of other clients' tensors.
-                _log.warning("%s: %s", model.source.name, error.printed.strip())
-                printed = "\nThe service's log has what the runtime printed."
-                raise error.reworded(error.reason, printed=printed) from None
-            raise
-        finally:
-            seconds = time.monotonic() - start
-            model.latencies[bisect.bisect_left(BUCKETS, seconds)] += 1
-            model.seconds += seconds
-            scheduler.leave()
-
-    @property
-    def displaced(self) -> bool:
-        """Whether its copy has been left to a client whose calls keep crashing it."""
-        return self.model.left_to is not None and self.model.left_to != self.client
-
-    def close(self) -> None:
-        with self.moving, self._store.lock:
-            self.model.leases.discard(self)
-            self.model.used_at = time.monotonic()
-        self._store.sweep()
-
-
-def _run_entry(model: Loaded, name: str, inputs: Sequence[Array]) -> list[Array]:
-    entry = find_entry(model.session.signatures, name, model.source.name)
-    given = dict(zip(entry.inputs, inputs, strict=True))
-    return list(model.session.infer(given, signature=name).values())
 
 
 class _Loader(Loader):
@@ -221,8 +81,11 @@ class Store:
         return self._npu_scheduler if model.session.route.device == "npu" else model.scheduler
 
     def open(self, request: Request, client: Client, limit: float = math.inf) -> Lease:
-        lease = Lease(self, request, client, limit)
+        lease, loader = Lease(self, request, client, limit), self.loader
         self._move(lease, request, None)
+        if loader is not self.loader:  # The INI changed meanwhile, and that reload has missed it.
+            with contextlib.suppress(InferenceEngineError):
+                self.renew(lease)
         return lease
 
     def renew(self, lease: Lease, request: Request | None = None) -> bool:
@@ -278,8 +141,11 @@ class Store:
             if "timeout" in request.options:
                 limit = min(limit, routes[0].options["timeout"] or math.inf)
         key = self._generation, _key(shared, _routes(loader, shared))
-        keeps = old is not None and old.key == key and not lease.displaced
-        model = lease.pin() if keeps else self._acquire(loader, shared, key, old is not None)
+        if old is not None and old.key == key and not lease.displaced:
+            with self.lock:
+                model, old.pins = old, old.pins + 1
+        else:
+            model = self._acquire(loader, shared, key, trial=old is not None)
         try:
             apps = old is not None and lease.client.pid is not None
             if old and apps and (change := changed_meaning(old.tensors, model.tensors)):
@@ -313,7 +179,7 @@ class Store:
             model = Loaded(self._load(loader, request), request.source, key, loader.config.title)
             try:
                 if trial:
-                    _try_out(model.session)
+                    _try_out(model.session, self.settings.max_request_size)
                 with self.lock:
                     if self._closed:
                         raise InferenceError("The service is stopping.", transient=True)
@@ -345,17 +211,9 @@ class Store:
         self.models.remove(model)
         if self._shared.get(model.key) is model:
             del self._shared[model.key]
-        label, counts = counts_of(model)
-        earlier = self.retired.get(label, [0] * len(counts))
-        self.retired[label] = [a + b for a, b in zip(earlier, counts, strict=True)]
+        model.add_counts(self.retired)
         names = {each.name for each in self.models}
         self.retired = {label: c for label, c in self.retired.items() if label[0] in names}
-
-
-def counts_of(model: Loaded) -> tuple[tuple[str, str], list[float]]:
-    """Its name and route, and its `seconds`, `latencies` and stats as one list."""
-    counts = [model.seconds, *model.latencies, *model.session.stats]
-    return (model.name, model.session.route.label), counts
 
 
 def _close(model: Loaded) -> None:
@@ -364,12 +222,15 @@ def _close(model: Loaded) -> None:
     _log.info("Unloaded %s from %s.", model.source.name, model.session.route.label)
 
 
-def _try_out(session: Session) -> None:
+def _try_out(session: Session, room: int) -> None:
     """Made-up inputs may be invalid, so only a crash or a hang counts against a model."""
-    from inference_engine.verification.trials import seeded_inputs
+    from inference_engine.verification.trials import SIZES, seeded_inputs
 
+    size = SIZES[0]
+    if sum(math.prod(size.shape(spec)) * spec.dtype.itemsize for spec in session.inputs) > room:
+        return
     try:
-        session.run(*seeded_inputs(session.inputs))
+        session.run(*seeded_inputs(session.inputs, size=size))
     except (BackendCrashError, InferenceTimeoutError) as error:
         raise error.reworded(f"Its trial run failed. {error.reason}") from None
     except InferenceEngineError:

@@ -171,7 +171,9 @@ class Web(Acceptor[_Connection]):
             text = "The Host header does not name this service. Add the name to [service] hosts."
             refusal = answer({"error": text}, 400)
         elif origin is not None and not _is_among(origin.partition(b"://")[2], names):
-            refusal = answer({"error": "A web page of another host may not call this service."}, 403)
+            refusal = answer(
+                {"error": "A web page of another host may not call this service."}, 403
+            )
         elif self.token is not None and not self._bears(headers.get(b"authorization", b"")):
             text = "Send the token of [service] token file, as Authorization: Bearer TOKEN."
             refusal = answer({"error": text}, 401, {"www-authenticate": "Bearer"})

@@ -66,8 +66,9 @@ def test_apps_connect_again_after_a_restart_and_lost_state_is_said(service, add,
         workers = stateless.worker_pids + stateful.worker_pids
         daemon.stop(signal.SIGKILL)
         eventually(lambda: not any(map(alive, workers)))
-        with pytest.raises(ie.BackendUnavailableError, match="No service is listening"):
-            stateless.run(X)
+        for kind in [ie.BackendUnavailableError] * 4 + [ie.RouteGivenUpError] * 2:
+            with pytest.raises(kind, match="No service is listening"):
+                stateless.run(X)
         daemon.start()
         assert stateless.run(X)[0].tolist() == Y
         with pytest.raises(ie.InferenceError, match="lost its state"):
@@ -78,7 +79,19 @@ def test_apps_connect_again_after_a_restart_and_lost_state_is_said(service, add,
         assert daemon.stop() == 0
         daemon.start()
         assert stateless.run(X)[0].tolist() == Y
-        assert (stateless.stats.errors, stateless.stats.restarts) == (1, 2)
+        assert (stateless.stats.errors, stateless.stats.restarts) == (6, 2)
+
+
+def test_an_app_moves_to_its_fallback_while_the_daemon_is_away_and_comes_back(faulty, service, add):
+    text = "[FAULTY]\ngive up after = 1\nretry after = 0.1 s\nfallback = TFLITE\n"
+    daemon = service(text + "[TFLITE]\nisolation = none\n").start()
+    with daemon.load(add, "faulty") as session:
+        daemon.stop()
+        assert session.run(X)[0].tolist() == Y
+        assert session.route.isolation == "none"
+        daemon.start()
+        eventually(lambda: session.run(X)[0].tolist() == Y and session.route.isolation == "service")
+        assert session.stats.errors == 0
 
 
 def test_a_frozen_daemon_is_a_timeout_and_its_late_answer_is_never_taken(service, add):

@@ -24,7 +24,7 @@ ROWS = {"do": "run", "layout": [["float32", [1, 4]]], "strings": []}
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     path = add_model(tmp_path_factory.mktemp("misuse") / "rows.tflite", (-1, 4))
-    daemon = Service(max_request_size="1 MiB", max_sessions=8)
+    daemon = Service(max_request_size="1 MiB", max_model_size="1 MiB", max_sessions=8)
     with contextlib.closing(daemon), daemon.start().load(path) as bystander:
         daemon.model = path
         bystander.run(np.zeros((60_000, 4), np.float32))  # Its memory grows once, and stays.
@@ -147,6 +147,13 @@ def test_a_path_is_never_opened(daemon):
             connection, opening(0, name=daemon.model, model={"paths": [daemon.model]}), [empty]
         )
         assert "rows.tflite is empty" in wire.finish(connection, b"")["reason"]
+
+
+def test_a_model_past_the_limit_is_not_read(daemon, tmp_path):
+    with open(tmp_path / "sparse.tflite", "wb") as file:
+        file.truncate(2 << 20)
+    with opened(daemon, file.name) as (_, reply, _):
+        assert "max model size" in reply["fields"]["advice"]
 
 
 def test_a_pipe_is_not_waited_for(daemon):

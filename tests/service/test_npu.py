@@ -105,6 +105,7 @@ def test_calls_wait_by_priority_within_their_timeouts_and_bounds(service, engine
             assert (status, "queue is full" in reply["error"]) == (503, True)
             metrics = daemon.http("GET", "/metrics")[1].decode()
             assert 'queue_depth{model="face",route="triv2/npu"} 4.0' in metrics
+            assert 'turned_away_total{model="face",route="triv2/npu"} 2.0' in metrics
         finally:
             os.kill(worker, signal.SIGCONT)
         assert [each.result()[0].flat[0] for each in calls] == [3, 5, 7]

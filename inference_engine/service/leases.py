@@ -1,0 +1,200 @@
+"""A loaded copy of a model, and each client's use of one."""
+
+from __future__ import annotations
+
+import bisect
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from inference_engine.dispatch.request import Request
+from inference_engine.errors import (
+    BackendCrashError,
+    InferenceError,
+    InferenceTimeoutError,
+)
+from inference_engine.models.signatures import find_entry
+from inference_engine.models.source import Source
+from inference_engine.service.scheduler import WAITED, Scheduler
+from inference_engine.session.session import Session
+from inference_engine.tensors import Array, Signature
+
+if TYPE_CHECKING:
+    from inference_engine.service.store import Store
+
+#: The upper edges of the latency histogram's buckets, in seconds.
+BUCKETS = (
+    0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0,
+    math.inf,
+)  # fmt: skip
+#: After this many crashes or timeouts in a row, a copy is left to the client that had the last.
+_STRIKES = 2
+
+_log = logging.getLogger("inference_engine.service")
+
+
+class Client(NamedTuple):
+    """Who calls: a process on the socket, or the models folder, which HTTP serves."""
+
+    name: str
+    pid: int | None = None
+    uid: int | None = None
+
+
+class Loaded:
+    """One loaded copy of a model."""
+
+    def __init__(self, session: Session, source: Source, key: Hashable, config: str) -> None:
+        self.session, self.source, self.key, self.config = session, source, key, config
+        self.name, self.digest = os.path.splitext(source.name)[0], session.digest
+        self.scheduler = Scheduler()
+        self.leases: set[Lease] = set()
+        #: How many calls, or leases on their way in, keep it from being unloaded.
+        self.pins = 0
+        self.used_at = time.monotonic()
+        #: The calls in each of BUCKETS, and the time of all of them. Both include waiting.
+        self.latencies, self.seconds = [0] * len(BUCKETS), 0.0
+        #: The calls that found the queue full, or timed out in it. Its session saw none of them.
+        self.turned_away = 0
+        self.strikes = 0
+        self.left_to: Client | None = None
+        #: What a front end has worked out about it.
+        self.derived: dict[str, Any] = {}
+
+    @property
+    def label(self) -> tuple[str, str]:
+        return self.name, self.session.route.label
+
+    def add_counts(self, totals: dict[tuple[str, str], list[float]]) -> None:
+        """Add its `seconds`, `latencies`, `turned_away` and stats to the list under its label."""
+        counts = [self.seconds, *self.latencies, self.turned_away, *self.session.stats]
+        earlier = totals.get(self.label, [0] * len(counts))
+        totals[self.label] = [a + b for a, b in zip(earlier, counts, strict=True)]
+
+    @property
+    def tensors(self) -> Signature:
+        session = self.session
+        return Signature(inputs=session.inputs, outputs=session.outputs, stateful=session.stateful)
+
+
+class Lease:
+    """A client's use of a model. An update moves it to another copy between two calls."""
+
+    model: Loaded
+    priority: str
+
+    def __init__(self, store: Store, request: Request, client: Client, limit: float) -> None:
+        self.request, self.client = request, client
+        #: The timeout that the client itself asks for, which can only shorten the route's.
+        self.limit = limit
+        self.moving = threading.Lock()
+        self._store = store
+
+    @property
+    def timeout(self) -> float:
+        return min(self.limit, self.model.session.route.options["timeout"] or math.inf)
+
+    def pin(self, extension: Any = None) -> Loaded:
+        """The copy that serves now, which stays loaded until `unpin`. See `run` for `extension`."""
+        if self.displaced:
+            _untimed(lambda: self._store.renew(self), extension)
+        with self._store.lock:
+            model = self.model
+            model.pins += 1
+        return model
+
+    def unpin(self, model: Loaded) -> None:
+        with self._store.lock:
+            model.pins -= 1
+
+    def check_room(self, caller: Hashable) -> None:
+        """Refuse now a call that would find the queue full, before its inputs are read."""
+        model, store = self.model, self._store
+        try:
+            store.scheduler_of(model).check_room(caller, self.priority, store.settings.max_waiting)
+        except InferenceError:
+            model.turned_away += 1
+            raise
+
+    def run(
+        self,
+        model: Loaded,
+        inputs: Sequence[Array],
+        caller: Hashable,
+        *,
+        entry: str | None = None,
+        afresh: bool = False,
+        extension: Any = None,
+    ) -> list[Array]:
+        """Wait for the turn, and run a pinned copy. `afresh` resets a stateful one first.
+
+        `extension[0]` is infinite while it loads again, and then has the time that this took.
+        """
+        session, store, start, scheduler = model.session, self._store, time.monotonic(), None
+        try:
+            if model.strikes and not session.stateful:
+                # Before its turn, or a pause or a move to its fallback would hold up the NPU.
+                _untimed(session._ready, extension)
+            queue = store.scheduler_of(model)
+            try:
+                queue.enter(model, caller, self.priority, self.timeout, store.settings.max_waiting)
+            except InferenceError:
+                model.turned_away += 1
+                raise
+            scheduler = queue
+            if afresh and session.stateful:
+                session.reset()
+            if extension is not None:
+                _untimed(session._ready, extension)
+            results = session.run(*inputs) if entry is None else _run_entry(model, entry, inputs)
+            model.strikes = 0
+            return results
+        except (BackendCrashError, InferenceTimeoutError) as error:
+            if error.code == WAITED:
+                raise
+            model.strikes += 1
+            if model.strikes == _STRIKES and model.left_to is None:
+                self._store.withdraw(model, self.client)
+            if isinstance(error, BackendCrashError) and error.printed:
+                # It goes back to before this call, so it may tell of other clients' tensors.
+                _log.warning("%s: %s", model.source.name, error.printed.strip())
+                printed = "\nThe service's log has what the runtime printed."
+                raise error.reworded(error.reason, printed=printed) from None
+            raise
+        finally:
+            if scheduler is not None:
+                seconds = time.monotonic() - start
+                model.latencies[bisect.bisect_left(BUCKETS, seconds)] += 1
+                model.seconds += seconds
+                scheduler.leave()
+
+    @property
+    def displaced(self) -> bool:
+        """Whether its copy has been left to a client whose calls keep crashing it."""
+        return self.model.left_to is not None and self.model.left_to != self.client
+
+    def close(self) -> None:
+        with self.moving, self._store.lock:
+            self.model.leases.discard(self)
+            self.model.used_at = time.monotonic()
+        self._store.sweep()
+
+
+def _untimed(load: Callable[[], object], extension: Any) -> None:
+    if extension is None:
+        load()
+        return
+    spent, start = extension[0], time.monotonic()
+    extension[0] = math.inf
+    load()
+    extension[0] = spent + time.monotonic() - start
+
+
+def _run_entry(model: Loaded, name: str, inputs: Sequence[Array]) -> list[Array]:
+    entry = find_entry(model.session.signatures, name, model.source.name)
+    given = dict(zip(entry.inputs, inputs, strict=True))
+    return list(model.session.infer(given, signature=name).values())
