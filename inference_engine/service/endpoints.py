@@ -9,7 +9,7 @@ import threading
 import traceback
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -35,6 +35,11 @@ from inference_engine.service.leases import Lease, Loaded
 from inference_engine.service.repository import Entry, Repository
 from inference_engine.service.scheduler import QUEUE_FULL
 from inference_engine.service.store import Store
+
+if TYPE_CHECKING:
+    from inference_engine.models.descriptor import Descriptor
+    from inference_engine.session.session import Session
+    from inference_engine.vision import Predictor
 
 #: All the bodies in hand together may be this many times `max request size`.
 _BODIES = 4
@@ -144,7 +149,7 @@ class Endpoints:
             model = lease.pin()
             try:
                 if picture:
-                    return self._predict(body, lease, model, peer)
+                    return self._predict(name, body, lease, model, peer)
                 if (tensors := model.derived.get("tensors")) is None:
                     tensors = model.derived["tensors"] = kserve.tensors_of(model.session)
                 length = _number(headers, _JSON_LENGTH, len(body))
@@ -162,12 +167,13 @@ class Endpoints:
         response.raw_headers.append((_JSON_LENGTH, b"%d" % json_length))
         return response
 
-    def _predict(self, body: bytes, lease: Lease, model: Loaded, peer: str) -> Response:
+    def _predict(self, name: str, body: bytes, lease: Lease, model: Loaded, peer: str) -> Response:
         with self._decoding:
-            if (predictor := model.derived.get("predictor")) is None:
-                from inference_engine.vision import Predictor
-
-                predictor = model.derived["predictor"] = Predictor(model.session)
+            descriptor, made = model.descriptors[lease], model.derived.get(f"predictor of {name}")
+            if made is None or made[0] is not descriptor:
+                made = descriptor, _predictor(model.session, descriptor)
+                model.derived[f"predictor of {name}"] = made
+            predictor = made[1]
             inputs, origin = predictor.prepare(body)
         outputs = lease.run(model, inputs, peer, afresh=True)
         with self._decoding:  # A mask is as large as the picture.
@@ -221,6 +227,20 @@ class Endpoints:
         if (entry := self._entry(name)).lease is None:
             raise HTTPException(503, f"{name} is not loaded: {_reason(entry)}")
         return entry.lease
+
+
+def _predictor(session: Session, descriptor: Descriptor | None) -> Predictor:
+    from inference_engine.vision import Predictor
+
+    if descriptor is None:
+        return Predictor(session)
+    return Predictor(
+        session,
+        task=descriptor.task,
+        labels=descriptor.labels or None,
+        preprocess=descriptor.preprocess,
+        decode=descriptor.decode,
+    )
 
 
 def answer(data: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

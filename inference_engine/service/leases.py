@@ -8,6 +8,7 @@ import math
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,6 +25,7 @@ from inference_engine.session.session import Session
 from inference_engine.tensors import Array, Signature
 
 if TYPE_CHECKING:
+    from inference_engine.models.descriptor import Descriptor
     from inference_engine.service.store import Store
 
 #: The upper edges of the latency histogram's buckets, in seconds.
@@ -53,6 +55,8 @@ class Loaded:
         self.name, self.digest = os.path.splitext(source.name)[0], session.digest
         self.scheduler = Scheduler()
         self.leases: set[Lease] = set()
+        #: The one that each lease came with. A call that has pinned this copy still finds it here.
+        self.descriptors = weakref.WeakKeyDictionary[Lease, "Descriptor | None"]()
         #: How many calls, or leases on their way in, keep it from being unloaded.
         self.pins = 0
         self.used_at = time.monotonic()

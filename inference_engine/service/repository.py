@@ -11,9 +11,9 @@ from collections import defaultdict
 from inference_engine.dispatch.request import Request
 from inference_engine.errors import BackendUnavailableError, InferenceEngineError, ModelError
 from inference_engine.models.formats import KNOWN_FORMATS
+from inference_engine.models.metadata import read_metadata
 from inference_engine.models.nnpackage import MANIFEST
 from inference_engine.models.source import Source, models_of
-from inference_engine.models.tflite import metadata
 from inference_engine.runner import Model
 from inference_engine.service.leases import Client, Lease
 from inference_engine.service.store import Store
@@ -153,13 +153,13 @@ class Repository:
 
 
 def _check_whole(source: Source) -> None:
-    """A .tflite's labels come after its weights, so it runs though its copy stopped short."""
+    """A .tflite's labels are in a zip after its weights, so it runs though its copy fell short."""
     for form in source.forms:
         if isinstance(form, Model) and form.format == "tflite":
-            try:
-                metadata.read(form)
-            except ModelError as error:
-                raise ModelError(f"The metadata of {form.name} is damaged: {error}") from None
+            tail = bytes(form.buffer[-1 << 20 :])
+            begun = b"PK\x03\x04" in tail and b"PK\x05\x06" not in tail[:-18]
+            if begun and read_metadata(form).outputs:
+                raise ModelError(f"{form.name} ends within its labels.", advice="Copy it again.")
 
 
 def _files_of(source: Source) -> tuple[list[str], list[str]]:

@@ -133,7 +133,10 @@ class Store:
     def _move(self, lease: Lease, request: Request, old: Loaded | None) -> None:
         loader = self.loader
         routes = _routes(loader, request)
-        shared = _without(request, "service_priority")
+        assert request.source is not None
+        name, descriptor = request.source.name, request.source.descriptor
+        # A descriptor says how pictures go in and answers come out, which is each user's affair.
+        shared = _without(request, "service_priority").on(request.source._replace(descriptor=None))
         limit = lease.limit
         if any(_may_use_npu(loader, route) for route in routes):
             # A run that is ended costs every other app the NPU's worker, so only the INI may.
@@ -155,9 +158,9 @@ class Store:
                     old.leases.discard(lease)
                     old.used_at = -math.inf
                 model.leases.add(lease)
-                assert request.source is not None
+                model.descriptors[lease] = descriptor
                 # The copy's own source, so that the files are held once.
-                source = model.source._replace(name=request.source.name)
+                source = model.source._replace(name=name, descriptor=descriptor)
                 lease.request, lease.model = replace(request, source=source), model
                 lease.priority, lease.limit = routes[0].options["service_priority"], limit
         finally:
@@ -270,4 +273,4 @@ def _key(request: Request, routes: Sequence[Route]) -> Hashable:
         (route.plugin, route.label, sorted({**route.options, **ignored}.items()))
         for route in routes
     ]
-    return repr((forms, ways, request.source.descriptor))
+    return repr((forms, ways))

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import hashlib
 import json
+import re
 import shutil
 import subprocess
 
@@ -12,6 +13,7 @@ import pytest
 from tests.service.helpers import Service, X, signatures_model, strings_model, tensor
 from tests.support import (
     DIGITS,
+    ROOT,
     add_model,
     counter_model,
     eventually,
@@ -112,12 +114,12 @@ def test_curl(daemon):
 
 
 def test_a_picture_in_and_an_answer_out(daemon):
-    import inference_engine as ie
     from inference_engine import vision
 
     found = curl(daemon, "/v2/models/digits/predict", "--data-binary", f"@{DIGITS / 'seven.png'}")
-    with ie.load(DIGITS / "digits.yaml") as session:
+    with daemon.load(DIGITS / "digits.yaml") as session:
         wanted = vision.Predictor(session)(DIGITS / "seven.png")
+        assert len(daemon.loaded("digits.yaml")) == 1
     assert (found, wanted.class_ids[0]) == (wanted.to_dict(), 7)
     for name, body, words in [
         ("digits", str(DIGITS / "seven.png"), "The picture cannot be read"),
@@ -281,3 +283,14 @@ def test_a_token_is_needed_where_one_is_set_and_can_be_changed(service, tmp_path
     path.write_text(TOKEN[::-1])
     eventually(lambda: status(f"Bearer {TOKEN[::-1]}") == 200)
     assert status(f"Bearer {TOKEN}") == 401
+
+
+def test_the_manuals_examples(daemon):
+    page = (ROOT / "docs" / "service.md").read_text().replace(":8000", f":{daemon.port}")
+    (code,) = re.findall(r"(?ms)^```py\n(.*?)^```", page)
+    assert python(code).stdout == re.search(r"# prints: (.*\n)", code)[1]
+    command, promised = re.search(r"(?m)^\$ (curl .*)\n(.*)", page).groups()
+    printed = subprocess.check_output(
+        [*command.split(), "-s", "--noproxy", "*"], cwd=ROOT, text=True
+    )
+    assert re.fullmatch(".*".join(map(re.escape, promised.split("..."))), printed.strip())

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.service.helpers import X
-from tests.support import DIGITS, ROOT, add_model, alive, counter_model, eventually
+from tests.support import DIGITS, ROOT, add_model, alive, counter_model, eventually, shared
 
 slow = pytest.mark.slow
 
@@ -60,6 +60,16 @@ def test_a_model_is_replaced_with_no_call_lost_and_a_bad_file_leaves_the_old(ser
 
     path.rename(daemon.models / "renamed.tflite")
     eventually(lambda: (amount(daemon), amount(daemon, "renamed")) == (404, 5))
+
+
+@slow
+def test_a_copy_that_stopped_within_the_labels_does_not_take_over(service):
+    daemon, whole = service(), shared("vision/coco_ssd_metadata.tflite").read_bytes()
+    (path := daemon.models / "ssd.tflite").write_bytes(whole)
+    before = daemon.start().loaded("ssd.tflite")
+    path.write_bytes(whole[:-300])
+    eventually(lambda: "ends within its labels" in daemon.log)
+    assert daemon.loaded("ssd.tflite") == before
 
 
 @slow
