@@ -29,8 +29,9 @@ from inference_engine.verification.faults import is_passing, keeps
 from inference_engine.verification.judge import Verdict, judge
 from inference_engine.verification.patterns import Size
 from inference_engine.verification.reference import Reference, error_like
+from inference_engine.verification.search import SIZES
 from inference_engine.verification.tolerance import Tolerance, tolerance_for
-from inference_engine.verification.trials import SIZES, Trial, answer, seeded_inputs, shapes_of
+from inference_engine.verification.trials import Trial, answer, seeded_inputs, shapes_of
 from inference_engine.verification.verify import Finding, agreement, allows_fp16, uncompared
 
 REFUSES, CRASHES, HANGS, WRONG = "refuses", "crashes on", "hangs on", "miscomputes"

@@ -22,7 +22,8 @@ from inference_engine.models.source import Source, formats_of
 from inference_engine.tensors import Array
 from inference_engine.tools.routes import UNAIDED, Contender, choices, reads, status_of
 from inference_engine.verification.reference import Reference
-from inference_engine.verification.trials import Trial, answer, choose_trials
+from inference_engine.verification.search import choose_trials
+from inference_engine.verification.trials import Trial, answer
 from inference_engine.vision.preprocess import Preprocess
 
 #: How many runs it takes to measure one input's rounding noise.
@@ -95,7 +96,7 @@ def open_baseline(
     others = [choice for choice in choices(loader) if choice not in trusted]
     # A custom operator may come with the INI's delegate.
     others += [choice for choice in trusted if loader.config.section(choice.backend)]
-    attempts = [(plain, choice, {}) for choice in trusted]
+    attempts: list[tuple[Loader, Request, dict[str, Any]]] = [(plain, c, {}) for c in trusted]
     attempts += [
         (loader, choice, {k: v for k, v in options.items() if k not in UNAIDED})
         for choice in others

@@ -62,7 +62,7 @@ def pattern(
     if spec.dtype.kind == "b":
         return np.asarray(field > 0.5, order="C")
     if spec.dtype.kind == "O":
-        return _WORDS[(field.ravel() * 1000).astype(int) % len(_WORDS)].reshape(shape)
+        return np.reshape(_WORDS[(field.ravel() * 1000).astype(int) % len(_WORDS)], shape)
     if spec.dtype.kind in "fc":
         low, high = span or _FLOAT_SPANS[(seed + seed // 8) % 4]
         return np.asarray(low + (high - low) * field, spec.dtype, order="C")

@@ -24,8 +24,9 @@ from inference_engine.errors import (
 from inference_engine.runner import Model, Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import DAMAGED, is_passing
+from inference_engine.verification.search import choose_trials
 from inference_engine.verification.tolerance import Tolerance
-from inference_engine.verification.trials import Trial, answer, choose_trials
+from inference_engine.verification.trials import Trial, answer
 
 _KEPT_KEYS = ("python", "environment", "cache")
 
@@ -129,7 +130,8 @@ class Reference:
 
 def error_like(cause: InferenceEngineError, reason: str, advice: str) -> ModelError:
     """A passing fault, as the error that says that a route cannot load."""
-    return ModelError(reason, **cause.fields() | {"advice": advice, "transient": True})
+    fields: dict[str, Any] = {**cause.fields(), "advice": advice, "transient": True}
+    return ModelError(reason, **fields)
 
 
 class UnderLoadTimeout(Runner):

@@ -27,8 +27,9 @@ from inference_engine.verification.faults import is_passing, is_refusal, keeps, 
 from inference_engine.verification.judge import judge
 from inference_engine.verification.patterns import seeded_inputs
 from inference_engine.verification.reference import Reference, UnderLoadTimeout, error_like
+from inference_engine.verification.search import NO_TRIAL, SIZES, choose_trials
 from inference_engine.verification.tolerance import Tolerance, tolerance_for
-from inference_engine.verification.trials import NO_TRIAL, SIZES, Trial, choose_trials
+from inference_engine.verification.trials import Trial
 
 #: Options that cannot change what a runtime computes.
 _IRRELEVANT = {

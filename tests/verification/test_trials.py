@@ -10,8 +10,8 @@ from inference_engine.runner import Runner
 from inference_engine.tensors import TensorSpec
 from inference_engine.testing import GraphBuilder
 from inference_engine.verification.judge import judge
+from inference_engine.verification.search import choose_trials
 from inference_engine.verification.tolerance import Tolerance, disagreement
-from inference_engine.verification.trials import choose_trials
 from inference_engine.verification.verify import agreement
 from tests.support import require, shared
 
