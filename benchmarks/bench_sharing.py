@@ -29,6 +29,7 @@ _ROWS, _COLUMNS = 390_625, 256
 _START = """
 import json, sys, time, numpy as np
 x = np.arange(8, dtype="i") * 40_000 if "table" in sys.argv[1] else np.ones((1, 4096), "f")
+begun = time.perf_counter()
 """
 _BY_HAND = """
 from ai_edge_litert.interpreter import Interpreter
@@ -52,13 +53,15 @@ pool = Pool(sys.argv[1], "tflite", size=4, threads=1, isolation="process")
 (y,) = list(pool.map([x] * 32))[0]
 """
 _END = """
-print(json.dumps([time.perf_counter() - start, y.tobytes().hex()]), flush=True)
+end = time.perf_counter()
+print(json.dumps([end - start, end - begun, y.tobytes().hex()]), flush=True)
 sys.stdin.read()
 """
 
 
 class _Result(NamedTuple):
     ms: float
+    ms_with_imports: float
     mib: float
     answers: set[str]
 
@@ -104,25 +107,30 @@ def _run(script: str, model: Path, count: int = 1) -> _Result:
                 command, stdin=pipe, stdout=pipe, stderr=silent, env=environment, cwd=model.parent
             )
             assert stack.enter_context(app) and app.stdout
-            seconds, answer = json.loads(app.stdout.readline())
+            seconds, longer, answer = json.loads(app.stdout.readline())
             pids += [app.pid, *_children(app.pid)]
             answers.add(answer)
-        return _Result(1e3 * seconds, sum(map(_pss_mib, pids)), answers)
+        return _Result(1e3 * seconds, 1e3 * longer, sum(map(_pss_mib, pids)), answers)
 
 
-def _timed(model: Path, rounds: int, *, cold: bool) -> tuple[float, float]:
+def _timed(model: Path, rounds: int, *, cold: bool) -> Iterator[tuple[float, float]]:
+    """Our time and theirs, and then the same with all imports but NumPy's."""
     pairs = []
     for _ in range(rounds):
         if cold:
             shutil.rmtree(model.parent / "cache", ignore_errors=True)
         pairs.append((_run(_SESSION, model), _run(_BY_HAND, model)))
     assert all(ours.answers == theirs.answers for ours, theirs in pairs), "the outputs differ"
-    theirs = statistics.median(theirs.ms for _, theirs in pairs)
-    return theirs * statistics.median(a.ms / b.ms for a, b in pairs), theirs
+    for times in (
+        [(a.ms, b.ms) for a, b in pairs],
+        [(a.ms_with_imports, b.ms_with_imports) for a, b in pairs],
+    ):
+        theirs = statistics.median(theirs for _, theirs in times)
+        yield theirs * statistics.median(a / b for a, b in times), theirs
 
 
 def _cold(model: Path, what: str) -> Iterator[Row]:
-    times = _timed(model, 3, cold=True)
+    times, _ = _timed(model, 3, cold=True)
     yield Row(f"the first load and run ever, {what}", "LiteRT from a path", *times, "ms")
     kept = sum(file.stat().st_size for file in (model.parent / "cache").rglob("*"))
     yield Row("the cache after it", "the model", kept / 2**20, model.stat().st_size / 2**20, "MiB")
@@ -136,8 +144,9 @@ def rows() -> Iterator[Row]:
         model, what = Path(directory, "dense.tflite"), "256 MiB of dense weights"
         _dense(model)
         yield from _cold(model, what)
-        times = _timed(model, 9, cold=False)
+        times, longer = _timed(model, 9, cold=False)
         yield Row(f"load and first run, {what}", "LiteRT from a path", *times, "ms", 0.3)
+        yield Row("the same, with all imports but NumPy's", "the same", *longer, "ms")
         scripts = _run(_BY_HAND, model, 4)
         for title, script, count in (
             ("four apps", _SESSION, 4),

@@ -45,9 +45,12 @@ def cache_directory(*parts: str, root: CachePath = None) -> str:
 
     `root` is the route's `cache` option, which is None unless the INI or the call sets it.
     """
+    return os.path.join(root or os.environ.get("INFERENCE_ENGINE_CACHE") or own_cache(), *parts)
+
+
+def own_cache() -> str:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    usual = os.environ.get("INFERENCE_ENGINE_CACHE") or os.path.join(home, "inference-engine")
-    return os.path.join(root or usual, *parts)
+    return os.path.join(home, "inference-engine")
 
 
 @contextlib.contextmanager

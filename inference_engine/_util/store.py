@@ -17,7 +17,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 from inference_engine._util.contents import Mapped, chunks
 from inference_engine._util.digests import file_digest, remember, settled_stamp, stamp
-from inference_engine._util.files import CachePath, cache_directory, lock, locked_directory
+from inference_engine._util.files import (
+    CachePath,
+    cache_directory,
+    lock,
+    locked_directory,
+    own_cache,
+)
 from inference_engine._util.memory_file import memory_file
 from inference_engine.errors import ConfigError
 
@@ -138,7 +144,8 @@ def _fill(draft: str, pieces: Iterable[bytes], cache: CachePath, *, public: bool
             file.write(piece)
         file.flush()
         os.fsync(file)  # After a power cut the times would vouch for blocks never written.
-        os.chmod(path, 0o444 if public else 0o400)
+        # The model may lie in a private directory, and nobody asked to share the user's own cache.
+        os.chmod(path, 0o444 if public and cache_directory(root=cache) != own_cache() else 0o400)
         os.utime(path, (0, 0))  # So that a write within the same tick shows.
         os.rename(path, os.path.join(draft, digest.hexdigest()))
         remember(file.fileno(), digest.hexdigest(), cache)

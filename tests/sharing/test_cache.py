@@ -147,13 +147,17 @@ def test_a_read_only_cache_from_another_machine_serves_and_is_checked_once(write
     assert hold_file(path, image).digest and not hashed
 
 
-def test_a_private_model_stays_private(write, cache):
+def test_a_private_model_stays_private(write, cache, monkeypatch):
     os.chmod(private := write("a"), 0o640)
     os.chmod(public := write("b"), 0o644)
     modes = [
         os.fstat(held.descriptor).st_mode & 0o777 for held in map(hold_file, (private, public))
     ]
     assert modes == [0o400, 0o444]
+    monkeypatch.delenv("INFERENCE_ENGINE_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    held = hold_file(public)
+    assert os.fstat(held.descriptor).st_mode & 0o777 == 0o400
 
 
 @pytest.mark.parametrize(
