@@ -11,6 +11,7 @@ import re
 import resource
 import signal
 import socket
+import sys
 import threading
 import time
 from collections import Counter
@@ -70,6 +71,8 @@ class Daemon:
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
         # Workers inherit the environment, and none of them speaks for the unit.
         self._manager = os.environ.pop("NOTIFY_SOCKET", None)
+        # A call takes the GIL several times, and would wait 5 ms for each while a model is read.
+        sys.setswitchinterval(0.0005)
         gc.freeze()  # So that a collection, which holds up every call, skips the modules.
         signals, alarm = socket.socketpair()
         with signals, alarm:

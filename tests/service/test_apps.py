@@ -213,6 +213,20 @@ print({"starlette", "uvicorn", "prometheus_client", "ai_edge_litert"} & set(sys.
 
 def test_only_the_owner_and_its_group_may_connect(daemon):
     assert stat.S_IMODE(daemon.socket.stat().st_mode) == 0o660
+    if os.getuid():
+        pytest.skip("only root can try it as another user")
+    daemon.home.chmod(0o755)
+    result = python(
+        """
+import os, sys, inference_engine as ie
+from inference_engine.service.client import unreachable
+config = ie.read_config(sys.argv[1])
+os.setgroups([]), os.setgid(65534), os.setuid(65534)
+print(unreachable(config))
+""",
+        daemon.ini,
+    )
+    assert result.stdout.startswith("This user may not connect"), result.stderr
 
 
 def test_a_second_daemon_leaves_the_first_alone(daemon):

@@ -294,3 +294,25 @@ def test_the_manuals_examples(daemon):
         [*command.split(), "-s", "--noproxy", "*"], cwd=ROOT, text=True
     )
     assert re.fullmatch(".*".join(map(re.escape, promised.split("..."))), printed.strip())
+
+
+@pytest.mark.slow
+def test_uploads_that_stall_hold_bounded_memory_for_a_bounded_time(service):
+    impatient = "import inference_engine.service.web as web; web.PATIENCE = 4; "
+    daemon = service(http=True, max_request_size="4 MiB", prelude=impatient)
+    add_model(daemon.models / "add.tflite", (-1, 4))
+    daemon.start()
+    large = binary(bytes(2 << 20), shape=[1 << 17, 4])
+    head = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {4 << 20}\r\n\r\n"
+    with contextlib.ExitStack() as stack:
+        stalled = [stack.enter_context(daemon.connect()) for _ in range(5)]
+        for connection in stalled[1:]:
+            connection.sendall(head.encode() + bytes((4 << 20) - 1))
+        eventually(lambda: daemon.http("POST", INFER, *large)[0] == 503)
+        assert daemon.infer("add")[0] == 200
+        for connection in stalled:
+            with contextlib.suppress(ConnectionResetError):
+                while connection.recv(1 << 16):
+                    pass
+    # It is read now, and only its answer is too long for JSON.
+    eventually(lambda: "binary_data" in daemon.http("POST", INFER, *large)[1]["error"])
