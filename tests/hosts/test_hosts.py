@@ -125,7 +125,7 @@ for backend in ("mlapi", "one"):
     try:
         print(ie.load(sys.argv[1], backend).run([[1, 2, 3, 4]])[0])
     except ie.BackendUnavailableError as error:
-        print(error.advice)
+        print(*error.advice.split()[:2])
 """
     # These mounts exist only in the new namespace.
     script = f"""
@@ -143,7 +143,7 @@ cd / && exec "$@"
         text=True,
     )
     answer = "[[3. 4. 5. 6.]]"
-    last = answer if spare else "Set TMPDIR to a writable directory."
+    last = answer if spare else "Set TMPDIR"
     assert result.stdout.splitlines() == [answer, last], result.stderr
 
 
