@@ -19,7 +19,7 @@ hiddenimports = [
 datas = [file for package in _packages for file in hooks.collect_data_files(package)]
 binaries = []
 # An app that uses one of these imports it itself.
-excludedimports = ["dask", "distributed", "pytest", "uvicorn"]
+excludedimports = ["dask", "distributed", "prometheus_client", "pytest", "starlette", "uvicorn"]
 # A worker under another `python` reads the sources, as does our own reader of LiteRT's schema.
 module_collection_mode = dict.fromkeys([*_packages, "ai_edge_litert"], "pyz+py")
 
@@ -32,7 +32,8 @@ for _module in (
 ):
     if importlib.util.find_spec(_runtime := _module.partition(".")[0]):
         hiddenimports.append(_module)
-        binaries += hooks.collect_dynamic_libs(_runtime)
+        # No backend loads the compilers of LiteRT's NPU vendors, each of which lacks its SDK.
+        binaries += [lib for lib in hooks.collect_dynamic_libs(_runtime) if "vendors" not in lib[1]]
 
 # Entry points are how plugins are found, and a runtime's version is part of a verdict's key.
 _owners = importlib.metadata.packages_distributions()
