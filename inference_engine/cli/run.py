@@ -74,7 +74,7 @@ def command(
     loader = Loader(config)
     source = loader.read(common.model_paths(model), signature)
     preprocess = common.preprocessing(source, mean, std)
-    names = read_labels(labels) if labels else ()
+    names: Sequence[str] = read_labels(labels) if labels else ()
     if folder is not None:
         from inference_engine.cli import run_folder
 

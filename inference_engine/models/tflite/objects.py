@@ -72,7 +72,7 @@ def pack(tree: Any, format: str) -> bytes:
                 start = sum(map(len, tail)) + 12
                 size = bytes(12) + array.size.to_bytes(4, "little")
                 tail.extend([size, np.ascontiguousarray(array).data, bytes(-array.size % 16)])
-                self.minalign = max(self.minalign, 16)
+                self.Prep(16, 0)  # So that the tables end on that boundary too.
                 return -start
             if array.itemsize == 1:  # The generated code ignores the schema's `force_align: 16`.
                 self.Prep(16, array.size)
