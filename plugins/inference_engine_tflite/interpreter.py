@@ -31,8 +31,10 @@ class TFLiteRunner(Runner):
     Another plugin may give the option `prefer_runtime`, the package to try first.
     """
 
-    #: Set a tensor, invoke, and get a tensor.
-    _calls: tuple[Callable[[int, Array], None], Callable[[], None], Callable[[int], Array]]
+    #: The calls that set, invoke and get; then the input and output of a model with one each.
+    _calls: tuple[
+        Callable[[int, Array], None], Callable[[], None], Callable[[int], Array], int | None, int
+    ]
 
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         super().__init__(model, device, options)
@@ -43,7 +45,6 @@ class TFLiteRunner(Runner):
         self.info = {"version": version}
         self._resizable = any(spec.dynamic for spec in self.inputs)
         self._has_run = False
-        self._one_to_one = len(self.inputs) == len(self.outputs) == 1
         self._weights: Any = None
         self._load()
         details = self._interpreter.get_output_details()
@@ -64,31 +65,30 @@ class TFLiteRunner(Runner):
             if len(inputs) > 1 or inputs[0].shape != self._shapes[0]:
                 self._resize([array.shape for array in inputs])
             self._has_run = True
-        set_tensor, invoke, get_tensor = self._calls
+        set_tensor, invoke, get_tensor, source, target = self._calls
         try:
             # A call takes a microsecond, in which loops show, so the usual case is spelled out.
-            if self._one_to_one:
-                set_tensor(self._input_indices[0], inputs[0])
+            if source is not None and out is None:
+                set_tensor(source, inputs[0])
                 invoke()
                 try:
-                    results = [get_tensor(self._output_indices[0])]
+                    return [get_tensor(target)]
                 except ValueError:
-                    results = self._outputs_with_empty_ones()
-            else:
-                for index, array in zip(self._input_indices, inputs, strict=True):
-                    set_tensor(index, array)
-                invoke()
-                try:
-                    results = list(map(get_tensor, self._output_indices))
-                except ValueError:
-                    results = self._outputs_with_empty_ones()
-                for count, rows in self._counted:
-                    for place in rows:
-                        results[place][:, int(results[count][0]) :] = 0
+                    return self._outputs_with_empty_ones()
+            for index, array in zip(self._input_indices, inputs, strict=True):
+                set_tensor(index, array)
+            invoke()
         except RuntimeError as error:
             if any((known := runtime.fields(error)).values()):
                 raise InferenceError(f"LiteRT failed: {runtime.words(error)}", **known) from error
             raise
+        try:
+            results = list(map(get_tensor, self._output_indices))
+        except ValueError:
+            results = self._outputs_with_empty_ones()
+        for count, rows in self._counted:
+            for place in rows:
+                results[place][:, int(results[count][0]) :] = 0
         return results if out is None else deliver(results, out)
 
     def run_entry(self, name: str, inputs: Sequence[Array]) -> list[Array]:
@@ -243,12 +243,18 @@ class TFLiteRunner(Runner):
     def _bind(self) -> None:
         interpreter = self._interpreter
         public = interpreter.set_tensor, interpreter.invoke, interpreter.get_tensor
-        set_tensor, invoke, get_tensor = self._calls = _private_calls(interpreter) or public
-        if not all(spec.shape for spec in self.outputs):  # LiteRT gives rank 0 as a scalar.
-            dtypes = {t["index"]: _dtype(t) for t in interpreter.get_output_details()}
-            self._calls = set_tensor, invoke, lambda i: np.asarray(get_tensor(i), dtypes[i])
-        if any(spec.is_string for spec in self.inputs):
-            self._calls = lambda i, array: set_tensor(i, _settable(array)), *self._calls[1:]
+        set_tensor, invoke, get_tensor = _private_calls(interpreter) or public
+        strings = any(spec.is_string for spec in self.inputs)
+        scalars = not all(spec.shape for spec in self.outputs)  # LiteRT gives them as no array.
+        dtypes = {t["index"]: _dtype(t) for t in interpreter.get_output_details() if scalars}
+        single = len(self.inputs) == len(self.outputs) == 1 and not self._counted
+        self._calls = (
+            (lambda i, array: set_tensor(i, _settable(array))) if strings else set_tensor,
+            invoke,
+            (lambda i: np.asarray(get_tensor(i), dtypes[i])) if scalars else get_tensor,
+            self._input_indices[0] if single else None,
+            self._output_indices[0] if single else -1,
+        )
 
     def _unbind(self) -> None:
         # The public methods refuse to work while anything else refers to the private wrapper.
