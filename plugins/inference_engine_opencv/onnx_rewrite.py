@@ -20,17 +20,19 @@ from inference_engine_opencv.operators import UnsupportedError
 
 _ADVICE = "Use the onnxruntime backend."
 _DOMAINS = ("", "ai.onnx")
+#: OpenCV's time to load grows with the square of this, and is many minutes here.
+_MOST_NODES = 50_000
 #: Protobuf's limit on one message.
 _LARGEST_FILE = 2**31 - 1
 
 
 def rewrite(model: Model) -> Model:
     proto = onnx.ModelProto.FromString(model.buffer)
-    if changed := bool(proto.functions):
-        proto = onnx.inliner.inline_local_functions(proto)
     opset = max((each.version for each in proto.opset_import if each.domain in _DOMAINS), default=1)
     scope = Scope(opset, model.external)
     try:
+        if changed := bool(proto.functions):
+            proto = _inlined(proto)
         changed |= _densify(proto, scope, _LARGEST_FILE - len(model.buffer))
         changed |= _name_outputs(proto, scope)
         scope.constants = _constants(proto)
@@ -68,6 +70,19 @@ def _apply(rules: Mapping[str, Callable[[Node], None]], model: Any, scope: Scope
             del graph.node[:old]
             changed = True
     return changed
+
+
+def _inlined(model: Any) -> Any:
+    """Functions that each call the next twice make a small file a huge graph, so count first."""
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    pending, count = [model.graph], 0
+    while pending:
+        for node in (node for graph in graphs(pending.pop()) for node in graph.node):
+            if function := functions.get((node.domain, node.op_type, node.overload)):
+                pending.append(function)
+            if (count := count + 1) > _MOST_NODES:
+                raise UnsupportedError(f"its functions expand to over {_MOST_NODES:,} operators")
+    return onnx.inliner.inline_local_functions(model)
 
 
 def _constants(model: Any) -> dict[str, Any]:

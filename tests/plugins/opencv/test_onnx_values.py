@@ -153,6 +153,15 @@ def test_an_operator_inside_a_function_is_mended():
     check(model.SerializeToString(), [WIDE])
 
 
+def test_functions_that_expand_without_measure_are_refused():
+    text = "g (float[2] x) => (float[2] y) { y = local.F0(x) }"
+    for i in range(40):
+        body = f"a = local.F{i + 1}(x); z = local.F{i + 1}(a)"
+        text += f'<domain: "local", opset_import: ["local" : 1]> F{i} (x) => (z) {{ {body} }}'
+    with pytest.raises(ie.ModelError, match="expand to over 50,000 operators"):
+        alone(parse(text).SerializeToString(), "opencv")
+
+
 SLICED_TABLE = "s = Shape(a); n = Slice(s, one, two); p = Slice(k, zero, n, one); y = {}(a, p)"
 TABLE = {"zero": ints(0), "one": ints(1), "two": ints(2), "k": normal(1, 4), "dynamic": True}
 WEIGHTS = {"w": normal(1, 8, 3), "r": normal(1, 8, 2)}
