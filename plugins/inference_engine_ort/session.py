@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -57,6 +58,11 @@ class OnnxRuntimeRunner(Runner):
             if device == "gpu" and isinstance(error, RuntimeError):
                 raise _error(BackendUnavailableError, "cannot start the GPU", error) from None
             raise _error(ModelError, f"cannot load {model.name}", error) from None
+        # It has made its own copy of most weights. A page that it still needs comes back on use.
+        for file in (*model.contents, *model.external.values()):
+            if isinstance(file, mmap.mmap):
+                with contextlib.suppress(OSError):  # An app's mlockall forbids it.
+                    file.madvise(mmap.MADV_DONTNEED)
         notes = [f"ONNX Runtime optimises at {self._level}."]
         self.info = {"version": f"ONNX Runtime {ort.__version__}", "notes": notes}
         if device == "gpu":
