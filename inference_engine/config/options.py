@@ -112,12 +112,35 @@ def size(text: str) -> int | None:
 
 def _environment(text: str) -> tuple[tuple[str, str], ...]:
     """A comma starts a new variable only before NAME=, so a value may be a list."""
-    name = r"[A-Za-z_][A-Za-z0-9_]*"
-    items = [] if text.lower() == "none" else re.split(rf",\s*(?={name}\s*=)", text.rstrip(", "))
-    pairs = [re.fullmatch(rf"({name})\s*=([^\0]*)", item) for item in items]
-    if not all(pairs):
-        raise ValueError("is not a list such as NAME=value, OTHER=value.")
-    return tuple({pair[1]: unquote(pair[2]) for pair in pairs if pair}.items())
+    name, variables = r"[A-Za-z_][A-Za-z0-9_]*", {}
+    item = re.compile(
+        rf"""({name})\s*=\s*(?:"([^"\0]*)"|'([^'\0]*)'|(?![\s"'])([^\0]*?)|())"""
+        rf"\s*(?:,\s*(?={name}\s*=)|,?\Z)"
+    )
+    position = len(text) if text.lower() == "none" else 0
+    while position < len(text):
+        found = item.match(text, position)
+        if not found or re.search(rf"\s{name}=", found[4] or ""):
+            raise ValueError(
+                'is not a list such as NAME=value, OTHER="a value". Put commas between variables, '
+                "and quotes round a value that holds another NAME=."
+            )
+        variables[found[1]], position = found[2] or found[3] or found[4] or "", found.end()
+    return tuple(variables.items())
+
+
+def environment_text(value: Any) -> str:
+    """`as_text` for a dict of variables, whose values stay whole whatever they hold."""
+    pairs = list(value.items()) if isinstance(value, Mapping) else value
+    if not isinstance(pairs, list | tuple):
+        return as_text(value)
+    items = []
+    for pair in pairs:
+        if isinstance(pair, list | tuple) and len(pair) == 2:
+            quote = "'" if '"' in str(pair[1]) else '"'
+            pair = f"{pair[0]}={quote}{pair[1]}{quote}"
+        items.append(pair)
+    return as_text(items)
 
 
 def _items(text: str) -> list[str]:
@@ -192,6 +215,8 @@ def policy_options(backends: Collection[str], keys: Collection[str]) -> dict[str
     def locked(text: str) -> tuple[str, ...]:
         names = [] if text.lower() == "none" else [normal_key(item) for item in _items(text)]
         for name in names:
+            if name in ("backend", "device"):
+                raise ValueError(f"has {name}, which cannot be locked. Use `served by` for that.")
             if name not in keys:
                 hint = did_you_mean(spelled(name), map(spelled, keys))
                 hint = hint or " Name keys such as timeout or isolation, with commas between."
@@ -240,14 +265,14 @@ def parse_for_any(receivers: Sequence[Option], text: str, directory: str) -> Any
     return parse_value(receivers[0], text, directory)
 
 
-def as_text(value: Any, between: str = ":") -> str:
+def as_text(value: Any) -> str:
     """What the INI would say for a value given in Python, so that both pass the same checks."""
     if isinstance(value, Mapping):
         value = list(value.items())
     if isinstance(value, set | frozenset | range):
         value = sorted(value, key=str)
     if isinstance(value, list | tuple):
-        items = [between.join(map(str, v if isinstance(v, list | tuple) else [v])) for v in value]
+        items = [":".join(map(str, v if isinstance(v, list | tuple) else [v])) for v in value]
         return ", ".join(items) or "none"
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value).strip()
 

@@ -47,12 +47,17 @@ def read_config(path: str | os.PathLike[str] | None = None) -> Config:
     if not texts:
         return Config()
     config = parse_files(texts, path, discover())
+    strays = (
+        f"{name} is not read. Give it a name that ends in .ini."
+        for name in drop_ins(path, (".conf", ".cfg", ".ini.txt"))
+    )
+    config = replace(config, warnings=(*config.warnings, *strays))
     for warning in config.warnings:
         warn(warning)
     return config
 
 
-def drop_ins(path: str) -> list[str]:
+def drop_ins(path: str, endings: tuple[str, ...] = (".ini",)) -> list[str]:
     try:
         names = sorted(os.listdir(directory := f"{path}.d"))
     except (FileNotFoundError, NotADirectoryError):
@@ -61,7 +66,7 @@ def drop_ins(path: str) -> list[str]:
         raise ConfigError(
             f"{directory} cannot be listed: {error.strerror}. Let the app's user read it."
         ) from None
-    wanted = (name for name in names if name.lower().endswith(".ini") and name[0] != ".")
+    wanted = (name for name in names if name.lower().endswith(endings) and name[0] != ".")
     return [os.path.join(directory, name) for name in wanted]
 
 
@@ -94,11 +99,15 @@ def parse_files(texts: Mapping[str, str], path: str, registry: Registry) -> Conf
 
     titles: list[str] = []
     latest: dict[tuple[str, str], tuple[syntax.Statement, str]] = {}
+    locks: dict[str, list[tuple[syntax.Statement, str]]] = {}
     for file, text in texts.items():
         own_titles, statements = _known(syntax.parse(text, file), file, allowed, registry, warnings)
         # The first glob that matches counts, so those of a later file go in front.
         titles = [*own_titles, *titles]
-        latest |= {place: (statement, file) for place, statement in statements.items()}
+        for (name, key), statement in statements.items():
+            if key == "locked" and (name, key) in latest:
+                locks.setdefault(name, []).append(latest[name, key])
+            latest[name, key] = statement, file
 
     sections: dict[str, dict[str, Setting]] = {name: {} for name in titles}
     for (name, key), (statement, file) in latest.items():
@@ -107,6 +116,13 @@ def parse_files(texts: Mapping[str, str], path: str, registry: Registry) -> Conf
             own = registry.options_named(key, named[0].value.lower())
             receivers = [option for option in own if option in receivers] or receivers
         setting = sections[name][key] = _setting(statement, receivers, file)
+        # A drop-in adds to the locks before it, back to one that says `none`.
+        for before, its_file in reversed(locks.get(name, [])) if key == "locked" else ():
+            if not (setting.value and (earlier := _setting(before, receivers, its_file)).value):
+                break
+            both = f"{earlier.citation}; {setting.citation}"
+            setting = setting._replace(value=earlier.value + setting.value, citation=both)
+            sections[name][key] = setting
         fixed = table.MLAPI if name == NPU_SECTION else registry.fixed_framework(name)
         if key == "api_framework" and fixed not in (None, setting.value):
             how = "through MLAPI" if fixed == table.MLAPI else "by Internal"

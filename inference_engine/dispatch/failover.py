@@ -83,7 +83,7 @@ class Failover:
             except InferenceEngineError as error:
                 if isinstance(error, ConfigError) and loading:
                     raise
-                standing.fail(error, for_good=loading)
+                standing.fail(error, for_good=loading and not error.transient)
                 original = error.__cause__
                 continue
             for warning in standing.candidate.warnings:

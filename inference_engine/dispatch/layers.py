@@ -64,6 +64,13 @@ class Layers:
         """The call's options that hold among these settings, as they were given."""
         return {k: self._given[k] for k, each in self._call.items() if settings.get(k) is each}
 
+    def left_behind(self, asked: str, device: str, settings: Mapping[str, Setting]) -> list[str]:
+        """A sentence for each safeguard in the section of a backend that another serves for."""
+        titles = backend_sections(self._config, self._registry, asked, device)
+        own = self._config.settings(*titles)
+        lost = [k for k in ("timeout", "isolation", "locked") if k in own and k not in settings]
+        return [f"{own[key].citation}, which `served by` leaves behind." for key in lost]
+
     def disabling(self, name: str, device: str) -> Setting | None:
         """The `enabled = no` that applies to this backend, if one does."""
         sections = backend_sections(self._config, self._registry, name, device)
@@ -163,11 +170,22 @@ def _laid(
             allowed[key] = setting
         elif key not in settings or settings[key].value != setting.value:
             overruled.append(f"{setting.citation}, which is ignored: {lock.citation}.")
+    if "isolation" in locks and not (
+        "isolation" in settings and settings["isolation"].value != "auto"
+    ):
+        # Under `auto`, the call must not lose the worker by clearing what asks for one.
+        asking = [k for k in WORKER_KEYS if k in settings and is_set(settings[k].value)]
+        if "api_framework" in settings and settings["api_framework"].value == table.MLAPI:
+            asking.append("api_framework")
+        if any(key in allowed for key in asking):
+            kept = f"{locks['isolation'].citation}, so it keeps its worker"
+            allowed["isolation"] = Setting("process", kept)
     return settings | allowed, overruled
 
 
 def from_call(key: str, value: Any, receivers: Sequence[Option]) -> Setting:
-    citation, text = f"{key}={value!r}", opts.as_text(value, "=" if key == "environment" else ":")
+    citation = f"{key}={value!r}"
+    text = opts.environment_text(value) if key == "environment" else opts.as_text(value)
     try:
         relative = any(option.path for option in receivers) and not os.path.isabs(text)
         directory = os.path.abspath("") if relative else ""

@@ -145,6 +145,8 @@ class Router:
         if redirected := (name, served_on) != (asked, device):
             reasons += [f"{step.citation}." for step in steps]
         settings, overruled = self._layers.settings(asked, name, served_on, primary)
+        if redirected:
+            overruled += self._layers.left_behind(asked, device, settings)
         reasons += overruled
         outcome: Route | InferenceEngineError
         try:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from inference_engine.session.recovery import Opened
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from inference_engine.errors import InferenceEngineError, InferenceError, InputError
 from inference_engine.runner import Runner, deliver
 from inference_engine.session import checks
+from inference_engine.session.recovery import Opened
 from inference_engine.tensors import Array, TensorSpec
 
 

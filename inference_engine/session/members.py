@@ -38,7 +38,7 @@ _FORKED = (
     "Make the pool after forking."
 )
 #: How long a cancelling close waits for what cannot be ended: a load, or a run in this process.
-_PATIENCE = 5.0
+_PATIENCE, _RETIRED_PATIENCE = 5.0, 1.0
 #: How long `map` may sit on a result so as to collect several at one waking.
 _GATHERING = 0.01
 _BYTES_AHEAD = 1 << 20
@@ -63,7 +63,7 @@ class Member:
         self.job: Job | None = None
         #: Why it cannot serve, from when its route is lost until it has loaded again.
         self.trouble: str | None = None
-        self.transient = False
+        self.transient = self.retired = False
         #: Counts of its earlier sessions, and corrections for calls that were not the app's.
         self.past = Stats()
         #: What wakes it while it waits to be tried again.
@@ -205,8 +205,12 @@ class Crew:
     def _join(self, deadline: float | None) -> None:
         # A future's callback runs on a member's thread, and two of them could wait for each other.
         if threading.current_thread() not in self._threads:
-            for thread in self._threads:
-                thread.join(deadline and max(deadline - time.monotonic(), 0))
+            for member, thread in zip(self.members, self._threads, strict=False):
+                # One that is trying to come back has no job, and frees itself once it has loaded.
+                limit = deadline or (
+                    time.monotonic() + _RETIRED_PATIENCE if member.retired else None
+                )
+                thread.join(limit and max(limit - time.monotonic(), 0))
 
     def _drop_jobs(self) -> None:
         with contextlib.suppress(IndexError):
@@ -247,6 +251,7 @@ class Crew:
         if not job.start():
             return True
         if member.trouble and not self._revive(member):
+            member.past = total([member.past, Stats(errors=1)])
             job.finish(BackendUnavailableError(f"No member of the pool is left: {member.trouble}"))
             return True
         session = member.session
@@ -269,7 +274,7 @@ class Crew:
         job.finish(outcome)
         return True
 
-    def _revive(self, member: Member, *, retired: bool = False) -> bool:
+    def _revive(self, member: Member) -> bool:
         """Load again. A route is given up after several crashes, but bad inputs cause those too."""
         _close(member.session)
         if self._cancelled:
@@ -278,7 +283,7 @@ class Crew:
             session = member.load()
             member.past, member.session = total([member.past, member.session.stats]), session
             _check_alike(self.first, session)
-            if (retired or self._working > 1) and not self._cancelled:
+            if (member.retired or self._working > 1) and not self._cancelled:
                 try:
                     session.run(*seeded_inputs(session.inputs))
                 finally:
@@ -299,9 +304,10 @@ class Crew:
                 wait = min(pause, longest) if member.transient else longest
                 member.alarm.get(timeout=min(wait, threading.TIMEOUT_MAX))
             pause = min(2 * pause, longest)
-            if self._refusal is None and self._revive(member, retired=True):
+            if self._refusal is None and self._revive(member):
                 with self._leaving:
                     self._working += 1
+                    member.retired = False
                 member.session._report("return", "It serves the pool again.")
                 return True
         return False
@@ -312,6 +318,7 @@ class Crew:
             if self._working == 1 or self._cancelled:
                 return False
             self._working -= 1
+            member.retired = True
         member.session._report(
             "give-up", f"The pool goes on without {member.session.route}: {member.trouble}"
         )

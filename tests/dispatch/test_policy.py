@@ -133,6 +133,7 @@ def test_a_locked_key_wins_over_the_call(ini, add, caplog, text, call, expected,
         ("memory limit = 1.5G", 3 << 29),
         ("memory limit = 500 MB", 500_000_000),
         ("environment = A=0,1, B = x y", (("A", "0,1"), ("B", "x y"))),
+        ('environment = A="x, C=y", B=', (("A", "x, C=y"), ("B", ""))),
         ("retry after = never", None),
         ("retry after = 2 min", 120),
         ("spot check = 1000", 1000),
@@ -154,6 +155,9 @@ def test_values(ini, line, value):
         "memory limit = 512",
         "memory limit = 1,5 GB",
         "environment = DEBUG",
+        "environment = A=1 B=2",
+        'environment = A="x;y"',
+        "locked = backend",
         "spot check = 1,000",
         "cache = no",
         "locked = timout",
@@ -193,6 +197,42 @@ import resource, sys, inference_engine as ie
 resource.setrlimit(resource.RLIMIT_CPU, (10, 10))
 print(len(ie.read_config(sys.argv[1]).section("tflite")["environment"].value[0][1]))
 """
+
+
+def test_a_drop_in_adds_to_the_vendors_locks_until_it_says_none(ini, tmp_path):
+    path = ini("[DEFAULT]\nlocked = timeout")
+    (folder := tmp_path / "board.ini.d").mkdir()
+
+    def granted():
+        options = ie.route("tflite", config=path, timeout=9, threads=2).options
+        return options["timeout"], options["threads"]
+
+    (folder / "1.ini").write_text("[DEFAULT]\nlocked = threads")
+    assert granted() == (None, None)
+    (folder / "2.ini").write_text("[DEFAULT]\nlocked = none")
+    (folder / "3.ini").write_text("[DEFAULT]\nlocked = threads")
+    assert granted() == (9, None)
+    (folder / "4.conf").touch()
+    assert "4.conf is not read" in ie.read_config(path).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "call"),
+    [("timeout = 1", {"timeout": None}), ("API framework = MLAPI", {"api_framework": "internal"})],
+)
+def test_locked_isolation_keeps_the_worker_that_auto_gave(ini, line, call):
+    path = ini(f"[TFLITE]\nlocked = isolation\n{line}")
+    assert ie.route("tflite", config=path, **call).isolation == "process"
+
+
+def test_a_safeguard_that_served_by_leaves_behind_is_warned_of(ini, add, caplog):
+    ie.load(add, "one", config=ini("[ONE]\ntimeout = 1\nserved by = TFLITE")).close()
+    assert "timeout = 1, which `served by` leaves behind" in caplog.text
+
+
+def test_the_variables_of_a_call_stay_whole():
+    variables = {"A": "x,B=y", "C": 'say "z"', "D": ""}
+    assert dict(ie.route("tflite", environment=variables).options["environment"]) == variables
 
 
 def test_a_long_run_of_continuation_lines_is_read_in_proportion(ini):
