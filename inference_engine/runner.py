@@ -145,12 +145,12 @@ class Model:
         return self.operator_numbers[position] if self.operator_numbers else position
 
     @contextlib.contextmanager
-    def as_files(self, *, copy: bool = False) -> Iterator[tuple[str, ...]]:
+    def as_files(self, *, copy: bool = True) -> Iterator[tuple[str, ...]]:
         """Private files, for a runtime that loads only from a path.
 
         The first is `model.<format>`; companions keep their extensions, and `external` files their
         names. All lie in one directory, which the caller may add to and which is removed on exit.
-        A large one is a symbolic link to the shared file: to write to it, ask for a `copy`.
+        Without `copy`, a large one is a symbolic link to the shared file, for reading only.
         """
         names = [f"model.{self.format}"]
         names += [f"model{i}{os.path.splitext(p)[1]}" for i, p in enumerate(self.paths[1:], 1)]
@@ -172,7 +172,7 @@ class Model:
         """A private directory with the model and a MANIFEST, for onert. It is removed on exit."""
         import json
 
-        with self.as_files() as (path, *_):
+        with self.as_files(copy=False) as (path, *_):
             directory, name = os.path.split(path)
             manifest = {"major-version": "1", "minor-version": "0", "patch-version": "0"}
             with writing_scratch():

@@ -41,6 +41,9 @@ _FORKED = (
 class Session(Loaded):
     """What `load` returns. Threads may share it; their calls take turns."""
 
+    # What the usual call touches is quicker to reach here than in so large a dictionary.
+    __slots__ = ("_lock", "_run", "_runs", "_usual_dtype", "_usual_shape")
+
     #: Whether a run depends on earlier ones, until `reset`.
     stateful: bool
     _retry: Retry | None
@@ -59,7 +62,7 @@ class Session(Loaded):
         self._profiler = profiler
         self._successor: Successor | None = successor
         self._faults, self._retry = successor.faults, None
-        self._runs = self._errors = 0
+        self._runs, self._errors = 0.0, 0  # CPython adds to a float without allocating.
         self._lock = threading.RLock()
         self._refusal: str | None = None
         self._moving = self._on_fallback = False
@@ -88,7 +91,7 @@ class Session(Loaded):
                 ):
                     run = self._run
                     outputs = run(inputs)
-                    self._runs += 1
+                    self._runs += 1.0
                     return outputs
             return self._run_checked(inputs, out)
         except RouteGivenUpError as error:
@@ -126,7 +129,7 @@ class Session(Loaded):
                 return self.infer(inputs, signature=signature)
             except Exception as error:
                 self._raise(error)
-            self._runs += 1
+            self._runs += 1.0
         return dict(zip(entry.outputs, outputs, strict=True))
 
     def reset(self) -> None:
@@ -167,7 +170,7 @@ class Session(Loaded):
     @property
     def stats(self) -> Stats:
         """Counts of runs, errors, crashes, timeouts, restarts, spot checks and disagreements."""
-        return Stats(self._runs, self._errors, **self._faults.counts)
+        return Stats(int(self._runs), self._errors, **self._faults.counts)
 
     @property
     def profiler(self) -> Profiler | None:
@@ -234,7 +237,7 @@ class Session(Loaded):
                 self._run(inputs, outputs)
             else:
                 deliver(self._run(inputs), outputs)
-        self._runs += 1
+        self._runs += 1.0
         return outputs
 
     def _ready(self) -> None:
