@@ -305,14 +305,12 @@ def test_uploads_that_stall_hold_bounded_memory_for_a_bounded_time(service):
     large = binary(bytes(2 << 20), shape=[1 << 17, 4])
     head = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {4 << 20}\r\n\r\n"
     with contextlib.ExitStack() as stack:
-        stalled = [stack.enter_context(daemon.connect()) for _ in range(5)]
+        stalled = [stack.enter_context(daemon.connect()) for _ in range(6)]
         for connection in stalled[1:]:
             connection.sendall(head.encode() + bytes((4 << 20) - 1))
-        eventually(lambda: daemon.http("POST", INFER, *large)[0] == 503)
         assert daemon.infer("add")[0] == 200
-        for connection in stalled:
-            with contextlib.suppress(ConnectionResetError):
-                while connection.recv(1 << 16):
-                    pass
+        replies = [connection.makefile("rb").read() for connection in stalled]
+    # Four fit, and the others are cut off in the end with no answer, as is the silent one.
+    assert {reply[:12] for reply in replies} == {b"", b"HTTP/1.1 503"}
     # It is read now, and only its answer is too long for JSON.
     eventually(lambda: "binary_data" in daemon.http("POST", INFER, *large)[1]["error"])
