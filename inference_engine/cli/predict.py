@@ -121,6 +121,8 @@ def command(
     if nature == "folder":
         ini = loader.config if scheduler is None else None
         return run_folder.follow(recipe, given, output, ini, scheduler)
+    if output and _holds_rows(output):
+        raise typer.BadParameter(f"{output} holds a folder's results.", param_hint="--output")
 
     source = source._replace(descriptor=None)  # The recipe has what it said.
     session: Session | Pool
@@ -203,6 +205,13 @@ def _check_targets(
             taken.append((target, real))
 
 
+def _holds_rows(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(8) == b'{"job": '
+
+
 def _picture(
     predict: Predictor, path: str, recipe: Predictions, output: str | None, as_json: bool
 ) -> None:
@@ -212,8 +221,8 @@ def _picture(
         Path(output).write_text(f"{line}\n")
     if as_json:
         print(line)
-    elif rows := _table(found)[1:]:
-        common.print_table(_table(found)[0], rows)
+    elif len(table := _table(found)) > 1:
+        common.print_table(table[0], table[1:])
     else:
         print("nothing found")
     if recipe.draw:

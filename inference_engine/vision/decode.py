@@ -13,13 +13,13 @@ TASKS = ("classify", "detect", "segment", "pose")
 KINDS = {
     "scores": "classify", "logits": "classify",
     "ssd": "detect", "boxes": "detect", "yolov5": "detect", "yolov8": "detect",
-    "mask": "segment", "movenet": "pose",
+    "yolov10": "detect", "mask": "segment", "movenet": "pose",
 }  # fmt: skip
 BOX_ORDERS = ("xyxy", "yxyx", "xywh", "cxcywh")
 _CHOICES = {"kind": tuple(KINDS), "box_order": BOX_ORDERS, "units": ("pixels", "fractions")}
 _OTHER_NAMES = {
     "classification": "classify", "detection": "detect", "segmentation": "segment",
-    "keypoints": "pose", "yolo11": "yolov8", "yolov11": "yolov8",
+    "keypoints": "pose", "yolo11": "yolov8", "yolov11": "yolov8", "yolo26": "yolov10",
 }  # fmt: skip
 
 

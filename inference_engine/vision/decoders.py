@@ -18,6 +18,7 @@ from inference_engine.vision.results import Classification, Keypoints, Segmentat
 
 _TOP = 5
 _MOST_CLASSES = 1 << 16
+_BY_HAND = "Use session.run, and decode them yourself."
 
 
 class Scores(Decoder):
@@ -39,7 +40,11 @@ class Scores(Decoder):
 
     @classmethod
     def fits(cls, facts: Facts) -> bool:
-        return facts.only(cls._is_row) is not None
+        row = facts.only(cls._is_row)
+        # A column beside a table of as many rows is a detector's score for each anchor.
+        return row is not None and not any(
+            row.shape == (*other.shape[:-1], 1) for other in facts.outputs if other is not row
+        )
 
     @classmethod
     def is_certain(cls, facts: Facts) -> bool:
@@ -85,6 +90,10 @@ class Mask(Decoder):
         output = facts.only(lambda each: self._axes(facts, each))
         axes = self._axes(facts, output) if output else None
         assert output is not None and axes is not None
+        if any(len(o.sample) == 2 and not self._axes(facts, o) for o in facts.outputs):
+            raise facts.misfit(
+                "that looks like instance masks, whose map has no channel for each class", _BY_HAND
+            )
         self._output, self._cv2, (self._shape, self._order) = output, opencv(), axes
         self._threshold = 0.5 if facts.decode.threshold is None else facts.decode.threshold
         channels = self._shape[self._order[2]]
@@ -235,6 +244,7 @@ _DECODERS: dict[str, type[Decoder]] = {
     "boxes": detectors.BoxesAndScores,
     "yolov5": yolo.YoloV5,
     "yolov8": yolo.YoloV8,
+    "yolov10": yolo.YoloV10,
     "mask": Mask,
     "movenet": MoveNet,
 }
@@ -263,11 +273,7 @@ def choose(facts: Facts) -> tuple[str, Decoder]:
         for k, d in _DECODERS.items()
         if d.fits(facts) and d.is_certain(facts)
     }
-    advice = (
-        f"They would fit {listing(sorted(others), 'or')}."
-        if others
-        else ("Use session.run, and decode them yourself.")
-    )
+    advice = f"They would fit {listing(sorted(others), 'or')}." if others else _BY_HAND
     if kind or task:
         needs = "; or ".join(_DECODERS[k].needs for k in asked)
         raise facts.misfit(f"{kind or task} needs {needs}", advice)

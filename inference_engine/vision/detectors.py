@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
@@ -10,6 +11,9 @@ import numpy as np
 
 from inference_engine._util.text import listing
 from inference_engine.models.metadata import BoxFormat
+from inference_engine.models.tflite.flatbuffer import Table
+from inference_engine.models.tflite.read import read_outline
+from inference_engine.runner import Model
 from inference_engine.tensors import Array
 from inference_engine.vision.decode import BOX_ORDERS
 from inference_engine.vision.fitting import opencv
@@ -235,20 +239,41 @@ class Ssd(_Listed):
 
     def __init__(self, facts: Facts) -> None:
         super().__init__(facts, "SSD outputs")
+        self.classes = _declared_classes(facts.model)
+        # TensorFlow's own exports, and ONNX files made of them, add 1 to the operator's ids.
+        assert self._classes is not None
+        self._from_one = self._classes.spec.name.startswith("detection_classes")
+        self._from_one &= self.classes is None
+        self.steps += ", classes from 1" if self._from_one else ""
 
     def name_classes(self, labels: Sequence[str]) -> None:
         super().name_classes(labels)
+        if not self.names or self._background is not None:
+            return
         # The operator leaves the background out and counts from 0. Label maps count it as 0.
-        if (
-            self.names
-            and self._background is None
-            and self.names[0].strip("_").lower() in _NO_CLASS
-        ):
+        if self.names[0].strip("_").lower() in _NO_CLASS and len(self.names) != self.classes:
             self.names = self.names[1:]
+        if self._from_one:
+            self.names = ("", *self.names)
 
     @classmethod
     def fits(cls, facts: Facts) -> bool:
         return "count" in cls._roles(facts)
+
+
+def _declared_classes(model: Model | None) -> int | None:
+    """The operator's `num_classes`, by which COCO's 80 labels are told from its 90."""
+    if model is None or model.format not in ("tflite", "circle"):
+        return None
+    from flatbuffers import flexbuffers
+
+    for index, operator in enumerate(read_outline(model.buffer)[0].operators):
+        if operator.custom == "TFLite_Detection_PostProcess":
+            start, size = Table.root(model.buffer).tables(2)[0].tables(3)[index].span(5, 1)
+            with contextlib.suppress(Exception):  # It is the runtime that judges the options.
+                options = flexbuffers.GetRoot(bytes(model.buffer[start : start + size]))
+                return int(options.AsMap["num_classes"].AsInt)
+    return None
 
 
 class BoxesAndScores(_Listed):

@@ -36,7 +36,7 @@ class Placement(NamedTuple):
         return scale * reduction, (self.window[:2] - scale * self.target[:2]) * reduction
 
 
-def place(size: Size, canvas: Size, fit: str, source: Size | None = None) -> Placement:
+def place(size: Size, canvas: Size, fit: str | None, source: Size | None = None) -> Placement:
     window, target = (0, 0, *size), (0, 0, *canvas)
     if fit == "letterbox":
         target = _centred(size, canvas)

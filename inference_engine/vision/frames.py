@@ -43,7 +43,7 @@ class Fitter:
         self._place = functools.lru_cache(16)(place)
         fill = f", fill {steps.fill}" if steps.fit == "letterbox" else ""
         self.steps = [
-            "{} to {}x{} ({}{})".format(steps.fit, *self.canvas, self._resample, fill),
+            "{} to {}x{} ({}{})".format(steps.fit or "stretch", *self.canvas, self._resample, fill),
             f"{steps.order(geometry)}, {geometry.layout}",
         ]
         table = steps.table(spec, self.steps)
@@ -64,6 +64,11 @@ class Fitter:
         if isinstance(picture, np.ndarray):
             pixels, order = read_frame(picture, color)
             size = frame_size(pixels, order)
+        elif color == "nv12" and isinstance(picture, bytes | bytearray | memoryview):
+            raise InputError(
+                "A frame in nv12 must be an array, since bytes do not say its size.",
+                advice="Pass np.frombuffer(data, np.uint8).reshape(-1, width).",
+            )
         else:
             pixels, source, _ = read_picture(picture, max(3, self._geometry.channels), self._spare)
             size, order, color = pixels.size, pixels.mode.lower(), "rgb"

@@ -12,6 +12,7 @@ from inference_engine._util.text import listing
 from inference_engine.errors import InferenceError, ModelError
 from inference_engine.models.labels import fit_labels
 from inference_engine.models.metadata import Metadata
+from inference_engine.runner import Model
 from inference_engine.tensors import Array, TensorSpec, describe
 from inference_engine.vision.decode import Decode
 from inference_engine.vision.fitting import Size
@@ -63,6 +64,8 @@ class Facts:
     channels_first: bool
     labels: tuple[str, ...]
     metadata: Metadata
+    #: None for a package.
+    model: Model | None
     task: str | None
     decode: Decode
     #: The outputs for a blank picture. It runs the model at the first call.

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,7 +14,8 @@ import numpy as np
 from inference_engine._util.log import warn
 from inference_engine._util.text import did_you_mean, listing
 from inference_engine.errors import InferenceEngineError, InputError, ModelError
-from inference_engine.models.labels import Labels, count_mismatch, read_labels
+from inference_engine.models.labels import Labels, count_mismatch, parse_labels, read_labels
+from inference_engine.runner import Model
 from inference_engine.session.session import Session
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.vision.decode import KINDS, TASKS, Decode, task_name
@@ -22,6 +24,7 @@ from inference_engine.vision.fitting import opencv, out_of_room
 from inference_engine.vision.frames import Fitter, Origin, frame_color
 from inference_engine.vision.outputs import Facts, Output
 from inference_engine.vision.preprocess import Geometry, Preprocess
+from inference_engine.vision.yolo import as_trained
 
 if TYPE_CHECKING:
     from inference_engine.models.metadata import Metadata
@@ -34,8 +37,9 @@ class Predictor:
     """Gives a picture's Classification, Detections, Segmentation or Keypoints.
 
     Its settings are the keywords, then the model's descriptor, then the model's metadata. The
-    keywords are a descriptor's: `task`, `labels` (a list or a file), and the keys of `preprocess`
-    and `decode`, each alone or in a dict. Threads may share it. It does not close the session.
+    keywords are a descriptor's: `task`, `labels` (a list, a dict by id or a file), and the keys of
+    `preprocess` and `decode`, each alone or in a dict. Threads may share it. It does not close the
+    session.
     """
 
     #: classify, detect, segment or pose.
@@ -50,7 +54,7 @@ class Predictor:
         session: Session | Pool,
         *,
         task: str | None = None,
-        labels: Sequence[str] | str | os.PathLike[str] | None = None,
+        labels: Sequence[str] | Mapping[int, str] | str | os.PathLike[str] | None = None,
         preprocess: Preprocess | Mapping[str, Any] | None = None,
         decode: Decode | Mapping[str, Any] | None = None,
         **settings: Any,
@@ -72,14 +76,10 @@ class Predictor:
                 f"{unknown} is not a setting.{did_you_mean(unknown, known)} "
                 f"They are {listing(known)}."
             )
-        spec = _picture_input(session.stored_inputs, steps)
-        normalised = _normalised(steps, spec, metadata)
-        self._fitter = Fitter(normalised, spec, real=session.inputs[0].dtype != spec.dtype)
-        if isinstance(labels, str | os.PathLike):
-            labels = read_labels(os.fspath(labels))
-        if not isinstance(labels, Labels | None):
-            labels = tuple(map(str, labels))
-        names = session.labels if labels is None else labels
+        spec = _picture_input(session.stored_inputs)
+        completed = _completed(steps, spec, metadata)
+        self._fitter = Fitter(completed, spec, real=session.inputs[0].dtype != spec.dtype)
+        names = session.labels if labels is None else _names(labels)
         trial = functools.cache(self._run_blank)
         shapes = [output.shape for output in session.outputs]
         if any(output.dynamic for output in session.outputs):
@@ -90,6 +90,7 @@ class Predictor:
             channels_first=Geometry.of(spec).layout.endswith("CHW"),
             labels=names,
             metadata=metadata,
+            model=next((form for form in session._source.forms if isinstance(form, Model)), None),
             task=_task(task or (descriptor and descriptor.task) or None, decode, metadata),
             decode=decode,
             trial=trial,
@@ -101,10 +102,12 @@ class Predictor:
         unwarned = self._decoder.classes if labels is not None or self.task != "classify" else None
         if unwarned and (mismatch := count_mismatch(len(self.labels), unwarned)):
             warn(mismatch)
-        source = "" if normalised is steps else " (from the model's metadata)"
+        source = "" if completed == steps else " (from the model's metadata)"
         self.description = (
             f"{self.task}: {', '.join(self._fitter.steps)}{source}; {self._decoder.steps}"
         )
+        if isinstance(session, Session) and session.stateful:
+            self.description += "; each picture leaves state for the next, until session.reset()"
 
     def __call__(self, picture: Any, color: str = "rgb") -> Any:
         """The result for a path, encoded bytes, a PIL image, or uint8 pixels in this `color`.
@@ -122,8 +125,8 @@ class Predictor:
         A frame is read as it is taken, so a camera may reuse its buffer.
         """
         color = frame_color(color)
-        if isinstance(pictures, str | bytes | os.PathLike):
-            raise InputError("map needs an iterable of pictures, such as a list of paths.")
+        if _is_one_picture(pictures):
+            raise InputError("map needs an iterable of pictures, such as a list, and not one.")
         if isinstance(self._session, Session):
             return self._map_in_turn(pictures, color, return_exceptions)
         crew = self._session._crew
@@ -198,24 +201,41 @@ def _section(base: _Section, given: object, settings: dict[str, Any]) -> _Sectio
     return replace(base, **{**(given or {}), **own})
 
 
-def _picture_input(specs: Sequence[TensorSpec], steps: Preprocess) -> TensorSpec:
+def _is_one_picture(given: object) -> bool:
+    if isinstance(given, np.ndarray) and given.dtype == np.uint8:  # Its rows would pass for some.
+        return given.ndim < 3 or given.shape[2:] in ((1,), (3,), (4,))
+    return isinstance(given, str | bytes) or not isinstance(given, Iterable)
+
+
+def _names(labels: object) -> tuple[str, ...]:
+    if isinstance(labels, str | os.PathLike):
+        return read_labels(os.fspath(labels))
+    if isinstance(labels, Mapping):
+        by_id = json.dumps({str(key): str(value) for key, value in labels.items()})
+        return parse_labels(by_id.encode(), "labels")
+    if isinstance(labels, Set) or not isinstance(labels, Iterable):
+        raise InputError(f"labels must be a list, a dict by id or a file, not {labels!r:.60}.")
+    return labels if isinstance(labels, Labels) else tuple(map(str, labels))
+
+
+def _picture_input(specs: Sequence[TensorSpec]) -> TensorSpec:
     if len(specs) != 1 or not Preprocess().fits(specs[0]):
         inputs = listing(f'"{spec.name}" {spec}' for spec in specs)
         raise ModelError(
             f"A Predictor needs a model whose only input is one picture, but this takes {inputs}.",
             advice="Use session.run.",
         )
-    if steps.size is None and -1 in Geometry.of(specs[0])[:2]:
-        raise ModelError(
-            f'Input "{specs[0].name}" is {specs[0]}, so its size is open.',
-            advice="Add a size to its descriptor, such as `preprocess: {size: 640x480}`.",
-        )
     return specs[0]
 
 
-def _normalised(steps: Preprocess, spec: TensorSpec, metadata: Metadata) -> Preprocess:
-    """Only an 8-bit input shows by its type what a pixel becomes."""
-    steps = metadata.normalizing(steps, 0, spec)
+def _completed(steps: Preprocess, spec: TensorSpec, metadata: Metadata) -> Preprocess:
+    """With what the metadata adds. Only an 8-bit input shows by its type what a pixel becomes."""
+    steps = as_trained(metadata.normalizing(steps, 0, spec), spec, metadata.properties)
+    if steps.size is None and -1 in Geometry.of(spec)[:2]:
+        raise ModelError(
+            f'Input "{spec.name}" is {spec}, so its size is open.',
+            advice="Add a size to its descriptor, such as `preprocess: {size: 640x480}`.",
+        )
     stated = steps.mean or steps.std or (metadata.inputs and metadata.inputs[0].std)
     holds_reals = spec.dtype.kind == "f" or (spec.quantization and spec.dtype.itemsize > 1)
     if holds_reals and not stated:

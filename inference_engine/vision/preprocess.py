@@ -61,6 +61,7 @@ class Preprocess:
     `color` is rgb, bgr or grey; an input of one channel gets grey in any case.
 
     `fit` is stretch, letterbox (centred between bars of the grey `fill`) or crop (the middle).
+    Left out, it is stretch, unless a Predictor finds another in the model's metadata.
     `resample` is antialias, Pillow's bilinear filter, or linear, OpenCV's. Left out, it is linear
     in a Predictor and antialias elsewhere.
     """
@@ -69,7 +70,7 @@ class Preprocess:
     color: str = "rgb"
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
-    fit: str = "stretch"
+    fit: str | None = None
     fill: int = 114
     resample: str | None = None
 
@@ -81,9 +82,9 @@ class Preprocess:
         for name in ("size", "mean", "std"):
             if (given := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _numbers(name, given))
-        object.__setattr__(self, "fit", choice("fit", self.fit, FITS))
-        if self.resample is not None:
-            object.__setattr__(self, "resample", choice("resample", self.resample, RESAMPLINGS))
+        for name, known in (("fit", FITS), ("resample", RESAMPLINGS)):
+            if (given := getattr(self, name)) is not None:
+                object.__setattr__(self, name, choice(name, given, known))
         if np.ndim(self.fill) or self.fill not in range(256):
             raise InputError(f"fill={self.fill!r} is not valid. Give one number from 0 to 255.")
         object.__setattr__(self, "fill", int(self.fill))
@@ -117,7 +118,7 @@ class Preprocess:
         placement = place(size, self.canvas(spec, size), self.fit)
         if size != placement.canvas:
             how = {"antialias": "bilinear", "linear": "linear"}[self.resample or "antialias"]
-            how += "" if self.fit == "stretch" else f", {self.fit}"
+            how += "" if self.fit in (None, "stretch") else f", {self.fit}"
             steps.append("resized from {}x{} to {}x{} ({})".format(*size, *placement.canvas, how))
         pixels = resized(picture, placement, self.resample or "antialias")
         pixels = np.atleast_3d(padded(pixels, placement, self.fill))

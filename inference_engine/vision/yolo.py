@@ -1,14 +1,35 @@
-"""Decoders for the heads of YOLOv5 and YOLOv8."""
+"""Decoders for YOLO's heads, and what its exporter's metadata says of the preprocessing."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
-from inference_engine.tensors import Array
+import numpy as np
+
+from inference_engine.tensors import Array, TensorSpec
 from inference_engine.vision.detectors import Candidates, Detector
 from inference_engine.vision.outputs import Facts, Output
+from inference_engine.vision.preprocess import Geometry, Preprocess
+
+#: With steps as large as this, a score is 0 or 1 at best.
+_COARSE = 0.5
+
+
+def as_trained(steps: Preprocess, spec: TensorSpec, properties: Mapping[str, str]) -> Preprocess:
+    """Fills in what `steps` leaves open for a model that Ultralytics exported."""
+    if properties.get("author") != "Ultralytics":
+        return steps
+    if not (steps.mean or steps.std) and (spec.dtype.kind == "f" or spec.quantization):
+        steps = replace(steps, std=(255.0,))
+    sides = re.fullmatch(r"\[([1-9]\d{0,3}), ([1-9]\d{0,3})]", properties.get("imgsz", ""))
+    if sides and not steps.size and Geometry.of(spec)[:2] == (-1, -1):
+        steps = replace(steps, size=(int(sides[2]), int(sides[1])))
+    fit = "crop" if properties.get("task") == "classify" else "letterbox"
+    return replace(steps, fit=steps.fit or fit)
 
 
 class _Yolo(Detector):
@@ -33,6 +54,17 @@ class _Yolo(Detector):
                 f"Use `decode: {{kind: {other.kind}}}`, or else give {self.classes} labels.",
             )
         table = head.real(self._table(facts.trial()))
+        # No float score is ever exactly 0 or 1 in every row, as a class id is.
+        has_ids = head.spec.dtype.kind == "f" and not (table[:, -1] % 1).any()
+        if YoloV10.is_certain(facts) or (YoloV10.is_possible(facts) and has_ids):
+            raise facts.misfit(
+                "that looks like a list of finished boxes", "Use `decode: {kind: yolov10}`."
+            )
+        if head.spec.quantization and np.min(head.spec.quantization.scale) > _COARSE:
+            raise facts.misfit(
+                f"its quantisation ({head.spec.quantization}) is too coarse to hold a score",
+                "Export it with boxes as fractions of the input, or with a float output.",
+            )
         self._check_trial(facts, table[:, :4], table[:, 4:])
 
     @classmethod
@@ -42,6 +74,8 @@ class _Yolo(Detector):
     @classmethod
     def is_certain(cls, facts: Facts) -> bool:
         if (head := cls._head(facts)) is None or len(facts.outputs) > 1:
+            return False
+        if YoloV10.is_possible(facts):  # Six columns could as well be a finished box.
             return False
         rows, columns = cls._sides(facts, head)
         on_grid = rows / cls.anchors in _cells(facts)
@@ -91,6 +125,52 @@ class YoloV5(_Yolo):
 class YoloV8(_Yolo):
     needs = "one head of [1, 4 + classes, N], in either order"
     kind, lead, anchors = "yolov8", 4, 1
+
+
+class YoloV10(Detector):
+    """Finished boxes, as YOLOv10 and YOLO26 give them, and any YOLO exported with its NMS."""
+
+    needs = "one list of [1, N, 6]: a box, a score and a class"
+    box_order, overlap = "xyxy", None
+
+    def __init__(self, facts: Facts) -> None:
+        self._output = facts.outputs[0]
+        super().__init__(facts, self._output, "yolov10 list")
+        table = self._table(facts.trial())
+        if self._holds_fractions(table):
+            raise facts.misfit("its last column does not hold class ids", "Correct its `kind`.")
+        self._check_trial(facts, table[:, :4], table[:, 4])
+
+    @classmethod
+    def fits(cls, facts: Facts) -> bool:
+        output, *others = facts.outputs
+        return not others and output.sample[1:] == (6,) and output.spec.dtype.kind in "iuf"
+
+    @classmethod
+    def is_possible(cls, facts: Facts) -> bool:
+        off_grid = cls.fits(facts) and not _is_grid(facts, facts.outputs[0].sample[0])
+        return off_grid or cls.is_certain(facts)
+
+    @classmethod
+    def is_certain(cls, facts: Facts) -> bool:
+        said = facts.metadata.properties
+        with_nms = re.search(r"""["']nms["']: [Tt]rue""", said.get("args", ""))
+        return cls.fits(facts) and bool(with_nms or said.get("end2end", "").lower() == "true")
+
+    def _table(self, outputs: Sequence[Array]) -> Array:
+        return self._output.whole(outputs).reshape(-1, 6)
+
+    def _holds_fractions(self, table: Array) -> bool:
+        return self._output.spec.quantization is None and bool((table[:, 5] % 1 > 0).any())
+
+    def _candidates(self, outputs: Sequence[Array]) -> Candidates:
+        table = self._table(outputs)
+        if np.isnan(table).any():
+            self._output.broken()
+        if self._holds_fractions(table):
+            self._output.broken("holds fractions in place of classes")
+        boxes = table[:, :4]
+        return Candidates(boxes, table[:, 4], table[:, 5].round(), boxes.max(initial=0))
 
 
 def _is_grid(facts: Facts, rows: int) -> bool:

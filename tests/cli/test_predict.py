@@ -246,3 +246,14 @@ def test_a_video_that_cannot_be_written_is_an_error(tmp_path):
     (tmp_path / "o.mp4").mkdir()
     with pytest.raises(ie.InferenceEngineError, match="cannot be written"):
         Recorder(str(tmp_path / "o.mp4"), 10).write(plain(0))
+
+
+def test_one_picture_does_not_replace_a_folders_results(predict, tmp_path):
+    os.mkdir("in")
+    shutil.copy(BOARD, "in")
+    assert predict(DETECTOR, "in", "-o", "rows.jsonl")[0] == 0
+    rows = (tmp_path / "rows.jsonl").read_text()
+    status, _, messages = predict(DETECTOR, BOARD, "-o", "rows.jsonl")
+    assert (status, (tmp_path / "rows.jsonl").read_text()) == (2, rows)
+    assert "folder's results" in messages
+    assert [predict(DETECTOR, BOARD, "-o", "one.jsonl")[0] for _ in range(2)] == [0, 0]

@@ -4,6 +4,7 @@ import numpy as np
 
 import inference_engine as ie
 from inference_engine.testing import GraphBuilder
+from tests.support import require
 
 
 def giving(*outputs, shape=(1, 64, 64, 3), dtype="uint8", names=None, **options):
@@ -16,6 +17,24 @@ def giving(*outputs, shape=(1, 64, 64, 3), dtype="uint8", names=None, **options)
         array = np.float32(array) if isinstance(array, list) else array
         tensors.append(graph.constant(array, names[index] if names else None, quantization))
     return ie.load(graph.build(tensors), "tflite", **options)
+
+
+def exported(outputs, shape=(1, 3, 64, 64), **properties):
+    """The same from an ONNX file, with outputs by name and an exporter's metadata."""
+    require("onnxruntime")
+    from onnx import helper, numpy_helper
+
+    arrays = {name: np.float32(array) for name, array in outputs.items()}
+    graph = helper.make_graph(
+        [helper.make_node("Identity", [f"{name}_value"], [name]) for name in arrays],
+        "main",
+        [helper.make_tensor_value_info("images", 1, shape)],
+        [helper.make_tensor_value_info(name, 1, ["?"] * a.ndim) for name, a in arrays.items()],
+        [numpy_helper.from_array(array, f"{name}_value") for name, array in arrays.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    helper.set_model_props(model, properties)
+    return ie.load(model.SerializeToString(), "onnxruntime")
 
 
 def mean_color(path, shape=(1, 4, 4, 3)):

@@ -2,12 +2,14 @@ import json
 
 import numpy as np
 import pytest
+from flatbuffers import flexbuffers
 from hypothesis import given
 from hypothesis import strategies as st
 
 import inference_engine as ie
+from inference_engine.testing import GraphBuilder
 from inference_engine.vision import Predictor
-from tests.vision.models import giving, plain
+from tests.vision.models import exported, giving, plain
 
 PICTURE = plain(0, 200, 100)
 #: As y1, x1, y2, x2. The last row lies past the count, where the operator leaves old values.
@@ -19,6 +21,8 @@ SSD = {
 }
 #: YOLO's three grids have this many cells for an input of 64x64.
 CELLS = 84
+#: As x1, y1, x2, y2, score and class. The model has kept both, so they are not suppressed.
+FINISHED = [[[16, 16, 48, 32, 0.5, 1], [16, 16, 48, 40, 0.75, 1], *[[0] * 6] * 8]]
 
 
 def head(rows, *boxes, objectness=False):
@@ -142,6 +146,49 @@ def test_yolo_heads_are_told_apart_and_suppressed_class_by_class(objectness, tra
     assert len(Predictor(giving(output), overlap=0.99, threshold=0.1)(PICTURE)) == 4
 
 
+@pytest.mark.parametrize("rows", [10, CELLS])
+@pytest.mark.parametrize(
+    ("said", "settings"),
+    [
+        ({"end2end": "True"}, {}),
+        ({"args": "{'half': False, 'nms': True}"}, {}),
+        ({}, {"kind": "yolo26"}),
+    ],
+)
+def test_finished_boxes_are_not_taken_for_a_head_of_two_classes(said, settings, rows):
+    table = np.pad(FINISHED, [(0, 0), (0, rows - 10), (0, 0)])
+    session = exported({"output0": table}, task="detect", names="{0: 'a', 1: 'b'}", **said)
+    found = Predictor(session, std=255, **settings)(PICTURE)
+    assert (found.labels, found.scores.tolist()) == (("b", "b"), [0.75, 0.5])
+    assert found.boxes.tolist() == [[50, 25, 150, 62.5], [50, 25, 150, 50]]
+
+
+@pytest.mark.parametrize("labels", [["a", "b"], ["background", "a", "b"], {1: "a", 2: "b"}])
+def test_tensorflows_own_ssd_counts_its_classes_from_1(labels):
+    outputs = SSD | {"classes": [[2, 1, 1]]}
+    session = giving(*outputs.values(), names=[f"detection_{name}:0" for name in outputs])
+    found = Predictor(session, labels=labels)(PICTURE)
+    assert (found.class_ids.tolist(), found.labels) == ([1, 2], ("a", "b"))
+
+
+@pytest.mark.parametrize(
+    ("labels", "warned"), [("abc", False), (["???", *"abc"], False), ("ac", True)]
+)
+def test_labels_are_counted_against_the_ssd_operators_classes(labels, warned, caplog):
+    graph = GraphBuilder()
+    graph.input("picture", [1, 8, 8, 3], "uint8")
+    operands = zeros(1, 1, 4), np.float32([[[0, 0, 0, 0.9]]]), np.float32([[0.5, 0.5, 0.2, 0.2]])
+    outputs = [graph.tensor(name, []) for name in "wxyz"]
+    graph.operator("TFLite_Detection_PostProcess", list(map(graph.constant, operands)), outputs)
+    options = {f"{axis}_scale": 1.0 for axis in "xywh"} | {"max_detections": 3, "num_classes": 3}
+    options |= {"max_classes_per_detection": 1, "nms_score_threshold": 0.5}
+    options |= {"nms_iou_threshold": 0.5}
+    graph.graph.operators[-1].customOptions = np.frombuffer(flexbuffers.Dumps(options), np.uint8)
+    found = Predictor(ie.load(graph.build(outputs), "tflite"), labels=list(labels))(PICTURE)
+    assert found.labels == ("class 2" if warned else "c",)
+    assert ("2 labels for 3" in caplog.text) == warned == bool(caplog.messages)
+
+
 def test_labels_settle_a_head_of_another_size_even_when_counted_from_1(tmp_path):
     (tmp_path / "labels.txt").write_text("1 a\n2 b\n3 c")
     session = giving(head(2, (32, 32, 8, 8, 0, 0.5)))
@@ -239,6 +286,12 @@ def zeros(*shape):
         ([head(CELLS)], {"kind": "yolov5"}, "looks like a yolov8 head of 3 classes"),
         ([head(3 * CELLS)], {"kind": "yolov8"}, "looks like a yolov5 head of 2 classes"),
         ([head(CELLS, (1, 1, 1, 1, 0, -7))], {}, "scores from 0 to 1 runs from -7"),
+        ([(np.int8(head(CELLS)), ie.Quantization(2.5))], {}, "too coarse to hold a score"),
+        ([FINISHED], {"task": "detect", "labels": ["a"]}, "or `decode: {kind: yolov10}`"),
+        ([FINISHED], {"kind": "yolov8", "labels": ["a", "b"]}, "list of finished boxes"),
+        ([zeros(1, 9, 6) + 0.5], {"kind": "yolov10"}, "does not hold class ids"),
+        ([zeros(1, 39, CELLS), zeros(1, 16, 16, 32)], {"task": "segment"}, "instance masks"),
+        ([zeros(1, 896, 16), zeros(1, 896, 1)], {}, "fits no task"),
         ([zeros(1, 9, 4), zeros(1, 9, 2)], {}, "box_order"),
         ([zeros(1, 9, 4) - 1, zeros(1, 9, 2)], {"box_order": "cxcywh"}, "offsets from anchors"),
         ([zeros(1, 9, 4), zeros(1, 8, 2)], {"kind": "boxes"}, "boxes needs"),

@@ -11,7 +11,7 @@ import inference_engine as ie
 from inference_engine.testing import GraphBuilder
 from inference_engine.vision import Predictor
 from tests.support import DIGITS, python, require
-from tests.vision.models import best_channel, giving, mean_color, plain
+from tests.vision.models import best_channel, exported, giving, mean_color, plain
 
 ORANGE = (200, 100, 20)
 RAW = {"mean": 0, "std": 1}
@@ -154,6 +154,7 @@ def test_keywords_override_the_descriptor(tmp_path):
         ((1, -1, -1, 3), RAW, ie.ModelError, "preprocess: {size: "),
         ((1, 4, 4, 3), {"treshold": 1}, ie.InputError, "Did you mean threshold"),
         ((1, 4, 4, 3), {"decode": {"fit": "crop"}}, ie.InputError, "decode must be a dict of"),
+        ((1, 4, 4, 3), RAW | {"labels": {"a", "b"}}, ie.InputError, "labels must be a list"),
         ((1, 4, 4, 3), {"background": False}, ie.InputError, "whole number"),
         ((1, 4, 4, 3), {"mean": (1, 2)}, ie.InputError, "mean has 2 values"),
         ((1, 4, 4, 3), RAW | {"task": "pose", "kind": "ssd"}, ie.InputError, "ssd is for detect"),
@@ -210,24 +211,44 @@ def test_running_out_of_memory_is_our_own_error(tmp_path):
         predict.finish([np.int32(pixels[..., 0])], vast)
 
 
-def test_an_exported_onnx_detector_with_open_sizes_and_its_names_inside(tmp_path):
-    require("onnxruntime")
-    from onnx import helper, numpy_helper
-
-    head = np.zeros((1, 6, 84), np.float32)
-    head[0, :, 0] = 32, 32, 64, 16, 0, 0.75
-    graph = helper.make_graph(
-        [helper.make_node("Identity", ["head"], ["output0"])],
-        "main",
-        [helper.make_tensor_value_info("images", 1, ["batch", 3, "height", "width"])],
-        [helper.make_tensor_value_info("output0", 1, ["batch", 6, "anchors"])],
-        [numpy_helper.from_array(head, "head")],
+def test_a_yolo_export_needs_no_descriptor_and_settings_still_win():
+    head = np.zeros((1, 6, 42))
+    head[0, :, 0] = 32, 16, 32, 16, 0, 0.75
+    said = {"task": "detect", "imgsz": "[32, 64]", "names": "{0: 'cat', 1: 'dog'}"}
+    session = exported({"output0": head}, ["n", 3, "h", "w"], author="Ultralytics", **said)
+    predict, picture = Predictor(session), plain(51, 64, 64)
+    (tensor,), _ = predict.prepare(picture)
+    assert tensor.shape == (1, 3, 32, 64)
+    assert tensor[0, 0, 0, [0, 32]] == pytest.approx([114 / 255, 0.2])
+    assert (predict(picture).labels, predict(picture).boxes.tolist()) == (
+        ("dog",),
+        [[0, 16, 64, 48]],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
-    helper.set_model_props(model, {"task": "detect", "names": "{0: 'cat', 1: 'dog'}"})
-    session = ie.load(model.SerializeToString(), "onnxruntime")
-    found = Predictor(session, size=64, std=255, fit="letterbox")(plain(0, 128, 64))
-    assert (found.labels, found.boxes.tolist()) == (("dog",), [[0, 16, 128, 48]])
+    own = Predictor(session, fit="stretch", std=1)
+    assert own.prepare(picture)[0][0].min() == 51
+    assert own(picture).boxes.tolist() == [[16, 16, 48, 48]]
+    with pytest.raises(ie.ModelError, match="normalised"):
+        Predictor(exported({"output0": head}, **said))
+
+
+@pytest.mark.parametrize("labels", [{2: "b", 0: "r"}, {"0": "r", "2": "b"}])
+def test_labels_may_be_a_dict_by_id(labels):
+    found = Predictor(giving([[0.3, 0.2, 0.5]]), labels=labels)(plain(0))
+    assert found.labels == ("b", "r", "class 1")
+
+
+@pytest.mark.parametrize("one", [plain(0), plain(0)[..., 0], "a.png", Image.new("L", (2, 2))])
+def test_map_does_not_take_one_pictures_rows_for_pictures(one):
+    predict = Predictor(giving([[0.3, 0.7]]))
+    with pytest.raises(ie.InputError, match="not one"):
+        predict.map(one)
+    for stack in (np.stack([plain(0)] * 2), np.zeros((2, 48, 64), np.uint8)):
+        assert [found.size for found in predict.map(stack)] == [(64, 48)] * 2
+
+
+def test_raw_nv12_bytes_are_not_called_a_damaged_file():
+    with pytest.raises(ie.InputError, match="frombuffer"):
+        tensor(bytes(24), "nv12")
 
 
 def test_the_input_never_shares_memory_with_the_frame():

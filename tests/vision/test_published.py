@@ -104,3 +104,12 @@ def test_recorded_yolo_heads(kind, columns, class_ids, scores, first, transposed
 def test_a_model_with_several_inputs_is_refused():
     with pytest.raises(ie.ModelError, match="only input is one picture"):
         vision.Predictor(ie.load(shared("models/ssd_traffic_postprocess.tflite")))
+
+
+def test_a_stateful_model_says_that_it_needs_a_reset_between_pictures():
+    with ie.load(shared("models/trained_lstm.tflite")) as session:
+        predict = vision.Predictor(session, std=255)
+        assert "until session.reset()" in predict.description
+        for digit in range(10):
+            session.reset()
+            assert predict(shared(f"inputs/digit_sample{digit}.png")).class_ids[0] == digit
