@@ -31,6 +31,7 @@ from inference_engine.errors import (
 )
 from inference_engine.models.source import formats_of
 from inference_engine.service import kserve, metrics, wire
+from inference_engine.service.codec import Codec
 from inference_engine.service.leases import Lease, Loaded
 from inference_engine.service.repository import Entry, Repository
 from inference_engine.service.scheduler import QUEUE_FULL
@@ -150,17 +151,15 @@ class Endpoints:
             try:
                 if picture:
                     return self._predict(name, body, lease, model, peer)
-                if (tensors := model.derived.get("tensors")) is None:
-                    tensors = model.derived["tensors"] = kserve.tensors_of(model.session)
-                length = _number(headers, _JSON_LENGTH, len(body))
-                asked = kserve.read_inference(body, length, model.session, tensors, room)
+                if (codec := model.derived.get(("codec", name))) is None:
+                    codec = model.derived["codec", name] = Codec(name, model)
+                asked = codec.read(body, _number(headers, _JSON_LENGTH, len(body)), room)
                 results = lease.run(model, asked.inputs, peer, entry=asked.signature, afresh=True)
             finally:
                 lease.unpin(model)
         finally:
             self._hold(-len(body))
-        header = {"model_name": name, "parameters": {"digest": model.digest}}
-        body, json_length = kserve.write_inference(header, asked, results, room)
+        body, json_length = codec.write(asked, results, room)
         if json_length is None:
             return Response(body, media_type="application/json")
         response = Response(body, media_type="application/octet-stream")
@@ -169,10 +168,10 @@ class Endpoints:
 
     def _predict(self, name: str, body: bytes, lease: Lease, model: Loaded, peer: str) -> Response:
         with self._decoding:
-            descriptor, made = model.descriptors[lease], model.derived.get(f"predictor of {name}")
+            descriptor, made = model.descriptors[lease], model.derived.get(("predictor", name))
             if made is None or made[0] is not descriptor:
                 made = descriptor, _predictor(model.session, descriptor)
-                model.derived[f"predictor of {name}"] = made
+                model.derived["predictor", name] = made
             predictor = made[1]
             inputs, origin = predictor.prepare(body)
         outputs = lease.run(model, inputs, peer, afresh=True)

@@ -43,6 +43,8 @@ class Inference(NamedTuple):
     signature: str | None
     inputs: list[Array]
     outputs: list[tuple[str, int, bool]]
+    #: Where each input lies in the body, for those that are numbers and came as binary data.
+    offsets: list[int]
 
 
 def tensors_of(session: Session) -> EntryPoint:
@@ -108,7 +110,7 @@ def read_inference(
         tensors = find_entry(session.signatures, signature, "The model")
 
     arrays: dict[str, Array] = {}
-    nbytes = 0
+    nbytes, places = 0, dict[str, int]()
     for given in _field(request, "inputs", list):
         name = _named(given, tensors.inputs, "input")
         if name in arrays:
@@ -121,6 +123,8 @@ def read_inference(
         if size is None:
             arrays[name] = _from_json(_field(given, "data", list), name, spec.dtype, shape)
         elif 0 <= size <= len(data) and "data" not in given:
+            if spec.dtype.kind in "iuf":
+                places[name] = len(body) - len(data)
             arrays[name], data = _from_binary(data[:size], name, spec.dtype, shape), data[size:]
         else:
             raise InputError(
@@ -142,7 +146,8 @@ def read_inference(
     } or dict.fromkeys(names, binary)
     outputs = [(name, names.index(name), flag) for name, flag in wanted.items()]
     inputs = [arrays[name] for name in tensors.inputs]
-    return Inference(_field(request, "id", str, None), signature, inputs, outputs)
+    offsets = [places[name] for name in tensors.inputs if name in places]
+    return Inference(_field(request, "id", str, None), signature, inputs, outputs, offsets)
 
 
 def write_inference(

@@ -67,7 +67,7 @@ class Loaded:
         self.strikes = 0
         self.left_to: Client | None = None
         #: What a front end has worked out about it.
-        self.derived: dict[str, Any] = {}
+        self.derived: dict[Hashable, Any] = {}
 
     @property
     def label(self) -> tuple[str, str]:

@@ -12,6 +12,7 @@ import re
 import selectors
 import socket
 import time
+from typing import Any, cast
 
 import uvicorn
 from starlette.types import Receive, Scope, Send
@@ -29,6 +30,31 @@ MOST_CONNECTIONS = 128
 PATIENCE = 30.0
 _LONGEST_HEAD = 1 << 16
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::[0-9]+)?", re.ASCII)
+
+
+class _Joining:
+    """A transport that sends an answer's head with its body, so that the client wakes once."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport, self._pieces = transport, list[bytes]()
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        self._pieces.append(data)
+        if data.startswith(b"HTTP/1.1 100 "):  # The client waits for it before it sends its body.
+            self.flush()
+
+    def flush(self) -> None:
+        if self._pieces:
+            pieces, self._pieces = self._pieces, []
+            self._transport.write(b"".join(pieces))
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 class _Connection(HttpToolsProtocol):
@@ -75,6 +101,11 @@ class _Connection(HttpToolsProtocol):
     def keeps_us_waiting(self) -> bool:
         return self._unanswered <= 0 or self.flow.write_paused
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._joining = _Joining(transport)
+        self.transport = cast(asyncio.Transport, self._joining)
+
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._lost.set_result(None)
@@ -98,6 +129,7 @@ class _Connection(HttpToolsProtocol):
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        self._joining.flush()
         self.since, self._unanswered = time.monotonic(), self._unanswered - 1
         super().on_response_complete()
 

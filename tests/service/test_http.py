@@ -74,6 +74,14 @@ for binary_in in (True, False):
         assert (result.as_numpy("y") == x + 2).all() and result.get_response()["id"] == "7"
     swapped = client.infer("swap", [given("words", "BYTES", words, binary_in)]).as_numpy("swapped")
     assert swapped.tolist() == words[::-1].tolist()
+for rows, name in [(2, "a"), (2, "a"), (2, "a"), (2, "b"), (3, "b"), (3, "b"), (1, "")]:
+    x = np.random.default_rng(rows).random((rows, 4), np.float32) + x.flat[0]
+    result = client.infer("add", [given("x", "FP32", x, True)], request_id=name)
+    assert (result.as_numpy("y") == x + 2).all() and result.get_response().get("id", "") == name
+x = np.arange(12, dtype=np.float32).reshape(3, 4)
+for step in range(3):
+    pair = [given("b", "FP32", x[:1], True), given("a", "FP32", x[:1] + step, True)]
+    assert client.infer("two", pair).as_numpy("difference").tolist() == [[step] * 4]
 mixed = [given("b", "FP32", x[:1], True), given("a", "FP32", x[1:2], False)]
 assert client.infer("two", mixed).as_numpy("difference").tolist() == [[4, 4, 4, 4]]
 for how in ("gzip", "deflate"):
@@ -101,6 +109,9 @@ def test_curl(daemon):
         "parameters": {"digest": digest},
         "outputs": [{"name": "y", "datatype": "FP32", "shape": [1, 4], "data": [3, 4.5, 5, 6]}],
     }
+    waiting = ("-H", "Expect: 100-continue", "--expect100-timeout", "100", "-m", "60")
+    assert curl(daemon, INFER, "-d", body, *waiting)["id"] == "a"
+    assert daemon.http("HEAD", "/metrics") == (200, b"")
     metadata = curl(daemon, "/v2/models/add")
     assert metadata["outputs"] == [{"name": "y", "datatype": "FP32", "shape": [-1, 4]}]
     assert metadata["parameters"]["digest"] == digest
