@@ -160,5 +160,7 @@ def _plain(error: Exception) -> str:
     """Arm NN's message without the places in its own source."""
     if lacking := re.search(r"Operator not supported.*? / (\w+)", str(error), re.DOTALL):
         return f"it has no {lacking[1]} operator"
+    if re.search(r"Operator code .* is out of range", str(error), re.DOTALL):
+        return "the model has an operator that is newer than this release"
     text = re.sub(r"\s*(?:at function \S+ )?\[?\S+\.[ch]pp:\d+\]?", "", str(error))
     return " ".join(dict.fromkeys(text.splitlines())).strip().rstrip(".")[:600]

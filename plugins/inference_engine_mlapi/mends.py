@@ -98,8 +98,8 @@ class _Completed(Runner):
         pool = [*(self._filter.run(inputs) if self._filter else ()), *inputs, *self._constants]
         results = [pool[place].copy() for place in self._places]
         for count, rows in self._counted:
-            for position in rows:
-                results[position][:, int(results[count].item()) :] = 0
+            for found in (results[position] for position in rows if results[position].ndim > 1):
+                found[:, int(results[count].item()) :] = 0
         return deliver(results, out)
 
     def close(self) -> None:

@@ -66,19 +66,7 @@ def _open(
         if not stack.is_mesa(library):
             directory = cache.directory_for(model, library, options.get("cache"))
             notes.append(held.enter_context(cache.graph_cache(directory)))
-        runner = open_runner(
-            RunnerSpec(
-                runner="inference_engine_tflite.runner:TFLiteRunner",
-                model=model,
-                options={
-                    "delegate": library,
-                    "threads": options.get("threads"),
-                    # The vendor built its delegate for that one. A newer runtime reads fields that
-                    # the delegate never sets, and may then overwrite a tensor that is still needed.
-                    "prefer_runtime": "tflite_runtime",
-                },
-            )
-        )
+        runner = _open_interpreter(model, {"delegate": library, "threads": options.get("threads")})
         if warning:
             # A driver that cannot open its device may now end the process, and then what was
             # printed is all that reaches the app.
@@ -98,4 +86,25 @@ def _open(
         "version": f"{os.path.basename(library)} on {runner.info['version']}",
         "notes": [*runner.info["notes"], *notes],
     }
+    return runner
+
+
+def _open_interpreter(model: Model, options: Mapping[str, Any]) -> Runner:
+    """On the board's own tflite_runtime where that works, since the delegate was built for it.
+
+    A newer runtime reads fields that the delegate never sets, and may then overwrite a tensor.
+    """
+    spec = RunnerSpec(runner="inference_engine_tflite.runner:TFLiteRunner", model=model)
+    try:
+        return open_runner(replace(spec, options={**options, "prefer_runtime": "tflite_runtime"}))
+    except ModelError as error:
+        # One that was built for NumPy 1 imports under NumPy 2, and fails only here.
+        if not isinstance(error.__cause__, SystemError):
+            raise
+    runner = open_runner(replace(spec, options=options))
+    note = (
+        f"The board's tflite_runtime does not work with NumPy {np.__version__}. To use it, name "
+        "the board's own interpreter with [NPU backend] python."
+    )
+    runner.info = {**runner.info, "notes": [*runner.info["notes"], note]}
     return runner

@@ -103,6 +103,13 @@ def test_an_operator_that_it_lacks_is_named(pyarmnn):
         pyarmnn(data)
 
 
+def test_an_operator_that_came_after_it_is_refused_in_plain_words(pyarmnn):
+    graph = GraphBuilder()
+    data = graph.build([graph.op("SIGN", [graph.input("x", [4])])])
+    with pytest.raises(ie.ModelError, match=r"newer than this release|it has no SIGN operator"):
+        pyarmnn(data)
+
+
 @pytest.mark.parametrize("name", shared_names("cases/graphs/*.tflite"))
 def test_each_edge_case_is_right_or_refused(pyarmnn, name):
     path = shared(name)

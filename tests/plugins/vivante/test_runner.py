@@ -34,15 +34,22 @@ def test_by_default_a_delegate_that_computes_wrongly_is_refused(board, tmp_path)
         ie.load(chain_model(tmp_path / "sub.tflite", "SUB"), "vivante", config=config)
 
 
-def test_the_boards_own_runtime_is_preferred_to_litert(board, tmp_path, monkeypatch, add):
+@pytest.mark.parametrize(
+    ("defect", "served"),
+    [("", "tflite_runtime 2.11.1"), ("def Interpreter(**_): raise SystemError", "LiteRT")],
+)
+def test_the_boards_own_runtime_is_preferred_where_it_works(
+    board, tmp_path, monkeypatch, add, defect, served
+):
     (package := tmp_path / "board" / "tflite_runtime").mkdir(parents=True)
     (package / "__init__.py").write_text("__version__ = '2.11.1'")
-    (package / "interpreter.py").write_text("from ai_edge_litert.interpreter import *")
+    (package / "interpreter.py").write_text(f"from ai_edge_litert.interpreter import *\n{defect}")
     monkeypatch.setenv("PYTHONPATH", str(package.parent))
     monkeypatch.syspath_prepend(package.parent)
     config = board(build_delegate(tmp_path))
     with ie.load(add, "vivante", config=config) as npu, ie.load(add, config=config) as cpu:
-        assert npu.route.version == "libvx_delegate.so on tflite_runtime 2.11.1"
+        assert npu.route.version.startswith(f"libvx_delegate.so on {served}")
+        assert ("does not work with NumPy" in " ".join(npu.route.reasons)) == bool(defect)
         assert cpu.route.version.startswith("LiteRT")
         assert npu.run(X)[0].tolist() == [[3, 4, 5, 6]]
 
