@@ -61,7 +61,7 @@ class NetworkRunner(Runner):
 
     def _load(self, ann: Any, model: Model, fp16: bool) -> None:
         parser = ann.ITfLiteParser()
-        with model.as_files() as (path,):
+        with model.as_files(copy=False) as (path,):
             network = parser.CreateNetworkFromBinaryFile(path)
         inputs = [
             parser.GetNetworkInputBindingInfo(0, name)

@@ -99,7 +99,7 @@ class SingleRunner(Runner):
         if nnfw == capi.NNFW_NNFW:  # Given a file, it opens whichever one a manifest there names.
             paths: Sequence[str] = [self._cleanup.enter_context(model.as_nnpackage())]
         else:
-            paths = self._cleanup.enter_context(model.as_files())
+            paths = self._cleanup.enter_context(model.as_files(copy=False))
         if "," in "".join(paths):
             raise CallError(f"it splits paths at commas, and $TMPDIR gives {paths[0]}")
         with contextlib.ExitStack() as stack:

@@ -64,7 +64,7 @@ class DeviceContext:
             raise ModelError(f"{model.name} is empty. Give a .tvn file.")
         self._name = model.name
         # The driver is not known to be done with the file once it is registered.
-        path = os.fsencode(self._cleanup.enter_context(model.as_files())[0])
+        path = os.fsencode(self._cleanup.enter_context(model.as_files(copy=False))[0])
         self._model = self.ffi.new("struct ie_model *")
         if self._lib.ie_describe(self._driver, path, self._model) < 0:
             raise ModelError(f"{model.name} has no metadata that the TRIV2 driver can read.")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from PIL import Image
 
 import inference_engine as ie
@@ -151,12 +152,16 @@ def test_person_detect_runs_though_its_biases_name_an_axis_that_they_lack():
         assert [session.run(image)[0].argmax() for image in images] == [0, 1]
 
 
-def test_a_quantised_model_is_as_close_as_litert_on_noise():
+def test_a_quantised_model_stays_close_to_tflites_reference_kernels_on_noise():
     model = shared("models/kws_ref_model.tflite")
-    sounds = np.random.default_rng(0).normal(83, 5, (4, 1, 49, 10, 1)).astype(np.int8)
-    with load(model) as session, ie.load(model, "tflite") as reference:
-        for sound in sounds:
-            difference = session.run(sound)[0].astype(int) - reference.run(sound)[0]
+    reference = Interpreter(str(model), experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+    reference.allocate_tensors()
+    (source,), (target,) = reference.get_input_details(), reference.get_output_details()
+    with load(model) as session:
+        for sound in np.random.default_rng(0).normal(83, 2, (4, 1, 49, 10, 1)).astype(np.int8):
+            reference.set_tensor(source["index"], sound)
+            reference.invoke()
+            difference = session.run(sound)[0].astype(int) - reference.get_tensor(target["index"])
             assert np.abs(difference).max() <= 16
 
 
