@@ -46,6 +46,11 @@ class LateError(Exception):
     """The deadline passed without an answer."""
 
 
+def is_own_shortage(error: BaseException) -> bool:
+    """Whether the app itself has just been refused memory or a descriptor."""
+    return isinstance(error, OSError | MemoryError) and is_shortage(error)
+
+
 class Process:
     """A fresh interpreter, never a fork, and everything that connects us to it."""
 

@@ -14,7 +14,7 @@ from inference_engine.runner import Runner, RunnerSpec, deliver
 from inference_engine.tensors import Array, Signature
 from inference_engine.worker import channel
 from inference_engine.worker.handoff import Handoff
-from inference_engine.worker.process import NOT_STARTED, DiedIdleError, Process
+from inference_engine.worker.process import NOT_STARTED, DiedIdleError, Process, is_own_shortage
 
 if TYPE_CHECKING:
     from inference_engine.worker.supervisor import Worker
@@ -68,6 +68,7 @@ class WorkerRunner(Runner):
         seconds = self._limit
         if deadline is not None:
             seconds = max(deadline + worker.grace - time.monotonic(), 0.0)
+        request = None
         try:
             process.busy = worker.calling = True
             # One input of the last call's shape is spelled out: loops show in so short a call.
@@ -84,6 +85,10 @@ class WorkerRunner(Runner):
             error = None if reply == channel.DONE else self._take_news(process, reply)
             process.busy = self._fresh = False
         except BaseException as cause:
+            if request is None and is_own_shortage(cause):  # Nothing was sent: the worker is sound.
+                self._forget_inputs()
+                process.busy = False
+                raise worker.short(cause, f"running {self._opening.name}") from None
             self._detach()
             if isinstance(cause, DiedIdleError) and not self._repeating:
                 worker.calling = False

@@ -21,7 +21,7 @@ from inference_engine.runner import RunnerSpec
 from inference_engine.worker import channel
 from inference_engine.worker.launch import Launch
 from inference_engine.worker.limits import Limits
-from inference_engine.worker.process import DiedError, LateError, Process
+from inference_engine.worker.process import DiedError, LateError, Process, is_own_shortage
 from inference_engine.worker.proxy import EXHAUSTED, Opening, WorkerRunner
 from inference_engine.worker.recovery import Recovery
 
@@ -181,11 +181,24 @@ class Worker:
                 # SIGKILL comes from outside, as it does when memory is short.
                 transient=process.signal == signal.SIGKILL,
             )
+        elif is_own_shortage(cause):
+            error = self.short(cause, doing)
+            self._ending = error.reason
+            self.discard()
+            raise error from None
         else:  # Ctrl-C, or an exception from a signal handler.
             self._ending = "A call was interrupted."
             self.discard()
             raise cause
         raise self._counted(error) from None
+
+    def short(self, cause: BaseException, doing: str) -> InferenceError:
+        """The error for a shortage in the app, which is no failure of the route."""
+        words = getattr(cause, "strerror", None) or "Out of memory"
+        return InferenceError(
+            f"The app could not share tensors with its {self.label} worker for {doing}: {words}.",
+            transient=True,
+        )
 
     def read_reply(self, process: Process, reply: bytes) -> dict[str, Any]:
         """The message that a reply announces."""

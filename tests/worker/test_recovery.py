@@ -83,6 +83,19 @@ def test_a_shortage_of_descriptors_gives_no_route_up(add):
     assert reported == ["crash", "restart"]
 
 
+def test_a_shortage_before_a_call_is_sent_costs_no_worker(add):
+    runner, reported = watched(add, give_up_after=1)
+    with runner:
+        pids, limits = runner.pids, resource.getrlimit(resource.RLIMIT_NOFILE)
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+            error = fail(runner, "abort", ie.InferenceError)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert error.transient and "Too many open files" in str(error)
+        assert (runner.run([X])[0].tolist(), runner.pids, reported) == (Y, pids, [])
+
+
 @pytest.mark.parametrize("noticed", [False, True], ids=["just now", "long ago"])
 def test_a_worker_that_died_while_idle_is_replaced_before_the_call(add, tmp_path, noticed):
     runner, reported = watched(add, give_up_after=1, log=tmp_path / "log")
