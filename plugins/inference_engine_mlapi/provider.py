@@ -8,7 +8,7 @@ from typing import Any
 
 from inference_engine.errors import BackendUnavailableError, InferenceEngineError, ModelError
 from inference_engine.runner import Model, Runner
-from inference_engine_mlapi import capi, filters, mends
+from inference_engine_mlapi import capi, filters
 from inference_engine_mlapi.library import CallError, Library
 from inference_engine_mlapi.single import SingleRunner
 
@@ -52,13 +52,16 @@ def open_platform(
                         raise
             return SingleRunner(library, filter, model, *last)
 
-        if filter.nnfw == capi.NNFW_TENSORFLOW_LITE:
+        is_tflite = filter.nnfw == capi.NNFW_TENSORFLOW_LITE
+        if not is_tflite and not (dynamic and filter.nnfw == capi.NNFW_NNFW):
+            return open_filter(model)
+        from inference_engine_mlapi import mends
+
+        if is_tflite:
             for position, kind in mends.unwritten_outputs(model) if has_builtin else ():
                 raise CallError(f"its filter would not write output {position}, which is {kind}")
             return mends.open_tflite(model, open_filter)
-        if filter.nnfw == capi.NNFW_NNFW and dynamic:
-            model = mends.without_dynamic_sizes(model)
-        return open_filter(model)
+        return open_filter(mends.without_dynamic_sizes(model))
     except CallError as error:
         raise _refusal(f"{start}: {error}.", error.code, filter) from None
 
