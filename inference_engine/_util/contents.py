@@ -51,9 +51,12 @@ class Mapped(mmap.mmap):
 
     @property
     def path(self) -> str | None:
-        """A name for this very file, even if it is deleted. None where /proc is not mounted."""
+        """A name for this very file, even if it is deleted.
+
+        None where /proc is not mounted, or the process has since become a user who may not open it.
+        """
         path = f"/proc/self/fd/{self.descriptor}"
-        return path if os.path.exists(path) else None
+        return path if os.access(path, os.R_OK, effective_ids=True) else None
 
     @property
     def public(self) -> bool:

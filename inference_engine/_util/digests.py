@@ -34,7 +34,7 @@ def is_immutable(descriptor: int) -> bool:
 def stamp(descriptor: int) -> str:
     """Words that change when the file does. No program can set a ctime back.
 
-    The samples catch most writes that leave the times alone, as through another's mapping.
+    The samples catch most writes that leave the times alone, as through a mapping on tmpfs.
     """
     status = os.fstat(descriptor)
     sample = 0
@@ -56,6 +56,9 @@ def settled_stamp(descriptor: int) -> str | None:
     age = abs(time.time() - changed / 1e9)
     if fine and age < _FINE_TICK:
         time.sleep(_FINE_TICK - age)
+    # A write through a mapping sets the times only if it is the first since the page was saved.
+    with contextlib.suppress(OSError):
+        os.fdatasync(descriptor)
     words = stamp(descriptor)
     unchanged = os.fstat(descriptor).st_ctime_ns == changed
     return words if unchanged and (fine or age > _COARSE_TICK) else None
@@ -85,7 +88,8 @@ def remember(descriptor: int, digest: str, cache: CachePath, words: str | None =
                 return
             with replacing(_note(place, descriptor)) as draft, open(draft, "x") as file:
                 file.write(text)
-            if len(notes := list(os.scandir(place))) > _MOST_NOTES:
+            notes = [note for note in os.scandir(place) if note.name.replace("-", "").isdecimal()]
+            if len(notes) > _MOST_NOTES:
                 for note in sorted(notes, key=lambda n: n.stat().st_mtime)[: _MOST_NOTES // 2]:
                     os.remove(note)
             return

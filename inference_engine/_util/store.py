@@ -10,6 +10,7 @@ import contextlib
 import fcntl
 import functools
 import os
+import re
 import resource
 import stat
 import time
@@ -35,6 +36,8 @@ _RESERVE = 512 << 20
 #: Written in pieces of this size, a file can be mapped in huge pages, with far fewer faults.
 _HUGE_PAGE = 2 << 20
 _DRAFT = ".draft-"
+#: The names that we give. The cache may be a directory that has a `models` of the user's own.
+_OURS = re.compile(r"\.draft-.+|\d+-[0-9a-f]{64}|[0-9a-f]{64}-.+")
 
 
 def find(kind: str, name: str, cache: CachePath = None) -> Mapped | None:
@@ -212,7 +215,8 @@ def _entries(
 ) -> Iterator[os.DirEntry[str]]:
     for kind in kinds:
         with contextlib.suppress(OSError):
-            yield from list(os.scandir(cache_directory(kind, root=cache)))
+            listed = os.scandir(cache_directory(kind, root=cache))
+            yield from [entry for entry in listed if _OURS.fullmatch(entry.name)]
 
 
 def _in_use(path: str) -> bool:

@@ -52,23 +52,28 @@ def read_head(path: str) -> bytes:
 def hold_file(path: str, cache: CachePath = None) -> Contents:
     """A model's file as it is now, whatever happens to it later."""
     with _opened(path) as descriptor:
-        return _hold(descriptor, cache, trusted=True)
+        return _undisturbed(descriptor, lambda: _hold(descriptor, cache, trusted=True))
 
 
 def hold_descriptor(descriptor: int, cache: CachePath = None, name: str = "The model") -> Contents:
     """`hold_file` for a file that someone else opened. The descriptor stays the caller's."""
     with _explained(name):
         _check(os.fstat(descriptor))
-        return _hold(descriptor, cache, trusted=False)
+        return _undisturbed(descriptor, lambda: _hold(descriptor, cache, trusted=False))
 
 
 def peek_file(path: str) -> Contents:
-    """A file where it lies, of which only what is looked at is read. Never run or keep it."""
+    """A model's file with zeros for its large weights, to be looked at and never run."""
+    from inference_engine.models.peek import without_weights
+
     with _opened(path) as descriptor:
-        if os.fstat(descriptor).st_size >= SHARED_FROM:
-            with contextlib.suppress(OSError, ValueError):  # Some file systems cannot map.
-                return Mapped(descriptor)
-        return _read(descriptor)
+        return _undisturbed(descriptor, lambda: without_weights(descriptor))
+
+
+def peek_weights(path: str) -> Contents:
+    """`peek_file` for a file that holds nothing but weights."""
+    with _opened(path) as descriptor:
+        return bytes(os.fstat(descriptor).st_size)
 
 
 def derived(original: Contents, name: str, make: Callable[[], bytes]) -> Contents:
@@ -83,6 +88,15 @@ def derived(original: Contents, name: str, make: Callable[[], bytes]) -> Content
     return kept or make()
 
 
+def _undisturbed(descriptor: int, read: Callable[[], Contents]) -> Contents:
+    """A file that is written while it is read would give a mixture of two models."""
+    for _ in range(2):
+        before, contents, after = os.fstat(descriptor), read(), os.fstat(descriptor)
+        if (before.st_size, before.st_mtime_ns) == (after.st_size, after.st_mtime_ns):
+            return contents
+    raise ModelError("is being written. Load it when that is done.", transient=True)
+
+
 def _hold(descriptor: int, cache: CachePath, *, trusted: bool) -> Contents:
     size = os.fstat(descriptor).st_size
     if size < SHARED_FROM:
@@ -91,6 +105,8 @@ def _hold(descriptor: int, cache: CachePath, *, trusted: bool) -> Contents:
         held = _mapped(descriptor, size, cache, trusted)
     except ValueError:  # It was emptied meanwhile.
         return b""
+    except OSError:
+        return _read(descriptor)  # A limit on the size of files also holds for those in memory.
     held.cache = cache_directory(root=cache)
     return held
 
@@ -139,7 +155,7 @@ def _explained(path: str) -> Iterator[None]:
     except MemoryError:
         raise ModelError(f"{path} needs more memory than is free.") from None
     except ModelError as error:
-        raise ModelError(f"{path} {error}") from None
+        raise error.reworded(f"{path} {error.reason}") from None
     except FileNotFoundError:
         directory, name = os.path.split(path)
         near = os.listdir(directory or ".") if os.access(directory or ".", os.R_OK) else []

@@ -6,7 +6,14 @@ import os
 from collections.abc import Sequence
 
 from inference_engine._util.contents import MOST_MAPPED, Contents, Mapped
-from inference_engine.models.files import Opener, hold_file, read_file, read_head
+from inference_engine.models.files import (
+    Opener,
+    hold_file,
+    peek_file,
+    peek_weights,
+    read_file,
+    read_head,
+)
 from inference_engine.models.formats import identify, make_model
 from inference_engine.models.source import Package
 from inference_engine.plugin import Format
@@ -17,7 +24,7 @@ def read_form(
     paths: Sequence[str], formats: Sequence[Format], opener: Opener = hold_file
 ) -> Model | Package:
     """The model, or the nnpackage directory or zip, at these paths."""
-    opener = _sparing(opener)
+    peeking, opener = opener is peek_file, _sparing(opener)
     directory = len(paths) == 1 and os.path.isdir(paths[0])
     head = b"" if directory else read_head(paths[0])
     if directory or (len(paths) == 1 and head.startswith(b"PK\x03\x04")):
@@ -31,7 +38,8 @@ def read_form(
         if not identify(paths[0], data, formats):
             return make_model(paths[:1], [data], formats)
         del data
-    return make_model(paths, [opener(path) for path in paths], formats, opener)
+    contents = [opener(path) for path in paths]
+    return make_model(paths, contents, formats, peek_weights if peeking else opener)
 
 
 def _sparing(opener: Opener) -> Opener:

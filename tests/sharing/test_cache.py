@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import resource
 import shutil
+import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +16,7 @@ import inference_engine as ie
 from inference_engine._util import digests, store
 from inference_engine._util.files import locked_directory
 from inference_engine.models.files import derived, hold_file, peek_file
+from inference_engine.runner import Model
 from inference_engine.testing import GraphBuilder
 from tests.support import python, require
 
@@ -178,6 +181,67 @@ def test_only_a_file_that_nobody_can_write_is_mapped_in_place(write, monkeypatch
 def test_a_look_at_a_model_neither_hashes_nor_copies_it(write, cache, hashed):
     assert peek_file(write("a"))[:2] == b"aa"
     assert not hashed and not cache.exists()
+
+
+def test_the_users_own_files_in_the_caches_directory_are_never_dropped(write, cache, monkeypatch):
+    monkeypatch.setenv("INFERENCE_ENGINE_CACHE_MIB", "3")
+    monkeypatch.setattr(digests, "_MOST_NOTES", 2)
+    own = [cache / name for name in ("models/resnet/m", "weights/1-2/m", "digests/a", "digests/b")]
+    for path in own:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"u" * SIZE)
+    for name in "ab":
+        hold_file(write(name))
+    assert all(path.exists() for path in own) and kept(cache) == ["b", "u"]
+
+
+def test_a_second_write_through_a_mapping_is_seen(write):
+    path = write("a")
+    if subprocess.check_output(["stat", "-f", "-c", "%T", path]).strip() == b"tmpfs":
+        pytest.skip("tmpfs does not record when a mapping is written")
+    mapped = np.memmap(path, "u1", "r+")
+    for value in (1, 2):
+        mapped[5000] = value
+        assert hold_file(path)[5000] == value
+
+
+@pytest.mark.parametrize("rewrites", [1, 9])
+def test_a_file_that_is_rewritten_as_it_is_copied_gives_no_mixture(write, monkeypatch, rewrites):
+    path, letters, real = write("a"), list("bcdefghij"[:rewrites]), store.chunks
+
+    def disturbed(*arguments):
+        first, *_ = real(*arguments)
+        if letters:
+            write("a", letters.pop(0))
+            os.utime(path, (0, len(letters)))
+        return [first, *list(real(*arguments))[1:]]
+
+    monkeypatch.setattr(store, "chunks", disturbed)
+    if rewrites == 1:
+        assert hold_file(path)[:] == b"b" * SIZE
+    else:
+        with pytest.raises(ie.ModelError, match="is being written") as refusal:
+            hold_file(path)
+        assert refusal.value.transient
+
+
+def test_a_model_may_be_larger_than_the_limit_on_writing_files(write):
+    code = "import sys, inference_engine.models.files as f; print(len(f.hold_file(sys.argv[1])))"
+    limit = (resource.RLIMIT_FSIZE, (4096, 4096))
+    result = python(code, write("a"), preexec_fn=lambda: resource.setrlimit(*limit))
+    assert result.stdout.split() == [str(SIZE)], result.stderr
+
+
+def test_a_copy_that_may_no_longer_be_opened_is_not_given_by_path(write):
+    model = Model(format="tflite", data=hold_file(write("a")))
+    assert model.mapped_path
+    os.fchmod(model.contents[0].descriptor, 0)
+    user = os.geteuid()
+    os.seteuid(user or 65534)  # As a server does after it has loaded its app.
+    try:
+        assert model.mapped_path is None
+    finally:
+        os.seteuid(user)
 
 
 def test_a_rewrite_is_made_once_and_shared(write):

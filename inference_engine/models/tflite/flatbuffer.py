@@ -121,6 +121,9 @@ def _unpack(layout: str, data: Bytes, position: int) -> tuple[Any, ...]:
     if position < 0:
         raise TruncatedError
     try:
-        return struct.unpack_from(layout, data, position)
+        try:
+            return struct.unpack_from(layout, data, position)
+        except TypeError:  # It has slices, but no buffer.
+            return struct.unpack(layout, data[position : position + struct.calcsize(layout)])
     except struct.error:
         raise TruncatedError from None
