@@ -29,9 +29,7 @@ def read_numbers(path: str, spec: TensorSpec) -> tuple[Array, str]:
     last = next((line for line in reversed(text.split("\n")) if re.search(r"\d", line)), "")
     delimiter = next((each for each in ";\t|," if each in last), " ")
     rows = _rows(path, text, delimiter)
-    titled = next(
-        (i for i, (_, cells) in enumerate(rows) if any(map(_is_number, cells))), len(rows)
-    )
+    titled = next((i for i, (_, cells) in enumerate(rows) if _is_sample(cells)), len(rows))
     if titled < len(rows) - 1 and _is_counted_header(rows[titled][1]):
         titled += 1
     header, rows = rows[titled - 1][1] if titled else None, rows[titled:]
@@ -44,18 +42,23 @@ def read_numbers(path: str, spec: TensorSpec) -> tuple[Array, str]:
     margin = min(next((i for i, cell in enumerate(cells) if cell), 0) for _, cells in rows)
     rows = [(line, cells[margin:]) for line, cells in rows]
     _check_plain(path, rows, spec)
+    if spec.dynamic:  # Else the number of values shows it.
+        _check_gaps(path, text, rows)
     comma = any("," in cell for _, cells in rows for cell in cells)
     if comma:
         _check_decimal_commas(path, rows)
-    table = _array(path, rows, spec)
-    return _shaped(path, table, spec), how + ", with decimal commas" * comma
+    array = _shaped(path, _array(path, rows, spec), spec)
+    one_sample = header and len(rows) == 1 and len(header) > 1
+    if one_sample and spec.shape[:1] == (-1,) and array.ndim > 1 and len(array) > 1:
+        raise InputError(f"{path} has {array.size} columns, too many for one of {_input(spec)}.")
+    return array, how + ", with decimal commas" * comma
 
 
 def read_strings(path: str, spec: TensorSpec) -> tuple[Array, str]:
     """The cells of a .csv or .tsv, else the lines of a file, or all of it for one string."""
     text, extension = _text(path).rstrip("\n"), os.path.splitext(path)[1].lower()
     if extension in (".csv", ".tsv"):
-        rows = _rows(path, text, "," if extension == ".csv" else "\t")
+        rows = _rows(path, text, "," if extension == ".csv" else "\t", strings=True)
         _check_even(path, rows)
         cells, how = [cells for _, cells in rows], "a string a cell"
     elif not spec.dynamic and math.prod(spec.shape) == 1:
@@ -82,16 +85,20 @@ def _text(path: str) -> str:
     return text
 
 
-def _rows(path: str, text: str, delimiter: str) -> list[_Row]:
+def _rows(path: str, text: str, delimiter: str, *, strings: bool = False) -> list[_Row]:
     """Each row that is not empty, with its line and without empty cells at its end."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    lines = text.split("\n")
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strings
+    )
     rows = []
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
-            rows += [(reader.line_num, cells)] * bool(cells)
+            if cells or (strings and lines[reader.line_num - 1] == '""'):
+                rows.append((reader.line_num, cells or [""]))
     except csv.Error as error:
         raise InputError(f"{path}:{reader.line_num}: {error}.") from None
     return rows
@@ -99,6 +106,12 @@ def _rows(path: str, text: str, delimiter: str) -> list[_Row]:
 
 def _is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"(?i)[-+\u2212]?([.,]?\d[\d.,]*(e[-+]?\d+)?|nan|inf(inity)?)", cell))
+
+
+def _is_sample(cells: list[str]) -> bool:
+    """Values that cannot be read, such as 10% or N/A, are no titles to be passed over."""
+    value = r"(?i)#?n/?a|null|true|false|#[A-Z/0]+[!?]|\W{0,2}\d[\d., ]*(f|\W)?"
+    return any(map(_is_number, cells)) or all(re.fullmatch(value, cell) for cell in cells)
 
 
 def _is_counted_header(cells: list[str]) -> bool:
@@ -123,6 +136,14 @@ def _check_plain(path: str, rows: list[_Row], spec: TensorSpec) -> None:
             f"{path}:{line} counts from 0, so it could be a header or a sample. "
             "Remove it, or write its numbers with a decimal point."
         )
+
+
+def _check_gaps(path: str, text: str, rows: list[_Row]) -> None:
+    """Empty cells between samples are missing values. Leaving them out would shift the rest."""
+    lines = text.split("\n")
+    for line in sorted({*range(rows[0][0], rows[-1][0])} - {line for line, _ in rows}):
+        if re.fullmatch(r'[\s,;"]*[,;"]\s*', lines[line - 1][:1000]):
+            raise InputError(f"{path}:{line} has only empty cells. Fill them, or remove the row.")
 
 
 def _check_decimal_commas(path: str, rows: list[_Row]) -> None:

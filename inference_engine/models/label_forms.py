@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import re
+import tokenize
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -28,17 +29,8 @@ _NAMES = (
     "names", "labels", "classes",
 )  # fmt: skip
 _INDICES = (
-    "index",
-    "idx",
-    "classindex",
-    "classidx",
-    "classid",
-    "labelid",
-    "id",
-    "number",
-    "no",
-    "",
-)
+    "index", "idx", "classindex", "classidx", "classid", "labelid", "id", "number", "no", "",
+)  # fmt: skip
 #: For the parsers that are written in Python, or that build a syntax tree.
 _LARGEST_SLOW = 1 << 20
 _DELIMITERS = ",;\t|"
@@ -50,12 +42,18 @@ def parse(text: str, name: str) -> Names | None:
     lines = (line[0].strip() for line in re.finditer(r".+", text))
     head = list(itertools.islice((s for s in lines if s and not s.startswith("#")), 50))
     start = "\n".join(head)
+    if re.match(r"(?i)<(\?xml|!doctype|html\b)|version https://git-lfs", start):
+        kind = "XML or a web page" if start[0] == "<" else "a Git LFS pointer"
+        raise ModelError(f"{name} is {kind}, not labels. Download it again, or save it as text.")
+    if re.match(r"""\w+ *= *[\[({]\s*["'\d]""", start):  # As it is pasted from a program.
+        return _from_data(parse_literal(re.sub(r"(?m)^\w+ *= *", "", text, count=1), name), name)
     if extension == ".pbtxt" or re.match(r"item\s*:?\s*\{", start):
         return _from_pbtxt(_small(text, name), name)
     nested = re.search(rf"(?m)^(?:{'|'.join(_KEYS)}) *: *[\[{{]?$|^names *: *[\[{{]", start)
     if extension in (".yaml", ".yml") or nested or (head and all(s[:2] == "- " for s in head)):
         return _from_yaml(_small(text, name), name)
-    if extension == ".json" or re.match(r"""\[\s*["'{]\s*\S.*[,:\]]|\{\s*["'\d].*:""", start[:999]):
+    literal = r"""\[\s*["'{]\s*\S.*([,:\]]|["']\n)|\{\s*["'\d].*:"""
+    if extension == ".json" or re.match(literal, start[:999]):
         return _from_data(parse_literal(text, name), name)
     return _from_table(text, name, extension in (".csv", ".tsv"))
 
@@ -106,9 +104,24 @@ def parse_literal(text: str, name: str) -> Any:
         return json.loads(text, object_pairs_hook=mapping, strict=False)
     except (ValueError, RecursionError) as error:
         try:
-            return ast.literal_eval(_small(text, name).strip())
+            source = _small(text, name).strip()
+            data = ast.literal_eval(tree := ast.parse(source, mode="eval"))
+            _check_commas(source, name)
+            for node in (node for node in ast.walk(tree) if isinstance(node, ast.Dict)):
+                pairs: Any = zip(node.keys, map(ast.dump, node.values), strict=True)
+                mapping([(ast.literal_eval(key), value) for key, value in pairs])
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise ModelError(f"{name} is not valid JSON: {error}.") from None
+        return data
+
+
+def _check_commas(source: str, name: str) -> None:
+    """Python joins neighbouring strings. Only pprint means that, and it breaks after a space."""
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    kept = (token for token in tokens if token.type not in (tokenize.NL, tokenize.COMMENT))
+    for one, other in itertools.pairwise(kept):
+        if one.type == other.type == tokenize.STRING and one.string[-2] != " ":
+            raise ModelError(f"{name} lacks a comma after {one.string[:80]}. Add it.")
 
 
 def _small(text: str, name: str) -> str:
@@ -183,7 +196,11 @@ def _from_records(records: Sequence[dict[Any, Any]], name: str) -> Names | None:
     if column is None:
         return None
     labels = [_label(record.get(column), name) for record in records]
-    index = _best((title for title in numbers if title != column), _INDICES + _NAMES)
+    numbers = [title for title in numbers if title != column]
+    index = _best(filter(_bare, numbers), _INDICES + _NAMES)
+    if index is None:
+        others = (title for title in itertools.islice(titles, 50) if title not in known)
+        index = _numbering(records, others, name) or _best(numbers, _INDICES)
     if index is not None:
         return by_index(zip((_index(r[index]) or 0 for r in records), labels, strict=True), name)
     # Ids such as /m/01 are no indices, but a column of numbers with a gap is a slip.
@@ -193,6 +210,22 @@ def _from_records(records: Sequence[dict[Any, Any]], name: str) -> Names | None:
         shown = ", ".join(str(value)[:40] for value in odd[0].values() if value)
         raise ModelError(f'{name} has no whole number as the "{index}" of: {shown}')
     return labels
+
+
+def _numbering(records: Sequence[dict[Any, Any]], titles: Iterable[Any], name: str) -> Any:
+    """The column that numbers the classes under a title of its own, such as "category_id"."""
+    found: dict[tuple[int, ...], Any] = {}
+    for title in titles:
+        values = [_index(record.get(title)) for record in records]
+        numbers = tuple(value for value in values if value is not None)
+        if len(set(numbers)) == len(records):
+            counts = min(numbers) <= 1 and max(numbers) - min(numbers) == len(records) - 1
+            if counts or re.search(r"(\b|_)(?i:id|idx|index)$|[a-z]Id$", str(title)):
+                found.setdefault(numbers, title)
+    if len(found) > 1:
+        shown = listing(f'"{title}"' for title in found.values())
+        raise ModelError(f'{name} numbers its classes by {shown}. Call the right one "index".')
+    return next(iter(found.values()), None)
 
 
 def _rows(text: str, delimiter: str, most: int | None = None) -> list[list[str]]:

@@ -18,7 +18,7 @@ from inference_engine.tensors import TensorSpec
 LARGEST_FILE = 8 << 20
 _MOST_LINES = 500_000
 _LARGEST_INDEX = 1_000_000
-_NUMBERED = re.compile(r"(\d{1,9})(?:\.0)?(?:\s*[:,;=|]\s*|[.)]?\s+)(\S.*)")
+_NUMBERED = re.compile(r"(\d{1,9})(?:\.0)?(?:\s*[:,;=|]\s*|[.)]?\s+(?:-\s+)?)(\S.*)")
 _NUMBER_LAST = re.compile(r"(.{0,500}[^\s:,;=])[\s:,;=]{1,40}(\d{1,9})")
 #: WordNet's synsets and Freebase's ids, before a name.
 _IDENTIFIED = re.compile(r"(?:n\d{8}|/[mgt]/\w+)[\s:,;]+(\S.*)")
@@ -152,6 +152,8 @@ def _indexed(names: Mapping[int, str], name: str, *others: Sequence[str]) -> Lab
 
 def _from_lines(lines: list[str], name: str) -> Labels:
     kept = _without_comments(lines)
+    if len(kept) > 2 and all(line.endswith((",", ";")) for line in kept[:-1] if line):
+        kept = [line.rstrip(",; ") for line in kept]  # A spreadsheet's empty columns.
     filled = [forms.unquote(line) for line in kept if line]
     for rows in (filled, filled[1:] if len(filled) > 2 else []):  # The first may be a header.
         if names := _numbered(rows, name):
@@ -163,7 +165,15 @@ def _from_lines(lines: list[str], name: str) -> Labels:
     headless = filled[1:] if forms.is_heading(filled[0]) else []
     spaced = [forms.unquote(line) for line in kept]
     literal = [line for line in lines if not line.startswith(("# ", "// "))]
-    labels = _either(filled, spaced, literal, headless)
+    sparse = _sparse(filled)
+    labels = _either(filled, spaced, literal, headless, sparse)
+    if headless:
+        labels.doubt = f'{name} starts with "{filled[0]}", which is class 0. Remove it if a title.'
+    if sparse:
+        labels.doubt = (
+            f'{name} has lines such as "{filled[0]}", which are taken as whole labels. If those '
+            'are class numbers, add a line for class 0, such as "0 background".'
+        )
     if len(spaced) > len(filled) and not (len(filled) > 2 and spaced[::2] == filled):
         # A blank line between labels is how some files leave out a class.
         readings, first = labels.readings, next(i for i, line in enumerate(spaced) if line)
@@ -174,6 +184,15 @@ def _from_lines(lines: list[str], name: str) -> Labels:
             'those before the first do not. Remove them, or number the lines: "0 person".'
         )
     return labels
+
+
+def _sparse(lines: Sequence[str]) -> tuple[str, ...]:
+    """Lines such as `3 car` and `8 truck` as a few of the classes, if they could be that."""
+    rows: list[Any] = list(takewhile(bool, map(_NUMBERED.fullmatch, lines)))
+    names = {int(row[1]): row[2] for row in rows}
+    return (
+        _spread(names) if 1 < len({*names.values()}) == len(lines) and max(names) < 30_000 else ()
+    )
 
 
 def _without_comments(lines: list[str]) -> list[str]:
@@ -201,8 +220,9 @@ def _numbered(lines: Sequence[str], name: str) -> dict[int, str] | None:
         names = dict(pairs)
         first, dense = min(names), max(names) <= 1.25 * len(names)
         distinct = len(set(names.values())) > 0.8 * len(names)
+        units = len(names) > 1 and len(set(names.values())) == 1  # 0 degrees, 90 degrees
         if (first <= 1 and dense and distinct) or (
-            first == 0 and pattern is _NUMBERED and len(names) == len(pairs)
+            first == 0 and pattern is _NUMBERED and len(names) == len(pairs) and not units
         ):
             return forms.by_index(pairs, name)
     return None

@@ -55,6 +55,10 @@ def test_rows_fill_the_inputs_shape(read):
         ("1,5\n2,5", "2 row.s. of 2 value"),
         ("1,234;2;3;4", "ambiguous"),
         ("0,1,2,3\n1.5,2,3,4", "a header or a sample"),
+        ("NA,NA,NA,NA\n1,2,3,4", 'x.csv:1: column 1 is "NA"'),
+        ("10%,20%,30%,40%\n1,2,3,4", 'column 1 is "10%"'),
+        ("1,2,3,4\n,,,\n5,6,7,8", "x.csv:2 has only empty cells"),
+        ("a,b,c,d,e,f,g,h\n1,2,3,4,5,6,7,8", "8 columns, too many"),
         ("a,b,c,d", "holds no numbers"),
         ("1,2,3,4".encode("utf-16"), "not UTF-8"),
     ],
@@ -97,6 +101,9 @@ def test_known_kinds_are_refused_by_name_whatever_their_size(read, extension, da
 def test_strings_come_from_lines_cells_a_whole_file_or_an_array(read):
     assert read("x.txt", "a, b\r\né\n", [-1], "string") == ["a, b", "é"]
     assert read("x.csv", 'a,"b, c"\n', [1, 2], "string") == [["a", "b, c"]]
+    assert read("x.csv", 'a\n""\n\nb\n', [-1], "string") == ["a", "", "b"]
+    with pytest.raises(ie.InputError, match=r"x\.tsv:1"):
+        read("x.tsv", '"Hi" he said\tb', [1, 2], "string")
     assert read("x.txt", "two\nlines\n", [1], "string") == ["two\nlines"]
     assert read("x.bin", b"\xff\0", [], "string") == b"\xff\0"
     np.save(file := io.BytesIO(), ["a", "bc"])

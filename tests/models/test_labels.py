@@ -51,6 +51,13 @@ FORMS = [
     ("l.yaml", "test:\nnames:\n" + numbered("  {}: {}\n")),
     ("l.txt", "nc: 4\nnames: [none, cat, 'crane, bird', dog]"),
     ("l.yml", numbered("- {1}\n")),
+    ("l.csv", 'category_id,name\n3,dog\n0,none\n1,cat\n2,"crane, bird"'),
+    ("l.csv", ',target,name,pictures\n0,3,dog,70\n1,0,none,9\n2,1,cat,8\n3,2,"crane, bird",5'),
+    ("l.json", json.dumps([{"trainId": i, "name": FOUR[i]} for i in (3, 1, 2, 0)])),
+    ("l.txt", numbered("{} {};;\n")),
+    ("l.txt", numbered("{} - {}\n")),
+    ("l.py", f"# Pets\nCLASSES = {FOUR}\n"),
+    ("l.txt", "['none',\n 'cat',\n 'crane, '\n 'bird',\n 'dog']"),
 ]
 
 
@@ -82,6 +89,7 @@ def test_labels_from_one_leave_class_zero_unnamed_if_the_model_has_it(name, text
         ("a", "#b", "c"),
         ("1 finger", "2 fingers", "3 fingers"),
         ("1 euro", "5 cents", "20 francs"),
+        ("0 degrees", "180 degrees", "90 degrees"),
         ("class 0", "class 1", "class 2"),
         ("[PAD]", "[UNK]", "the"),
         ("name", "date", "total"),
@@ -90,6 +98,16 @@ def test_labels_from_one_leave_class_zero_unnamed_if_the_model_has_it(name, text
 )
 def test_labels_that_only_look_like_markup_stay(labels):
     assert read("l.txt", "\n".join(labels), 3) == labels
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "fitted"),
+    [("label\ncat\ndog", 2, ("cat", "dog")), ("2 cat\n4 dog", 5, ("", "", "cat", "", "dog"))],
+)
+def test_a_title_or_a_few_numbers_go_by_the_count_or_are_warned_of(caplog, text, count, fitted):
+    assert read("l.txt", text, count) == fitted and not caplog.text
+    assert read("l.txt", text, None) == tuple(text.split("\n"))
+    assert f'"{text.splitlines()[0]}"' in caplog.text
 
 
 def test_a_comment_never_makes_up_a_missing_class():
@@ -132,6 +150,12 @@ def test_a_blank_line_that_no_count_explains_is_a_warning(caplog):
         ("l.csv", "index,name\n0,crane, bird\n", "in double quotes"),
         ("l.csv", "index,name\n0,a\n,b\n2,c", "no whole number"),
         ("l.csv", "0,/m/0,a\n1,/m/1,b", "which column"),
+        ("l.csv", "trainId,catId,name\n0,7,a\n1,3,b", 'by "trainId" and "catId"'),
+        ("l.txt", "['a',\n'b'\n'c']", "lacks a comma after 'b'"),
+        ("l.txt", "['a'\n 'b']", "lacks a comma after 'a'"),
+        ("l.txt", "{0: 'a', 1: 'b', 1: 'c'}", 'the key "1" twice'),
+        ("l.txt", "<!DOCTYPE html>\n<p>Not found", "a web page"),
+        ("l.txt", "version https://git-lfs.github.com/spec/v1\nsize 9", "a Git LFS pointer"),
         ("l.pbtxt", 'item { name: "a" }', "needs an id"),
         ("l.pbtxt", "item { id: one }", "not a valid label map"),
     ],
