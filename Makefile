@@ -5,8 +5,8 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 -q
 
 .PHONY: demo test test-slow lint bench
 
-demo: $(VENV)/installed
-	$(BIN)/inference-engine run examples/digits/digits.yaml examples/digits/seven.png --top 3
+demo: $(VENV)/installed-vision
+	$(BIN)/inference-engine predict examples/digits_detector/detector.yaml examples/digits_detector/board.png
 
 test: $(VENV)/installed-test
 	$(PYTEST) -m "not slow"
