@@ -1,7 +1,5 @@
 """What a model is: a model file, several that make one model, a package or a descriptor."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -43,7 +41,7 @@ class Source(NamedTuple):
 
     name: str
     forms: tuple[Model | Package, ...]
-    descriptor: Descriptor | None = None
+    descriptor: "Descriptor | None" = None
     files: tuple[Model | Package, ...] = ()
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,12 +13,12 @@ import numpy as np
 from inference_engine.errors import InferenceError, InputError, ModelError
 from inference_engine.runner import Model, Runner, deliver
 from inference_engine.tensors import Array, TensorSpec
-from inference_engine_tflite import runtime, xnnpack
-from inference_engine_tflite.delegate import count_delegated, load_delegate
-from inference_engine_tflite.weights import packed_weights
+from inference_engine_tflite import runtime
 
 #: A file states a dynamic height or length as 1, which is too small for an unpadded convolution.
 _LARGER_EXTENTS = (64, 256)
+#: A smaller file has too few weights for `weight cache = auto`, even if packing makes them fourfold.
+_WORTH_A_LOOK = 4 << 20
 _OWN_KERNELS = "it runs on LiteRT's own, slower kernels"
 
 _Shapes = list[tuple[int, ...]]
@@ -41,7 +40,6 @@ class TFLiteRunner(Runner):
         self._api, version = runtime.import_runtime(options.get("prefer_runtime"))
         self._model, self._counted, self._xnnpack = runtime.screen(self._api, model)
         self._options, self._delegate = options, options.get("delegate")
-        self._library = xnnpack.find_library(self._api, version)
         self.info = {"version": version}
         self._resizable = any(spec.dynamic for spec in self.inputs)
         self._has_run = False
@@ -147,8 +145,11 @@ class TFLiteRunner(Runner):
         note = None
         if not self._xnnpack and self.inputs:
             note = f"XNNPACK would leave a constant output unwritten, so {_OWN_KERNELS}."
-        if self._xnnpack and not self._delegate:
-            self._weights, note = packed_weights(
+        if self._xnnpack and not self._delegate and self._may_share_weights():
+            from inference_engine_tflite import weights, xnnpack
+
+            self._library = xnnpack.find_library(self._api, self.info["version"])
+            self._weights, note = weights.packed_weights(
                 self._model, self._options, self._library, self._first
             )
         if self._weights is not None:
@@ -167,6 +168,11 @@ class TFLiteRunner(Runner):
                 note = f"XNNPACK refuses this model, so {_OWN_KERNELS}."
         if note:
             self.info = {**self.info, "notes": [*self.info.get("notes", ()), note]}
+
+    def _may_share_weights(self) -> bool:
+        """Decided here, so that a small model's load imports none of the means."""
+        wanted = self._options.get("weight_cache", "no")
+        return wanted == "yes" or (wanted == "auto" and len(self._model.buffer) >= _WORTH_A_LOOK)
 
     def _build(self, shapes: _Shapes | None = None) -> None:
         self._release()
@@ -201,8 +207,12 @@ class TFLiteRunner(Runner):
             raise
 
     def _open(self, weights: int | None, shapes: _Shapes | None = None) -> Any:
-        settings = self._options.get("delegate_options")
-        delegate = self._delegate and load_delegate(self._api, self._delegate, settings)
+        delegate = None
+        if self._delegate:
+            from inference_engine_tflite.delegate import count_delegated, load_delegate
+
+            settings = self._options.get("delegate_options")
+            delegate = load_delegate(self._api, self._delegate, settings)
         threads = self._options.get("threads")
         kernels = self._api.OpResolverType
         usual = self._xnnpack and weights is None
@@ -222,6 +232,8 @@ class TFLiteRunner(Runner):
             for tensor, shape in zip(interpreter.get_input_details(), shapes, strict=True):
                 interpreter.resize_tensor_input(tensor["index"], shape)
         if weights is not None and self._library:
+            from inference_engine_tflite import xnnpack
+
             xnnpack.apply(self._library, interpreter, weights, threads)
         interpreter.allocate_tensors()
         return interpreter
@@ -297,7 +309,8 @@ def _private_calls(interpreter: Any) -> tuple[Any, Any, Any] | None:
     wrapper = getattr(interpreter, "_interpreter", None)
     calls = tuple(getattr(wrapper, name, None) for name in ("SetTensor", "Invoke", "GetTensor"))
     # pybind11 writes each signature into the docstring; the subgraph must be optional.
-    known = all(re.search(r"subgraph_index: [^,)]+ = 0\)", call.__doc__ or "") for call in calls)
+    ends = ((call.__doc__ or "").partition("subgraph_index: ")[2].split(")")[0] for call in calls)
+    known = all(end.endswith(" = 0") and "," not in end for end in ends)
     return (calls[0], calls[1], calls[2]) if known else None
 
 

@@ -18,13 +18,9 @@ def packed_weights(
     model: Model, options: Mapping[str, Any], library: str | None, pack: Callable[[int], object]
 ) -> tuple[Any, str | None]:
     """The cache's file or None, and a note for the route. `pack` fills an empty descriptor."""
-    wanted = options.get("weight_cache", "no")
-    least = _WORTHWHILE if wanted == "auto" else 0
-    # Half-precision weights double when they are packed, and 8-bit ones may grow fourfold.
-    if wanted == "no" or 4 * len(model.buffer) < least:
-        return None, None
     from inference_engine.models.schema import packed_size
 
+    least = _WORTHWHILE if options["weight_cache"] == "auto" else 0
     size = packed_size(model.buffer)
     if size is not None and size < least:
         return None, None

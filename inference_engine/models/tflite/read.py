@@ -3,8 +3,6 @@
 Circle extends the TFLite schema and keeps its slots for everything read here.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from typing import NamedTuple

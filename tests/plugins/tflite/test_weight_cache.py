@@ -12,7 +12,7 @@ import inference_engine as ie
 from inference_engine._util import store
 from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
-from inference_engine_tflite import weights, xnnpack
+from inference_engine_tflite import interpreter, weights, xnnpack
 from tests.support import python, shared, shared_names
 
 SHARED = "Its packed weights are shared through the cache."
@@ -120,10 +120,21 @@ def test_published_models_give_the_same_bits(cache, name):
 
 def test_auto_takes_large_weights_but_not_a_large_table(cache, monkeypatch):
     monkeypatch.setattr(weights, "_WORTHWHILE", 100_000)
+    monkeypatch.setattr(interpreter, "_WORTH_A_LOOK", 25_000)
     g = GraphBuilder()
     table = g.op("GATHER", [g.constant(floats(1000, 64)), g.input("i", [1], "int32")], [1, 64])
     models = MODEL, g.build([table]), dense_model(200)
     assert [answer(model, "auto")[1] for model in models] == [False, False, True]
+
+
+def test_a_small_model_imports_nothing_that_shares_weights_or_loads_delegates(tmp_path):
+    (tmp_path / "m.tflite").write_bytes(MODEL)
+    code = "import sys, inference_engine as ie; ie.load(sys.argv[1], 'tflite'); print(*sys.modules)"
+    names = {
+        name.rpartition("_tflite.")[2]
+        for name in python(code, tmp_path / "m.tflite").stdout.split()
+    }
+    assert "interpreter" in names and not names & {"weights", "xnnpack", "delegate"}
 
 
 def test_workers_map_one_file(cache):
