@@ -10,7 +10,7 @@ import functools
 import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any
 
 from inference_engine._util.contents import (
@@ -32,6 +32,7 @@ from inference_engine._util.files import (
     scratch_directory,
     writing_scratch,
 )
+from inference_engine._util.records import record
 from inference_engine._util.stderr import captured_stderr
 from inference_engine.errors import (
     BackendUnavailableError,
@@ -64,7 +65,7 @@ _NO_DATA: Any = type("NoData", (bytes,), {})()
 _NO_COMPANIONS: Any = type("NoCompanions", (tuple,), {})()
 
 
-@dataclass(frozen=True, kw_only=True, init=False)
+@record(frozen=True, kw_only=True, init=False)
 class Model:
     """A model, held so that nothing that happens to its files can reach a session.
 
@@ -306,7 +307,7 @@ class Runner:
         self.close()
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(frozen=True, kw_only=True)
 class RunnerSpec:
     """What to open, as plain data. `runner` is an import string: `package.module:Name`."""
 

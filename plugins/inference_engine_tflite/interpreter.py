@@ -17,7 +17,7 @@ from inference_engine_tflite import runtime
 
 #: A file states a dynamic height or length as 1, which is too small for an unpadded convolution.
 _LARGER_EXTENTS = (64, 256)
-#: A smaller file has too few weights for `weight cache = auto`, even if packing makes them fourfold.
+#: A smaller file has too few weights for `weight cache = auto`, even if packing quadruples them.
 _WORTH_A_LOOK = 4 << 20
 _OWN_KERNELS = "it runs on LiteRT's own, slower kernels"
 
