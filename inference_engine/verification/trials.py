@@ -24,6 +24,7 @@ from inference_engine.verification.tolerance import (
 JITTERS = 5
 #: The noise of a larger run is measured once, and only where there is a doubt.
 NOISE_BYTES = 32 << 20
+_SMALLEST_PICTURE = 28 * 28
 
 
 class Trial(NamedTuple):
@@ -90,7 +91,9 @@ def shapes_of(arrays: Sequence[Array]) -> list[tuple[int, ...]]:
 
 
 def _jittered(spec: TensorSpec, array: Array, share: float, random: np.random.Generator) -> Array:
-    if array.dtype.kind != "f" and spec.quantization is None:
+    # A picture's pixels are rounded values too, whether or not the file gives them a scale.
+    pixels = array.dtype == np.uint8 and array.ndim >= 3 and array.size >= _SMALLEST_PICTURE
+    if array.dtype.kind != "f" and spec.quantization is None and not pixels:
         return array
     signs = random.integers(-1, 2, array.shape, dtype=np.int8)
     if array.dtype.kind == "f":

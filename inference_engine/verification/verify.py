@@ -15,6 +15,7 @@ from inference_engine.dispatch import table
 from inference_engine.dispatch.binding import Binding
 from inference_engine.dispatch.route import Route
 from inference_engine.errors import (
+    BackendCrashError,
     InferenceEngineError,
     InferenceError,
     InferenceTimeoutError,
@@ -178,12 +179,14 @@ def _try_out(
         runner.reset()
     except (InferenceError, InputError, ModelError) as error:
         late = isinstance(error, InferenceTimeoutError)
-        what = "went past `load timeout`, or the driver's `timeout`." if late else "failed."
+        text = f"its trial run failed. {error.reason}"
+        if late:
+            text = "its trial run went past `load timeout`, or the driver's `timeout`."
         if is_passing(error):
-            reason = f"{model.name} cannot be verified on {route.label}: its trial run {what}"
-            reason += "" if late else f" {error.reason}"
+            reason = f"{model.name} cannot be verified on {route.label}: {text}"
             raise error_like(error, reason, "Raise that." if late else "Load it again.") from None
-        text = f"its trial run {what}" + ("" if late else f" {error}")
+        if isinstance(error, BackendCrashError) and error.printed:  # Only this explains a crash.
+            text += f" {' '.join(error.printed.split()).rstrip('.')}."
         return Finding(text, False), min(lasts, keeps(error))
     return finding, lasts
 

@@ -102,6 +102,14 @@ def test_inputs_that_steer_get_values_that_give_the_declared_shape(function, ste
     assert sum(trial.telling for trial in trials) == 4
 
 
+def test_plain_uint8_pixels_have_rounding_noise_and_token_ids_have_none():
+    def noise(*spec):
+        trials = choose_trials(Function(lambda x: x.astype("f"), spec), Tolerance())
+        return trials[0].noise[0].largest
+
+    assert (noise([1, 32, 32, 3], "uint8"), noise([1, 3072], "int32")) == (1, 0)
+
+
 def test_a_route_may_refuse_a_further_size_but_not_the_first():
     trials = choose_trials(Function(lambda x: x, [-1, 4]), Tolerance())
     verdict = judge(Function(lambda x: only(len(x) == 1) or x, [-1, 4]), trials, Tolerance())
