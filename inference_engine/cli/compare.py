@@ -12,7 +12,7 @@ from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.tools.compare import Comparison, Row, compare
-from inference_engine.tools.routes import served_by
+from inference_engine.tools.routes import idle_backends, served_by
 
 
 def command(
@@ -65,6 +65,8 @@ def command(
     if as_json:
         common.print_json(report.to_dict())
     else:
+        idle = idle_backends(loader, source)
+        report.rows = [row for row in report.rows if row.backend not in idle] or report.rows
         _print(report, top1=bool(inputs) and any(r.same_top1 is not None for r in report.rows))
     if not report.passed:
         raise typer.Exit(1)

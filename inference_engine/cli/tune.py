@@ -16,6 +16,7 @@ from inference_engine.config.options import spelled
 from inference_engine.config.reader import SYSTEM_PATH, Config
 from inference_engine.dispatch.loader import Loader
 from inference_engine.errors import ConfigError
+from inference_engine.tools.routes import idle_backends
 from inference_engine.tools.tune import BUDGET, Entry, Tuning, tune
 
 _BAR_WIDTH = 30
@@ -75,6 +76,10 @@ def command(
     for note in report.notes:
         common.say(f"input {note}")
     if not as_json:
+        idle = idle_backends(loader, source)
+        report.entries = [
+            e for e in report.entries if e.choice.backend not in idle
+        ] or report.entries
         _print(report)
     winner = report.winner
     changed = bool(path and winner and writer.store(path, source.name, winner.values, main=main))

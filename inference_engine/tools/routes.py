@@ -50,6 +50,11 @@ def reads(loader: Loader, request: Request, source: Source) -> bool:
     return request.on(source).is_read_by(loader.registry.backends.get(_server(loader, request)))
 
 
+def idle_backends(loader: Loader, source: Source) -> set[str]:
+    """Those that do not read this model's format, and so need no row in a table."""
+    return {each.backend for each in choices(loader) if not reads(loader, each, source)}
+
+
 def is_offered(loader: Loader, request: Request) -> bool:
     """Whether no `enabled = no` rules out the backend that would serve it."""
     return loader.config.enabled(_server(loader, request))

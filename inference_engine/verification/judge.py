@@ -56,7 +56,9 @@ def judge(
         ran.append(trial)
         fault = trial.fault(specs, outputs[-1], tolerance)
         if fault and with_noise is not None and not trial.noise:
-            fault = with_noise()[number].fault(specs, outputs[-1], tolerance)
+            again = with_noise()[number]
+            ran[-1] = trial._replace(expected=again.expected, noise=again.noise)
+            fault = ran[-1].fault(specs, outputs[-1], tolerance)
         if fault:
             return Verdict(ran, outputs, fault)
     return Verdict(ran, outputs)

@@ -13,6 +13,9 @@ from inference_engine.tensors import Array, TensorSpec
 Shape = tuple[int, ...]
 Span = tuple[float, float]
 
+#: Sums of products of larger float16 values overflow.
+LARGEST_HALF = 16
+
 _FLOAT_SPANS = ((-1.0, 1.0), (0.0, 1.0), (0.0, 255.0), (-4.0, 4.0))
 _INTEGER_SPANS = ((0, 1), (1, 3), (0, 9), (-100, 100))
 _WORDS = np.array(["a", "b", "the", "cat", "Dog", "good day", "0", "1", "-2.5", "é"], object)
@@ -30,19 +33,22 @@ class Size(NamedTuple):
     #: For a tensor whose rank is unknown too.
     whole: Shape = ()
 
-    def shape(self, spec: TensorSpec) -> Shape:
-        if spec.unknown_rank:
-            return self.whole
-        # A vector's one dimension is a length, and no batch.
-        sizes = [self.batch if len(spec.shape) > 1 else self.odd]
-        sizes += [self.odd, self.even] * len(spec.shape)
-        return tuple(new if old == -1 else old for old, new in zip(spec.shape, sizes, strict=False))
+    def shapes(self, specs: Sequence[TensorSpec]) -> list[Shape]:
+        # A vector's one dimension is a length, unless it goes with a batch.
+        batched = any(len(spec.shape) > 1 and spec.shape[0] == -1 for spec in specs)
+
+        def shape(spec: TensorSpec) -> Shape:
+            sizes = [self.batch if batched else self.odd, *[self.odd, self.even] * len(spec.shape)]
+            pairs = zip(spec.shape, sizes, strict=False)
+            return tuple(new if old == -1 else old for old, new in pairs)
+
+        return [self.whole if spec.unknown_rank else shape(spec) for spec in specs]
 
 
 def seeded_inputs(specs: Sequence[TensorSpec], seed: int = 0, size: Size = Size()) -> list[Array]:  # noqa: B008
     """The same arrays for the same arguments. Each seed has its own texture, contrast and range."""
     random = np.random.default_rng(seed)
-    return [pattern(spec, size.shape(spec), seed, random) for spec in specs]
+    return [pattern(*pair, seed, random) for pair in zip(specs, size.shapes(specs), strict=True)]
 
 
 def pattern(
@@ -65,6 +71,7 @@ def pattern(
         return np.reshape(_WORDS[(field.ravel() * 1000).astype(int) % len(_WORDS)], shape)
     if spec.dtype.kind in "fc":
         low, high = span or _FLOAT_SPANS[(seed + seed // 8) % 4]
+        high = min(high, LARGEST_HALF) if spec.dtype == np.float16 else high
         return np.asarray(low + (high - low) * field, spec.dtype, order="C")
     limits = np.iinfo(spec.dtype)
     if spec.quantization is None:

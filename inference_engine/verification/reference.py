@@ -28,6 +28,8 @@ from inference_engine.verification.search import choose_trials
 from inference_engine.verification.tolerance import Tolerance
 from inference_engine.verification.trials import Trial, answer
 
+#: A model whose trials would take the reference longer gets fewer.
+_USUAL_SECONDS = 30.0
 _KEPT_KEYS = ("python", "environment", "cache")
 
 
@@ -101,7 +103,8 @@ class Reference:
         """Telling inputs with their right outputs, or an error for `excuse`."""
         seconds = self._options.get("load_timeout") or math.inf
         with self.open(model) as runner:
-            return choose_trials(UnderLoadTimeout(runner, seconds), tolerance, specs, seconds / 2)
+            budget = min(seconds / 2, _USUAL_SECONDS)
+            return choose_trials(UnderLoadTimeout(runner, seconds), tolerance, specs, budget)
 
     def answer(self, model: Model, inputs: list[list[Array]], tolerance: Tolerance) -> list[Trial]:
         """The right outputs for these inputs, with their noise, or an error for `excuse`."""

@@ -20,7 +20,14 @@ from inference_engine.errors import BackendCrashError, InferenceEngineError, Mod
 from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_passing, is_refusal
-from inference_engine.verification.patterns import Size, Span, guess, may_steer, pattern
+from inference_engine.verification.patterns import (
+    LARGEST_HALF,
+    Size,
+    Span,
+    guess,
+    may_steer,
+    pattern,
+)
 from inference_engine.verification.tolerance import (
     Tolerance,
 )
@@ -43,6 +50,7 @@ SIZES = (
 NO_TRIAL = "no-trial"
 
 _CANDIDATES, _GUESSES, _CRASHES = 24, 1500, 4
+_IDS = ((0, 9), (0, 99), (0, 999), (0, 19_999))
 _SKETCH = 4096
 #: In bytes of inputs and outputs, the most that choosing runs, trials hold, and guessing runs.
 _RUN_BYTES, _HELD_BYTES, _GUESS_BYTES = 1 << 30, 256 << 20, 64 << 20
@@ -138,19 +146,19 @@ class _Search:
 
     def inputs(self, recipe: _Recipe) -> list[Array]:
         random = np.random.default_rng(recipe.seed)
-        spans = {"f": recipe.floats, "i": recipe.integers, "u": recipe.integers}
-        return [
-            recipe.steering[position]
-            if position in recipe.steering
-            else pattern(
-                spec,
-                recipe.size.shape(spec),
-                recipe.seed,
-                random,
-                None if spec.quantization else spans.get(spec.dtype.kind),
-            )
-            for position, spec in enumerate(self._specs)
-        ]
+        free = {n: spec for n, spec in enumerate(self._specs) if n not in recipe.steering}
+        plain = {n: spec.dtype.kind for n, spec in free.items() if spec.quantization is None}
+        spans = {n: recipe.floats if kind == "f" else recipe.integers for n, kind in plain.items()}
+        integers = [n for n, kind in plain.items() if kind in "iu"]
+        if len(integers) > 1 and recipe.seed // 4 % 2 and not recipe.integers:
+            # Token ids, which a mask and segment numbers would otherwise hold to 0 and 1.
+            spans |= dict.fromkeys(integers, (0, 1)) | {integers[0]: _IDS[recipe.seed % 4]}
+        shapes = recipe.size.shapes(self._specs)
+        made = {
+            n: pattern(spec, shapes[n], recipe.seed, random, spans.get(n))
+            for n, spec in free.items()
+        }
+        return [made[n] if n in made else recipe.steering[n] for n in range(len(self._specs))]
 
     def affords(self, runs: int) -> bool:
         return time.monotonic() + runs * self._each < self._deadline
@@ -159,7 +167,7 @@ class _Search:
         """Those that give different shapes, with the smallest last unless it is a batch of one."""
         sizes: dict[object, Size] = {}
         for size in (*SIZES, Size()):
-            grown = [size.shape(spec) for spec in self._specs if spec.dynamic]
+            grown = size.shapes([spec for spec in self._specs if spec.dynamic])
             if size == Size() or all(math.prod(shape) <= _LARGEST_DYNAMIC for shape in grown):
                 sizes.setdefault(tuple(grown), size)
         return list(sizes.values())
@@ -167,9 +175,9 @@ class _Search:
     def _candidates(self, size: Size, most: int) -> list[tuple[_Recipe, _Outcome]]:
         found: list[tuple[_Recipe, _Outcome]] = []
         settings = self._settings(size)
-        for seed in range((most if self._specs else 1) if settings else 0):
+        for seed in range((_CANDIDATES if self._specs else 1) if settings else 0):
             enough = seed * self.nbytes > _RUN_BYTES or not self.affords(COUNT * (JITTERS + 2))
-            if len(found) > 1 and enough:
+            if len(found) >= most or (len(found) > 1 and enough):
                 break
             recipe = _Recipe(size, seed, settings[seed % len(settings)])
             if outcome := self._run(recipe):
@@ -178,7 +186,7 @@ class _Search:
 
     def _settings(self, size: Size) -> list[dict[int, Array]]:
         """Values that the reference takes for the inputs that steer. Where none does, one empty."""
-        shapes = [size.shape(spec) for spec in self._specs]
+        shapes = size.shapes(self._specs)
         small = [
             n for n, spec in enumerate(self._specs) if may_steer(spec, shapes[n], len(shapes) == 1)
         ]
@@ -187,7 +195,7 @@ class _Search:
         first, second = (self._run(_Recipe(size, seed, {})) for seed in (0, 1))
         if first and second and not first.misfits and first.shapes == second.shapes:
             return [{}]
-        after = [size.shape(spec) for spec in self._reference.outputs]
+        after = size.shapes(self._reference.outputs)
         random = np.random.default_rng(0)
         best: list[dict[int, Array]] = []
         fewest, seen = math.inf, set()
@@ -213,7 +221,15 @@ class _Search:
         """The widest values that the reference takes, and has finite answers for."""
         free = (s for n, s in enumerate(self._specs) if n not in like.steering)
         kinds = {spec.dtype.kind for spec in free if spec.quantization is None}
-        wide: Sequence[Span | None] = [(-largest, largest), (-80, 80), (1, largest), (-10, 10)]
+        if any(spec.dtype == np.float16 for spec in self._specs):
+            largest = LARGEST_HALF
+        middle = min(largest, 80)
+        wide: Sequence[Span | None] = [
+            (-largest, largest),
+            (-middle, middle),
+            (1, largest),
+            (-9, 9),
+        ]
         indices: Sequence[Span | None] = [(-largest, largest), (-2, 1), None]
         for integers, floats in itertools.product(
             indices if kinds & set("iu") else [None], wide if "f" in kinds else [None]

@@ -24,6 +24,8 @@ from inference_engine.verification.verify import route_tolerance
 
 _Call = tuple[list[Array], list[Array]]
 _LOWEST_PRIORITY = 19
+#: Real inputs meet near-ties that few perturbations miss, and every false alarm counts.
+_JITTERS = 40
 _TIME_TO_CLOSE = 2.0
 
 
@@ -121,7 +123,7 @@ class _Checker:
         try:
             fault = Trial(inputs, runner.run(inputs)).fault(specs, outputs, tolerance)
             self._answered = True
-            fault = fault and answer(runner, [inputs], tolerance)[0].fault(
+            fault = fault and answer(runner, [inputs], tolerance, _JITTERS)[0].fault(
                 specs, outputs, tolerance
             )
         except InferenceEngineError as error:

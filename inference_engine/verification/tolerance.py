@@ -31,6 +31,8 @@ class Tolerance(NamedTuple):
     jitter: float = 1e-6
     #: The magnitude of the largest trial inputs. Half precision overflows sooner.
     largest: float = 1000.0
+    #: Floats also pass where their mean difference is within this share of their mean magnitude.
+    mean: float = 0.0
 
 
 class Noise(NamedTuple):
@@ -52,20 +54,34 @@ class Noise(NamedTuple):
 
 
 class _Gap(NamedTuple):
-    """How two tensors of one shape differ: most and where, on average, and in how many values."""
+    """How two tensors of one shape differ: most and where, by sign, how often, and on average."""
 
     largest: float = 0.0
     at: int = 0
     offset: float = 0.0
     changed: int = 0
+    mean: float = 0.0
 
 
 def tolerance_for(model: Model, *, fp16: bool = False) -> Tolerance:
     """A float output is only as exact as the arithmetic inside the model."""
+    quantized = Tolerance(relative=Tolerance().steps / 256, jitter=1 / 256)
     if model.format in ("tflite", "circle"):
         tensors = (tensor for graph in read_outline(model.contents[0]) for tensor in graph.tensors)
         if any(tensor.quantized for tensor in tensors):
-            return Tolerance(relative=Tolerance().steps / 256, jitter=1 / 256)
+            return quantized
+    elif model.format == "onnx" and model.signature is not None:
+        from inference_engine.models.onnx import operator_types
+
+        types = set(operator_types(model.buffer))
+        # Scales that follow the values amplify rounding, and token ids cannot be perturbed to
+        # measure by how much: ONNX Runtime's own optimisation levels differ by 3% on MiniLM.
+        if "DynamicQuantizeLinear" in types and all(
+            s.dtype.kind != "f" for s in model.signature.inputs
+        ):
+            return quantized._replace(mean=0.25)
+        if "DynamicQuantizeLinear" in types or types >= {"QuantizeLinear", "DequantizeLinear"}:
+            return quantized
     return Tolerance(relative=_HALF_PRECISION, jitter=1e-3, largest=100.0) if fp16 else Tolerance()
 
 
@@ -118,6 +134,8 @@ def _compare(
     if wanted.dtype.kind in "fc":
         relative = max(tolerance.relative, 8 * float(np.finfo(wanted.dtype).eps))
         allowed, unit = relative * peak(wanted) + _TINY, ""
+        if tolerance.mean and gap.mean <= tolerance.mean * float(np.abs(wanted).mean()):
+            return None
     elif spec.quantization is not None:
         allowed, unit = tolerance.steps * step, " steps"
     # In a large arg-max map, a few ties flip however well the scores agree.
@@ -139,7 +157,7 @@ def _chunks(array: Array) -> Iterator[Array]:
 
 
 def _measure(wanted: Array, given: Array) -> _Gap:
-    largest, at, total, changed = -1.0, 0, 0.0, 0
+    largest, at, total, changed, spread = -1.0, 0, 0.0, 0, 0.0
     kinds = {wanted.dtype.kind, given.dtype.kind}
     for number, (right, other) in enumerate(zip(_chunks(wanted), _chunks(given), strict=True)):
         if "O" in kinds:  # One runtime gives a string as str, and another as bytes.
@@ -157,6 +175,9 @@ def _measure(wanted: Array, given: Array) -> _Gap:
                 signed = other.astype(np.complex128 if "c" in kinds else np.float64) - right
             total += float(signed.sum()) if kinds <= set("iu") else 0.0
             gaps = np.where(differs, np.nan_to_num(np.abs(signed), nan=np.inf, posinf=np.inf), -1)
+        spread += float(gaps[differs].sum())
         if gaps.max() > largest:
             largest, at = float(gaps.max()), number * _CHUNK + int(gaps.argmax())
-    return _Gap(largest, at, total / wanted.size, changed) if changed else _Gap()
+    return (
+        _Gap(largest, at, total / wanted.size, changed, spread / wanted.size) if changed else _Gap()
+    )

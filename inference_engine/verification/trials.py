@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from inference_engine.errors import InferenceEngineError
 from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
+from inference_engine.verification.faults import is_refusal
 from inference_engine.verification.patterns import may_steer
 from inference_engine.verification.patterns import seeded_inputs as seeded_inputs
 from inference_engine.verification.tolerance import (
@@ -57,7 +59,10 @@ class Trial(NamedTuple):
 
 
 def answer(
-    reference: Runner, sequence: Sequence[list[Array]], tolerance: Tolerance | None
+    reference: Runner,
+    sequence: Sequence[list[Array]],
+    tolerance: Tolerance | None,
+    jitters: int = JITTERS,
 ) -> list[Trial]:
     """The reference's outputs for these inputs in order. With a `tolerance`, their noise too."""
     answers = [reference.run(inputs) for inputs in replay(reference, sequence)]
@@ -66,7 +71,7 @@ def answer(
     noise = [[Noise()] * len(outputs) for outputs in answers]
     random = np.random.default_rng(0)
     large = any(sum(array.nbytes for array in inputs) > NOISE_BYTES for inputs in sequence)
-    for _ in range(1 if large else JITTERS):
+    for _ in range(1 if large else jitters):
         for position, inputs in enumerate(replay(reference, sequence)):
             moved = [
                 array
@@ -74,7 +79,12 @@ def answer(
                 else _jittered(spec, array, tolerance.jitter, random)
                 for spec, array in zip(reference.inputs, inputs, strict=True)
             ]
-            outputs = reference.run(moved)
+            try:
+                outputs = reference.run(moved)
+            except InferenceEngineError as error:
+                if is_refusal(error):  # The input lay on the edge of what is valid.
+                    continue
+                raise
             noise[position] = list(map(Noise.widened, noise[position], answers[position], outputs))
     return list(map(Trial, sequence, answers, noise))
 

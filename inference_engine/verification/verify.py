@@ -105,9 +105,11 @@ def agreement(
     counted = [trial for trial in trials if trial.telling]
     if not counted:
         return uncompared(f"on {reference}, no trial input changes its outputs")
-    loose = [f'"{s.name}"' for i, s in enumerate(specs) if all(t.is_loose(i) for t in counted)]
-    if loose and len(loose) == len(specs):
+    firm = [t for t in counted if not all(map(t.is_loose, range(len(specs))))]
+    if not firm or (all(t.optional for t in firm) and not all(t.optional for t in counted)):
         return uncompared(f"on {reference}, a rounding error can change its outputs wholly")
+    loose = [f'"{s.name}"' for i, s in enumerate(specs) if all(t.is_loose(i) for t in firm)]
+    counted = firm
     text = f"Verified: it agrees with {reference} on {len(counted)} trial input"
     text += "s" if len(counted) > 1 else ""
     for shapes in zip(*([list(array.shape) for array in t.inputs] for t in counted), strict=True):

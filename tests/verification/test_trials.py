@@ -3,15 +3,17 @@
 import tracemalloc
 
 import numpy as np
+import onnx
 import pytest
 
 import inference_engine as ie
-from inference_engine.runner import Runner
-from inference_engine.tensors import TensorSpec
+from inference_engine.runner import Model, Runner
+from inference_engine.tensors import Signature, TensorSpec
 from inference_engine.testing import GraphBuilder
 from inference_engine.verification.judge import judge
 from inference_engine.verification.search import choose_trials
-from inference_engine.verification.tolerance import Tolerance, disagreement
+from inference_engine.verification.tolerance import Tolerance, disagreement, tolerance_for
+from inference_engine.verification.trials import answer
 from inference_engine.verification.verify import agreement
 from tests.support import require, shared
 
@@ -108,6 +110,63 @@ def test_plain_uint8_pixels_have_rounding_noise_and_token_ids_have_none():
         return trials[0].noise[0].largest
 
     assert (noise([1, 32, 32, 3], "uint8"), noise([1, 3072], "int32")) == (1, 0)
+
+
+def test_token_ids_are_not_held_to_the_range_of_their_mask():
+    table, ids = np.random.default_rng(0).random(2000), ([1, 20], "int64")
+
+    def lookup(rows):
+        return lambda ids, mask: table[np.minimum(ids, rows)] * np.float32([0, 1])[abs(mask)]
+
+    assert fault(lookup(1999), lookup(50), ids, ids)
+    trials = choose_trials(Function(lookup(1999), *[([-1, -1], "int64")] * 2), Tolerance())
+    assert {(1, 64), (3, 37)} <= {trial.inputs[0].shape for trial in trials if trial.telling}
+
+
+def test_float16_inputs_stay_small_enough_for_sums_of_products():
+    trials = choose_trials(Function(lambda x: x.astype("f"), ([4, 64], "float16")), Tolerance())
+    assert max(abs(trial.inputs[0]).max() for trial in trials) == 16
+
+
+@pytest.mark.parametrize(
+    ("types", "dtype", "one_value", "all_values", "garbage"),
+    [
+        (["Relu"], "int64", False, False, False),
+        (["QuantizeLinear", "DequantizeLinear"], "float32", False, True, False),
+        (["DynamicQuantizeLinear"], "float32", False, True, False),
+        (["DynamicQuantizeLinear"], "int64", True, True, False),
+    ],
+)
+def test_an_onnx_model_that_rounds_inside_is_allowed_for_it(
+    types, dtype, one_value, all_values, garbage
+):
+    graph = onnx.helper.make_graph([onnx.helper.make_node(t, [], []) for t in types], "g", [], [])
+    spec, y = TensorSpec("x", (100,), dtype), np.linspace(-1, 1, 100, dtype="f")
+    data = onnx.helper.make_model(graph).SerializeToString()
+    tolerance = tolerance_for(Model(format="onnx", data=data, signature=Signature(inputs=(spec,))))
+    given = (y + np.eye(100, dtype="f")[0] / 2, y + np.float32(0.01), y[::-1])
+    passes = [disagreement([spec], [y], [each], tolerance) is None for each in given]
+    assert passes == [one_value, all_values, garbage]
+
+
+def test_a_random_model_is_not_called_verified_when_its_noise_is_measured_late():
+    random = np.random.default_rng(0)
+    model = Function(lambda x: x + 1e4 * random.random(x.shape) * (x.size > 1), [1, -1])
+    trials = choose_trials(model, Tolerance(), seconds=0)
+    noisy = answer(model, [trial.inputs for trial in trials], Tolerance())
+    verdict = judge(model, trials, Tolerance(), with_noise=lambda: noisy)
+    assert not trials[0].noise and verdict.fault is None
+    assert not agreement("it", model.outputs, verdict.trials).compared
+
+
+def test_a_vector_beside_a_batch_has_one_value_a_sample():
+    model = Function(lambda x, lengths: x, [-1, -1], [-1])
+    shapes = {tuple(map(np.shape, trial.inputs)) for trial in choose_trials(model, Tolerance())}
+    assert shapes == {((1, 64), (1,)), ((3, 37), (3,)), ((1, 1), (1,))}
+
+
+def test_a_perturbed_input_that_is_not_valid_does_not_end_the_comparison():
+    assert fault(lambda x: only(x.min() >= 1) or x, lambda x: x * 2, [1, 8])
 
 
 def test_a_route_may_refuse_a_further_size_but_not_the_first():
