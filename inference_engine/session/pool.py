@@ -91,7 +91,8 @@ class Pool(Loaded):
     def infer(self, inputs: Mapping[str, Any], *, signature: str | None = None) -> dict[str, Array]:
         """`Session.infer` on whichever member is free. It waits for the result."""
         check_is_dict(inputs)
-        self._other_entry(signature)  # A slip in the name is no member's fault.
+        if self._other_entry(signature) is None:  # By position: members may differ in their names.
+            return self._by_name(self.submit(inputs).result())
         job = FutureJob(partial(_infer, signature), inputs)
         self._crew.put(job)
         outputs: dict[str, Array] = job.future.result()
