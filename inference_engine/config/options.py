@@ -129,10 +129,10 @@ def _environment(text: str) -> tuple[tuple[str, str], ...]:
     return tuple(variables.items())
 
 
-def environment_text(value: Any) -> str:
-    """`as_text` for a dict of variables, whose values stay whole whatever they hold."""
+def option_text(key: str, value: Any) -> str:
+    """`as_text` for this key. The values of an environment stay whole whatever they hold."""
     pairs = list(value.items()) if isinstance(value, Mapping) else value
-    if not isinstance(pairs, list | tuple):
+    if key != "environment" or not isinstance(pairs, list | tuple):
         return as_text(value)
     items = []
     for pair in pairs:

@@ -185,7 +185,7 @@ def _laid(
 
 def from_call(key: str, value: Any, receivers: Sequence[Option]) -> Setting:
     citation = f"{key}={value!r}"
-    text = opts.environment_text(value) if key == "environment" else opts.as_text(value)
+    text = opts.option_text(key, value)
     try:
         relative = any(option.path for option in receivers) and not os.path.isabs(text)
         directory = os.path.abspath("") if relative else ""

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from inference_engine.config.options import as_text
+from inference_engine.config.options import as_text, option_text
 from inference_engine.errors import (
     BackendUnavailableError,
     ModelError,
@@ -82,7 +82,7 @@ def described(request: Request) -> Iterator[tuple[wire.Message, list[int]]]:
                 advice="Export it with its weights in one file.",
             )
         options = {
-            key.lower(): as_text(value, "=" if key.lower() == "environment" else ":")
+            key.lower(): option_text(key.lower(), value)
             for key, value in request.options.items()
             if key.lower() not in _LOCAL and (value is not None or key.lower().endswith("timeout"))
         }
