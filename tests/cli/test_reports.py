@@ -7,7 +7,10 @@ import pytest
 
 from tests.support import DIGITS, ROOT, cli, quantized_model
 
-COMMANDS = ["run", "explain", "inspect", "bench", "doctor", "compare", "plan", "tune"]
+COMMANDS = [
+    *("run", "predict", "explain", "inspect", "bench", "doctor"),
+    *("compare", "plan", "tune", "serve", "status"),
+]
 
 
 def test_the_help_lists_every_command():

@@ -52,7 +52,8 @@ def test_a_boards_life_with_one_unchanged_app(add, switches, tmp_path, monkeypat
 
     drop_ins.mkdir()
     (drop_ins / "10-product.ini").write_text(
-        "[DEFAULT]\nlocked = timeout\nretry after = 0.2 s\n[BRITTLE]\ntimeout = 20\nfallback = TFLITE"
+        "[DEFAULT]\nlocked = timeout\nretry after = 0.2 s\n"
+        "[BRITTLE]\ntimeout = 20\nfallback = TFLITE"
     )
     running = app()
     assert running.route.options["timeout"] == 20
@@ -185,7 +186,9 @@ def test_stats_and_the_profiler_tell_good_runs_from_failed_ones(faulty, add, cap
                 session.run(bad)
     assert session.stats.to_dict() == {
         **dict.fromkeys(["crashes", "restarts", "spot_checks", "disagreements"], 0),
-        **{"runs": 3, "errors": 4, "timeouts": 2},
+        "runs": 3,
+        "errors": 4,
+        "timeouts": 2,
     }
     assert events(caplog) == ["timeout"] * 2
     steps = profiler.to_dict()["steps"]

@@ -35,7 +35,7 @@ def test_infer_goes_by_name_and_reaches_every_signature(two, make, isolation):
         assert lists(model.infer({"left": A, "right": B})) == {"gap": [[4, 4]]}
         assert lists(model.infer({"l:0": A, "r:0": B})) == {"gap": [[4, 4]]}
         assert lists(model.infer({"x": A}, signature="flip")) == {"minus": [[-5, -6]]}
-        with pytest.raises(ie.ModelError, match='Did you mean "?flip'):
+        with pytest.raises(ie.ModelError, match=r'Did you mean "?flip'):
             model.infer({"x": A}, signature="flop")
         with pytest.raises(ie.InputError, match="takes a dict"):
             model.infer([A, B])
