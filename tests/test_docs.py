@@ -1,16 +1,23 @@
 """The examples in the README and the docs are run, and their links are followed."""
 
+import importlib
 import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
+import typer
 
 import inference_engine as ie
+from inference_engine.models.schema import Editor
+from inference_engine.runner import Model
+from inference_engine.testing import GraphBuilder
 from tests.doubles.iniparser import real_reading
-from tests.support import ROOT, python
+from tests.support import DIGITS, ROOT, add_model, python, require
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -23,6 +30,10 @@ def blocks(language):
             re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
         )
     ]
+
+
+def examples(page, language):
+    return [each.values[0] for each in blocks(language) if each.id.startswith(f"docs/{page}-")]
 
 
 @pytest.fixture
@@ -75,6 +86,72 @@ def test_transcripts_of_the_bundled_example_are_true(transcript, checkout):
         ).stdout
         for line in promised:
             assert "..." in line or _outline(line) in _outline(printed)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        line
+        for block in blocks("sh") + blocks("console")
+        for line in re.findall(r"(?m)^(?:\$ )?inference-engine ([^|\n]*)", block.values[0])
+    ],
+)
+def test_commands_are_ones_that_the_parser_takes(line):
+    name, *arguments = shlex.split(line, comments=True)
+    app = typer.Typer(add_completion=False)
+    app.command()(importlib.import_module(f"inference_engine.cli.{name}").command)
+    assert typer.main.get_command(app).make_context(name, arguments).args == []
+
+
+def test_the_descriptors_are_read(tmp_path):
+    (general,), (detector,) = examples("apps.md", "yaml"), examples("vision.md", "yaml")
+    (tmp_path / "labels.txt").write_text((DIGITS / "labels.txt").read_text())
+    (tmp_path / "detector.tvn").write_bytes(bytes(4096))
+    add_model(tmp_path / "detector.tflite", shape=(1, 240, 320, 3))
+    add_model(tmp_path / "yolo.tflite")
+    (tmp_path / "general.yaml").write_text(general)
+    (tmp_path / "detector.yaml").write_text(detector)
+    with ie.load(tmp_path / "general.yaml") as session:
+        assert session.descriptor.preprocess.mean == (104, 117, 123)
+    with ie.load(tmp_path / "detector.yaml") as session:
+        assert session.descriptor.decode.kind == "yolov8"
+
+
+def test_the_manifest_joins_two_models(tmp_path):
+    (tmp_path / "metadata").mkdir()
+    (tmp_path / "metadata" / "MANIFEST").write_text(*examples("plans.md", "json"))
+    add_model(tmp_path / "features.tflite", amount=2.0)
+    add_model(tmp_path / "head.tflite", amount=10.0)
+    with ie.load(tmp_path) as session:
+        assert session.run(np.ones((1, 4)))[0].tolist() == [[13] * 4]
+
+
+def test_the_plugin_of_the_guide_passes_the_guides_test(install_plugin, tmp_path):
+    require("onnxruntime")
+    declaring, computing, _, testing = examples("plugins.md", "py")
+    project = tomllib.loads(*examples("plugins.md", "toml"))["project"]
+    ((name, module),) = project["entry-points"]["inference_engine"].items()
+    package = tmp_path / "site" / "my_package"
+    package.mkdir()
+    for file, text in {"__init__": "", "plugin": declaring, "runner": computing}.items():
+        (package / f"{file}.py").write_text(text)
+    install_plugin(name, module=module)
+    (tmp_path / "test_mine.py").write_text(testing)
+    done = python("import pytest; raise SystemExit(pytest.main(['test_mine.py']))", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_rewrite_of_the_guide_keeps_the_answer():
+    scope = {}
+    exec(examples("plugins.md", "py")[2], scope)
+    graph = GraphBuilder()
+    square = graph.op("SQUARE", [graph.input("x", [2])])
+    model = Model(data=graph.build([square]), format="tflite")
+    rewritten = scope["prepare"](model, "cpu", {}).data
+    editor = Editor.open(rewritten, "tflite")
+    assert [editor.kind(each) for each in editor.operators] == ["MUL"]
+    with ie.load(rewritten) as session:
+        assert session.run([-3, 4])[0].tolist() == [9, 16]
 
 
 def _outline(text):
