@@ -142,7 +142,8 @@ def describe_config(config: Config) -> str:
         return f"Configuration: {printable(config.path)}"
     return (
         "Configuration: built-in defaults, as there is no INI file. To install one:\n"
-        f"  inference-engine explain --template > {SYSTEM_PATH}"
+        f"  sudo mkdir -p {os.path.dirname(SYSTEM_PATH)}\n"
+        f"  inference-engine explain --template | sudo tee {SYSTEM_PATH}"
     )
 
 

@@ -60,7 +60,8 @@ def test_a_bad_time_is_a_wrong_call(call):
 def test_doctor_says_where_to_install_an_ini(no_ini):
     result = cli("doctor", "-b", "mimic")
     assert result.returncode == 0
-    assert f"--template > {SYSTEM_PATH}" in result.stdout and "mimic 1.0" in result.stdout
+    assert f"--template | sudo tee {SYSTEM_PATH}" in result.stdout and "mimic 1.0" in result.stdout
+    assert "sudo mkdir -p /etc/inference\n" in result.stdout
 
 
 def test_a_narrowed_doctor_does_not_vouch_for_the_whole_ini(ini):
