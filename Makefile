@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 -q
+# The tests start thousands of processes, which must not each compile the source.
+PYTEST := $(BIN)/python -m compileall -q inference_engine plugins && $(BIN)/python -m pytest -n auto --maxprocesses 4 -q
 
 .PHONY: demo test test-slow lint bench
 

@@ -126,6 +126,7 @@ def test_the_manifest_joins_two_models(tmp_path):
         assert session.run(np.ones((1, 4)))[0].tolist() == [[13] * 4]
 
 
+@pytest.mark.slow
 def test_the_plugin_of_the_guide_passes_the_guides_test(install_plugin, tmp_path):
     require("onnxruntime")
     declaring, computing, _, testing = examples("plugins.md", "py")

@@ -50,7 +50,10 @@ def test_given_inputs_are_the_ones_compared(find, four):
 
 @pytest.mark.parametrize(
     ("key", "said"),
-    [("miscomputes", "miscomputes operator 2"), ("hangs", "(NEG): no result within 5 s")],
+    [
+        ("miscomputes", "miscomputes operator 2"),
+        pytest.param("hangs", "(NEG): no result within 5 s", marks=pytest.mark.slow),
+    ],
 )
 def test_compare_locates_under_its_own_settings_and_timeout(load, ini, four, key, said):
     loader = Loader(ini("[ALPHA]\nisolation = none"))

@@ -147,6 +147,7 @@ def test_an_operator_that_is_wrong_only_in_company_is_moved(load, four):
     assert session.run(X)[0].tolist() == FOUR
 
 
+@pytest.mark.slow
 def test_a_hang_that_needs_company_is_found_long_before_the_load_timeout(
     load, tmp_path, monkeypatch
 ):

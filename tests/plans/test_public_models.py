@@ -30,6 +30,8 @@ MAY_REFUSE = {
 KEEPS_AT_LEAST = {("resnet8_int8", "one"): 15, ("deeplabv3_257_mv_gpu", "opencv"): 60}
 SLOW = {
     ("deeplabv3_257_mv_gpu", "armnn"),
+    ("deeplabv3_257_mv_gpu", "one"),
+    ("deeplabv3_257_mv_gpu", "opencv"),
     ("ssd_traffic_postprocess", "armnn"),
     ("ssd_traffic_postprocess", "one"),
 }

@@ -94,6 +94,7 @@ def test_a_stateful_model_is_refused(tmp_path):
         alone(counter_model(tmp_path / "m.tflite"), "one")
 
 
+@pytest.mark.slow
 def test_no_random_graph_gives_a_wrong_answer(tmp_path):
     agreed = compare_random_graphs("one", tmp_path, range(400), 1)
     agreed += compare_random_graphs("one", tmp_path, range(300), 3)

@@ -127,6 +127,7 @@ def test_what_opencv_gets_wrong_is_refused_by_operator(tmp_path, cause, build):
         alone(save(tmp_path, build), "opencv")
 
 
+@pytest.mark.slow
 def test_no_random_graph_gives_a_wrong_answer(tmp_path):
     agreed = compare_random_graphs("opencv", tmp_path, range(500), 1)
     agreed += compare_random_graphs("opencv", tmp_path, range(500), 3)
