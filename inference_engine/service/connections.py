@@ -7,6 +7,7 @@ import errno
 import logging
 import math
 import os
+import select
 import socket
 import stat
 import struct
@@ -47,12 +48,23 @@ class Listener(Acceptor[Client]):
         self.path = store.settings.socket
         super().__init__(_bind(self.path, store.settings.socket_mode))
         self._store, self._status = store, status
-        self._sessions: set[socket.socket] = set()
+        #: A session has no lease until its model has loaded.
+        self._sessions: dict[socket.socket, Lease | None] = {}
 
     def stop(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(self.path)
         super().stop()
+
+    def notice_hang_ups(self) -> None:
+        """A session's own thread cannot, while it is in a call."""
+        with self._changed:
+            leases = {each.fileno(): lease for each, lease in self._sessions.items() if lease}
+            poll = select.poll()
+            for descriptor in leases:
+                poll.register(descriptor, select.POLLHUP)
+            for descriptor, _ in poll.poll(0):
+                leases[descriptor].abandoned = True
 
     def _admit(self, connection: socket.socket) -> Client:
         client = _peer(connection)
@@ -76,6 +88,8 @@ class Listener(Acceptor[Client]):
             try:
                 if lease := self._open(connection, peer):
                     cleanup.callback(lease.close)
+                    with self._changed:
+                        self._sessions[connection] = lease
                     _Calls(connection, lease, self._store, cleanup).serve()
             except (ConnectionError, TimeoutError):
                 pass
@@ -84,7 +98,7 @@ class Listener(Acceptor[Client]):
                     connection.settimeout(_HANDSHAKE)
                     wire.send(connection, _report(error))
             with self._changed:  # Before the unloading, which may be slow.
-                self._sessions.discard(connection)
+                self._sessions.pop(connection, None)
 
     def _open(self, connection: socket.socket, client: Client) -> Lease | None:
         descriptors: list[int] = []
@@ -97,7 +111,7 @@ class Listener(Acceptor[Client]):
                 return None
             with self._changed:
                 self._check_room(client, self._sessions, 0)
-                self._sessions.add(connection)
+                self._sessions[connection] = None
             request = intake.read_request(message, descriptors, self._store.loader)
         finally:
             wire.close_all(descriptors)

@@ -164,6 +164,7 @@ class Daemon:
             finally:
                 self._notify("READY=1")
         self._repository.update()
+        self._listener.notice_hang_ups()
         self._store.sweep()
         if self._store.littered:
             # An error's traceback holds mappings in a cycle, and a quiet daemon seldom collects.

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from inference_engine._util.text import printable
 from inference_engine.dispatch.request import Request
 from inference_engine.errors import (
     BackendCrashError,
@@ -52,13 +53,13 @@ class Loaded:
 
     def __init__(self, session: Session, source: Source, key: Hashable, config: str) -> None:
         self.session, self.source, self.key, self.config = session, source, key, config
-        self.name, self.digest = os.path.splitext(source.name)[0], session.digest
+        self.name, self.digest = printable(os.path.splitext(source.name)[0]), session.digest
         self.scheduler = Scheduler()
         self.leases: set[Lease] = set()
         #: The one that each lease came with. A call that has pinned this copy still finds it here.
         self.descriptors = weakref.WeakKeyDictionary[Lease, "Descriptor | None"]()
-        #: How many calls, or leases on their way in, keep it from being unloaded.
-        self.pins = 0
+        #: The lease of each call under way, and those on their way in. They keep it loaded.
+        self.pins: list[Lease] = []
         self.used_at = time.monotonic()
         #: The calls in each of BUCKETS, and the time of all of them. Both include waiting.
         self.latencies, self.seconds = [0] * len(BUCKETS), 0.0
@@ -96,6 +97,8 @@ class Lease:
         #: The timeout that the client itself asks for, which can only shorten the route's.
         self.limit = limit
         self.moving = threading.Lock()
+        #: Whether its client has hung up, so that nobody waits for its call.
+        self.abandoned = False
         self._store = store
 
     @property
@@ -108,12 +111,12 @@ class Lease:
             _untimed(lambda: self._store.renew(self), extension)
         with self._store.lock:
             model = self.model
-            model.pins += 1
+            model.pins.append(self)
         return model
 
     def unpin(self, model: Loaded) -> None:
         with self._store.lock:
-            model.pins -= 1
+            model.pins.remove(self)
 
     def check_room(self, caller: Hashable) -> None:
         """Refuse now a call that would find the queue full, before its inputs are read."""
@@ -139,21 +142,23 @@ class Lease:
         `extension[0]` is infinite while it loads again, and then has the time that this took.
         """
         session, store, start, scheduler = model.session, self._store, time.monotonic(), None
+        held: list[threading.RLock] = []
         try:
             if model.strikes and not session.stateful:
                 # Before its turn, or a pause or a move to its fallback would hold up the NPU.
                 _untimed(session._ready, extension)
-            queue = store.scheduler_of(model)
+            queue, room = store.scheduler_of(model), store.settings.max_waiting
             try:
-                queue.enter(model, caller, self.priority, self.timeout, store.settings.max_waiting)
+                queue.enter(model, caller, self.priority, self.timeout, room, extension)
             except InferenceError:
                 model.turned_away += 1
                 raise
             scheduler = queue
-            if afresh and session.stateful:
-                session.reset()
-            if extension is not None:
-                _untimed(session._ready, extension)
+            queue.pause()
+            try:
+                _untimed(lambda: self._prepare(model, queue, afresh, held), extension)
+            finally:
+                queue.resume()
             results = session.run(*inputs) if entry is None else _run_entry(model, entry, inputs)
             model.strikes = 0
             return results
@@ -170,11 +175,26 @@ class Lease:
                 raise error.reworded(error.reason, printed=printed) from None
             raise
         finally:
+            while held:
+                held.pop().release()
             if scheduler is not None:
                 seconds = time.monotonic() - start
                 model.latencies[bisect.bisect_left(BUCKETS, seconds)] += 1
                 model.seconds += seconds
                 scheduler.leave()
+
+    def _prepare(
+        self, model: Loaded, queue: Scheduler, afresh: bool, held: list[threading.RLock]
+    ) -> None:
+        """Wait for any load that stands in the way of a run, and let no other begin before it."""
+        session = model.session
+        if queue is not model.scheduler:
+            for lock in (session._lock, self._store.npu.turn):  # In the order of a session's own.
+                lock.acquire()
+                held.append(lock)
+        if afresh and session.stateful:
+            session.reset()
+        session._ready()
 
     @property
     def displaced(self) -> bool:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import deque
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from inference_engine.errors import InferenceError, InferenceTimeoutError
 
@@ -14,6 +15,8 @@ PRIORITIES = ("high", "normal", "low")
 PATIENCE = 8
 #: The `code`s of the errors for a call that finds its queue full, and one that times out in it.
 QUEUE_FULL, WAITED = "queue-full", "waited"
+#: The least that a waiting call sleeps before it looks at the clock again.
+_GLANCE = 0.01
 
 
 class _Call(NamedTuple):
@@ -33,11 +36,22 @@ class Scheduler:
         #: For each priority, the waiting calls by client. The first client is the next.
         self._queues: dict[str, dict[Hashable, deque[_Call]]] = {p: {} for p in PRIORITIES}
         self._passed_over = dict.fromkeys(PRIORITIES, 0)
+        #: The length of all earlier pauses, and when the present one began.
+        self._pauses: tuple[float, float | None] = 0.0, None
 
     def enter(
-        self, model: object, client: Hashable, priority: str, seconds: float, room: int
+        self,
+        model: object,
+        client: Hashable,
+        priority: str,
+        seconds: float,
+        room: int,
+        extension: Any = None,
     ) -> None:
-        """Wait for the turn, which `leave` gives up. A client may have `room` calls waiting."""
+        """Wait for the turn, which `leave` gives up. A client may have `room` calls waiting.
+
+        Pauses do not count against `seconds`, and their length is added to `extension[0]`.
+        """
         with self._lock:
             if not self._busy:
                 self._busy = True
@@ -48,7 +62,7 @@ class Scheduler:
             call = _Call(threading.Lock(), model)
             call.turn.acquire()
             calls.append(call)
-        if call.turn.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+        if self._wait(call, seconds, extension):
             return
         with self._lock:
             if call not in calls:  # It came at the last moment.
@@ -64,6 +78,13 @@ class Scheduler:
             code=WAITED,
             limit="timeout",
         )
+
+    def pause(self) -> None:
+        """Stop the waiting calls' clocks while a model loads. Only the turn's holder may."""
+        self._pauses = self._pauses[0], time.monotonic()
+
+    def resume(self) -> None:
+        self._pauses = self._paused(), None
 
     def check_room(self, client: Hashable, priority: str, room: int) -> None:
         if len(self._queues[priority].get(client, ())) >= room:
@@ -95,3 +116,21 @@ class Scheduler:
         with self._lock:
             clients = [calls for queue in self._queues.values() for calls in queue.values()]
             return sum(call.model is model for calls in clients for call in calls)
+
+    def _wait(self, call: _Call, seconds: float, extension: Any) -> bool:
+        left, counted = seconds, self._paused()
+        deadline = time.monotonic() + seconds
+        while left > 0:
+            came = call.turn.acquire(timeout=min(max(left, _GLANCE), threading.TIMEOUT_MAX))
+            more = self._paused() - counted
+            counted, deadline = counted + more, deadline + more
+            if extension is not None:
+                extension[0] += more
+            if came:
+                return True
+            left = deadline - time.monotonic()
+        return False
+
+    def _paused(self) -> float:
+        earlier, since = self._pauses
+        return earlier if since is None else earlier + time.monotonic() - since

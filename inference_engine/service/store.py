@@ -29,10 +29,14 @@ from inference_engine.service.leases import Client, Lease, Loaded
 from inference_engine.service.scheduler import Scheduler
 from inference_engine.session.checks import changed_meaning
 from inference_engine.session.session import Session
+from inference_engine.tensors import Array
+from inference_engine.verification.patterns import Size, seeded_inputs
 from inference_engine.worker.sharing import SharedProcess
 
 #: How many models that nobody uses are kept at most, whatever `unload after` says.
 MOST_IDLE = 8
+#: What a trial run makes of dynamic dimensions.
+_TRIAL = Size(1, 64, 64, (1, 64))
 
 _log = logging.getLogger("inference_engine.service")
 
@@ -61,7 +65,7 @@ class Store:
         self.retired: dict[tuple[str, str], list[float]] = {}
         self._shared: dict[Hashable, Loaded] = {}
         self._loading: dict[Hashable, threading.Event] = {}
-        self._npu, self._npu_scheduler = SharedProcess(), Scheduler()
+        self.npu, self._npu_scheduler = SharedProcess(), Scheduler()
         self._closed = False
         #: Whether a copy or a connection has ended since the daemon last collected garbage.
         self.littered = False
@@ -74,7 +78,7 @@ class Store:
         With `afresh` it moves even where nothing has changed, as for a runtime that was upgraded.
         """
         self._generation += afresh
-        self.loader: Loader = _Loader(config, self._npu)
+        self.loader: Loader = _Loader(config, self.npu)
         self.settings = service_settings(config)
 
     def scheduler_of(self, model: Loaded) -> Scheduler:
@@ -116,6 +120,7 @@ class Store:
             idle = [m for m in unused if self._shared.get(m.key) is m and m.used_at > oldest]
             kept = [] if everything_idle else sorted(idle, key=lambda m: -m.used_at)[:MOST_IDLE]
             gone = [model for model in unused if model not in kept]
+            gone += filter(self._runs_for_nobody, self.models)
             for model in gone:
                 self._retire(model)
         for model in gone:
@@ -129,6 +134,14 @@ class Store:
             models, self.models = self.models, []
         for model in models:
             _close(model)
+
+    def _runs_for_nobody(self, model: Loaded) -> bool:
+        """Such a run may have no timeout. On the NPU, ending it would harm the others."""
+        return (
+            bool(model.pins)
+            and all(lease.abandoned for lease in (*model.pins, *model.leases))
+            and not _may_use_npu(self.loader, model.session.route)
+        )
 
     def _move(self, lease: Lease, request: Request, old: Loaded | None) -> None:
         loader = self.loader
@@ -146,9 +159,10 @@ class Store:
         key = self._generation, _key(shared, _routes(loader, shared))
         if old is not None and old.key == key and not lease.displaced:
             with self.lock:
-                model, old.pins = old, old.pins + 1
+                model = old
+                model.pins.append(lease)
         else:
-            model = self._acquire(loader, shared, key, trial=old is not None)
+            model = self._acquire(loader, shared, key, lease, old)
         try:
             apps = old is not None and lease.client.pid is not None
             if old and apps and (change := changed_meaning(old.tensors, model.tensors)):
@@ -166,12 +180,14 @@ class Store:
         finally:
             lease.unpin(model)
 
-    def _acquire(self, loader: Loader, request: Request, key: Hashable, trial: bool) -> Loaded:
+    def _acquire(
+        self, loader: Loader, request: Request, key: Hashable, lease: Lease, old: Loaded | None
+    ) -> Loaded:
         """A pinned copy. Of several clients that come at once, one loads it for all."""
         while True:
             with self.lock:
                 if model := self._shared.get(key):
-                    model.pins += 1
+                    model.pins.append(lease)
                     return model
                 if (loading := self._loading.get(key)) is None:
                     loading = self._loading[key] = threading.Event()
@@ -181,12 +197,12 @@ class Store:
             assert request.source is not None
             model = Loaded(self._load(loader, request), request.source, key, loader.config.title)
             try:
-                if trial:
-                    _try_out(model.session, self.settings.max_request_size)
+                if old is not None:
+                    _try_out(model.session, lease, old, self.settings.max_request_size)
                 with self.lock:
                     if self._closed:
                         raise InferenceError("The service is stopping.", transient=True)
-                    model.pins = 1
+                    model.pins.append(lease)
                     self.models.append(model)
                     if not model.session.stateful:
                         self._shared[key] = model
@@ -205,7 +221,7 @@ class Store:
             return loader.load(request)
         except InferenceEngineError as error:
             # Models that nobody uses may hold the memory, or the NPU's, that this one needs.
-            short = error.transient or (self._npu.workers and isinstance(error, ModelError))
+            short = error.transient or (self.npu.workers and isinstance(error, ModelError))
             if not (short and self.sweep(everything_idle=True)):
                 raise
         return loader.load(request)
@@ -225,20 +241,28 @@ def _close(model: Loaded) -> None:
     _log.info("Unloaded %s from %s.", model.source.name, model.session.route.label)
 
 
-def _try_out(session: Session, room: int) -> None:
-    """Made-up inputs may be invalid, so only a crash or a hang counts against a model."""
-    from inference_engine.verification.trials import SIZES, seeded_inputs
-
-    size = SIZES[0]
-    if sum(math.prod(size.shape(spec)) * spec.dtype.itemsize for spec in session.inputs) > room:
+def _try_out(session: Session, lease: Lease, old: Loaded, room: int) -> None:
+    """Made-up inputs may be invalid, so a mere error counts only where the old copy has none."""
+    pairs = zip(session.inputs, _TRIAL.shapes(session.inputs), strict=True)
+    if sum(math.prod(shape) * spec.dtype.itemsize for spec, shape in pairs) > room:
         return
+    inputs = seeded_inputs(session.inputs, size=_TRIAL)
     try:
-        session.run(*seeded_inputs(session.inputs, size=size))
-    except (BackendCrashError, InferenceTimeoutError) as error:
-        raise error.reworded(f"Its trial run failed. {error.reason}") from None
-    except InferenceEngineError:
-        pass
+        session.run(*inputs)
+    except InferenceEngineError as error:
+        if isinstance(error, BackendCrashError | InferenceTimeoutError) or (
+            session.inputs == old.session.inputs and _runs(lease, old, inputs)
+        ):
+            raise error.reworded(f"Its trial run failed. {error.reason}") from None
     session.reset()
+
+
+def _runs(lease: Lease, model: Loaded, inputs: Sequence[Array]) -> bool:
+    try:
+        lease.run(model, inputs, lease.client, afresh=True)
+    except InferenceEngineError:
+        return False
+    return True
 
 
 def _routes(loader: Loader, request: Request) -> list[Route]:

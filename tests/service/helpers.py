@@ -118,6 +118,19 @@ class Service:
         return self.http("POST", f"/v2/models/{name}/infer", body)
 
 
+def freeze(pid):
+    """SIGSTOP, which takes a moment to reach every thread."""
+
+    def stopped(task):
+        try:
+            return (task / "stat").read_text().rpartition(")")[2].split()[0] == "T"
+        except OSError:
+            return True
+
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: all(map(stopped, Path(f"/proc/{pid}/task").iterdir())))
+
+
 def tensor(x=X, **changes):
     data = x.ravel().tolist()
     return {"name": "x", "datatype": "FP32", "shape": list(x.shape), "data": data, **changes}

@@ -139,7 +139,7 @@ def test_a_large_model_is_not_changed_by_its_file(daemon, tmp_path):
     ],
 )
 def test_published_models_answer_as_they_do_without_the_service(daemon, name, backend):
-    from inference_engine.verification.trials import seeded_inputs
+    from inference_engine.verification.patterns import seeded_inputs
 
     require(backend)
     path = shared(name)

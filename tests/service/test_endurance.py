@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.service.helpers import freeze
 from tests.support import add_model, eventually
 
 # Each checks every answer, with inputs that no other call has. A line on stdin asks for its counts.
@@ -96,12 +97,18 @@ def test_no_wrong_answer_no_call_lost_to_a_swap_and_no_leak(service, tmp_path):
 
         kills, stormy = 0, []
         for amount in (5, 6):
-            for model in daemon.status()["models"]:
-                if model["workers"] and (model["clients"] or model["http"]):
-                    os.kill(model["workers"][0], signal.SIGKILL)
-                    kills += 1
             stormy += counts()
+            used = [m for m in daemon.status()["models"] if m["clients"] or m["http"]]
+            workers = [pid for model in used for pid in model["workers"]]
+            if amount == 5:
+                # All eight are then within a call: one on each copy, and the others behind those.
+                for worker in workers:
+                    freeze(worker)
+                eventually(lambda: sum(m["waiting"] for m in daemon.status()["models"]) == 8 - 3)
             kill_a_client()
+            for worker in workers:
+                os.kill(worker, signal.SIGKILL)
+                kills += 1
             swap(amount)
             stormy += counts()
         assert {key for each in stormy for key in each} <= {
@@ -110,7 +117,7 @@ def test_no_wrong_answer_no_call_lost_to_a_swap_and_no_leak(service, tmp_path):
             "BackendCrashError",
         }
         # A killed worker fails the one call that it was running, and no other.
-        assert sum(each.get("BackendCrashError", 0) for each in stormy) <= kills >= 4
+        assert sum(each.get("BackendCrashError", 0) for each in stormy) <= kills == 6
         assert all(each.keys() == {"right", "versions"} for each in counts())
     finally:
         for client in clients:

@@ -2,13 +2,14 @@
 
 import os
 import signal
-import time
+import subprocess
+import sys
 
 import pytest
 
 import inference_engine as ie
 from tests.doubles.faulty_runner import trigger
-from tests.service.helpers import X
+from tests.service.helpers import X, freeze
 from tests.support import alive, counter_model, eventually, python
 
 pytestmark = pytest.mark.slow
@@ -47,6 +48,24 @@ def test_a_hang_ends_at_the_timeout_and_loading_again_does_not_count(faulty, ser
         eventually(lambda: not alive(worker))
         assert session.run(X)[0].tolist() == Y
         assert session.stats.timeouts == 1
+
+
+def test_a_run_with_no_timeout_ends_with_its_app(faulty, service, add, tmp_path):
+    log = tmp_path / "calls"
+    daemon = service(f"[FAULTY]\nlog = {log}\n").start()
+    before = daemon.idle_holdings()
+    code = """
+import sys, inference_engine as ie
+from tests.doubles.faulty_runner import trigger
+ie.load(sys.argv[1], "faulty", config=sys.argv[2], timeout=None).run(trigger("hang"))
+"""
+    with subprocess.Popen([sys.executable, "-c", code, add, daemon.ini]) as app:
+        try:
+            eventually(lambda: log.exists() and "run" in log.read_text(), 60)
+        finally:
+            app.kill()
+    eventually(lambda: daemon.holdings() == before)
+    assert daemon.status()["models"] == []
 
 
 def test_the_daemons_fallback_shows_in_the_apps_route(faulty, service, add):
@@ -98,10 +117,8 @@ def test_a_frozen_daemon_is_a_timeout_and_its_late_answer_is_never_taken(service
     daemon = service("timeout = 1 s\n").start()
     with daemon.load(add) as session:
         session.run(X)
-        os.kill(daemon.process.pid, signal.SIGSTOP)
-        start = time.monotonic()
+        freeze(daemon.process.pid)
         with pytest.raises(ie.InferenceTimeoutError):
             session.run(100 * X)
-        assert time.monotonic() - start < 20
         os.kill(daemon.process.pid, signal.SIGCONT)
         assert session.run(X)[0].tolist() == Y

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import inference_engine as ie
 from inference_engine.tensors import TensorSpec
 from tests.doubles.npu_engine import build_npu_engine
 from tests.doubles.stand_in import PIXELS, Controls, write_model
-from tests.service.helpers import tensor
+from tests.service.helpers import freeze, tensor
 from tests.support import alive, eventually, python
 
 pytestmark = pytest.mark.slow
@@ -85,7 +87,7 @@ def test_calls_wait_by_priority_within_their_timeouts_and_bounds(service, engine
             future.add_done_callback(lambda _: finished.append(name))
             return future
 
-        os.kill(worker, signal.SIGSTOP)
+        freeze(worker)
         try:
             # It takes the turn and gives up on it, but must not cost the others their worker.
             with pytest.raises(ie.InferenceTimeoutError, match="had not finished"):
@@ -113,3 +115,38 @@ def test_calls_wait_by_priority_within_their_timeouts_and_bounds(service, engine
         eventually(lambda: len(finished) == 4)
         assert finished == ["high", "normal", "http", "low"]
         assert high.worker_pids == (worker,)
+
+
+def test_calls_that_wait_for_a_slow_load_on_the_npu_are_not_lost(service, engine, driver, tmp_path):
+    daemon = service(engine.ini + "timeout = 1 s\nverify = no\n", http=True)
+    first = write_model(daemon.models / "first.tvn")
+    line = TensorSpec("line", (1, 1, 1, 4), np.uint8, PIXELS.quantization)
+    second = write_model(tmp_path / "second.tvn", [line], [line])
+    daemon.start()
+    (given,) = daemon.http("GET", "/v2/models/first")[1]["inputs"]
+    body = {"inputs": [tensor(4 * ONES, name=given["name"], datatype="UINT8")]}
+    with (
+        daemon.load(first, device="npu") as one,
+        daemon.load(first, device="npu") as other,
+        ThreadPoolExecutor(4) as threads,
+    ):
+        (worker,) = one.worker_pids
+        freeze(worker)
+        try:
+            loading = threads.submit(daemon.load, second, device="npu")
+            eventually(lambda: has_mail(worker))
+            calls = [threads.submit(one.run, ONES), threads.submit(other.run, 2 * ONES)]
+            over_http = threads.submit(daemon.http, "POST", "/v2/models/first/infer", body)
+            eventually(lambda: daemon.loaded("first.tvn")[0]["waiting"] == 2)
+            time.sleep(1.5)  # The load outlasts every call's timeout.
+        finally:
+            os.kill(worker, signal.SIGCONT)
+        loading.result().close()
+        assert [each.result()[0].flat[0] for each in calls] == [3, 5]
+        assert over_http.result()[1]["outputs"][0]["data"] == [9] * 6
+
+
+def has_mail(worker):
+    """Whether the worker has been sent a request that it has not read."""
+    files = Path(f"/proc/{worker}/fd").iterdir()
+    return any(each.stat().st_size for each in files if "mailbox" in str(each.readlink()))

@@ -1,5 +1,6 @@
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -58,3 +59,18 @@ def test_a_full_queue_refuses_that_client_alone_and_a_late_call_leaves_it():
     waiter.join()
     scheduler.leave()
     scheduler.enter("model", "b", "normal", 0, 1)
+
+
+def test_a_pause_does_not_count_against_a_waiting_call_and_its_caller_is_told():
+    scheduler, extension = Scheduler(), [0.0]
+    scheduler.enter("model", "holder", "normal", 1, 1)
+    scheduler.pause()
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(scheduler.enter, "model", "a", "normal", 0.1, 1, extension)
+        try:
+            eventually(lambda: extension[0] > 0.3)
+            assert scheduler.waiting("model") == 1
+        finally:
+            scheduler.resume()
+        with pytest.raises(ie.InferenceTimeoutError):
+            call.result()

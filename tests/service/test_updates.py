@@ -3,6 +3,7 @@
 import configparser
 import contextlib
 import os
+import re
 import shutil
 import signal
 import socket
@@ -10,9 +11,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.service.helpers import X
+from inference_engine.testing import GraphBuilder
+from tests.service.helpers import X, freeze, tensor
 from tests.support import DIGITS, ROOT, add_model, alive, counter_model, eventually, shared
 
 slow = pytest.mark.slow
@@ -42,7 +45,6 @@ def calling(call):
         future.result()
 
 
-@slow
 def test_a_model_is_replaced_with_no_call_lost_and_a_bad_file_leaves_the_old(service, tmp_path):
     daemon = service(http=True)
     path = Path(add_model(daemon.models / "add.tflite"))
@@ -60,6 +62,30 @@ def test_a_model_is_replaced_with_no_call_lost_and_a_bad_file_leaves_the_old(ser
 
     path.rename(daemon.models / "renamed.tflite")
     eventually(lambda: (amount(daemon), amount(daemon, "renamed")) == (404, 5))
+
+
+@slow
+def test_a_model_that_refuses_made_up_inputs_as_the_old_one_does_takes_over(service):
+    def picking(value):
+        """Only the position 0 is valid, and it adds 1000 to the one that it is given."""
+        graph = GraphBuilder()
+        position = graph.op(
+            "ADD", [graph.input("x", [1], "int32"), graph.constant(np.int32([1000]))]
+        )
+        picked = graph.op("GATHER", [graph.constant(np.float32([value])), position])
+        graph.save(daemon.models / "pick.tflite", [picked])
+
+    def pick(position):
+        body = {"inputs": [tensor(np.int32([position]), datatype="INT32")]}
+        status, reply = daemon.http("POST", "/v2/models/pick/infer", body)
+        return reply["outputs"][0]["data"][0] if status == 200 else None
+
+    daemon = service(http=True)
+    picking(7)
+    daemon.start()
+    assert (pick(0), pick(-1000)) == (None, 7)
+    picking(8)
+    eventually(lambda: pick(-1000) == 8)
 
 
 @slow
@@ -100,9 +126,11 @@ def test_a_change_of_the_ini_moves_running_apps_unless_it_is_bad(faulty, service
             good = daemon.ini.read_text()
             daemon.ini.write_text(good + "threads = many\n")
             eventually(lambda: "The INI was not reloaded" in daemon.log)
-            daemon.configure("[TFLITE]\nserved by = FAULTY\n[FAULTY]\nplant = crash\n")
-            eventually(lambda: "stays on its old route: Its trial run failed" in daemon.log, 60)
-            assert app.route.runtime == "tflite"
+            for plant, words in [("error", "status 1"), ("crash", "SIGSEGV")]:
+                daemon.configure(f"[TFLITE]\nserved by = FAULTY\n[FAULTY]\nplant = {plant}\n")
+                refusal = f"stays on its old route: Its trial run failed.*{words}"
+                eventually(lambda refusal=refusal: re.search(refusal, daemon.log), 60)
+                assert app.route.runtime == "tflite"
             (drop_ins := daemon.home / "board.ini.d").mkdir()
             (drop_ins / "fix.ini").write_text("[TFLITE]\nserved by = none\nthreads = 2\n")
             eventually(lambda: app.route.options["threads"] == 2, 60)
@@ -125,7 +153,7 @@ def test_it_tells_systemd_and_drains_on_sigterm(service, add):
         assert manager.recv(100) == b"READY=1"
         with daemon.load(add) as first, daemon.load(add) as second, ThreadPoolExecutor() as threads:
             (worker,) = first.worker_pids
-            os.kill(worker, signal.SIGSTOP)
+            freeze(worker)
             calls = [threads.submit(session.run, X) for session in (first, second)]
             over_http = threads.submit(amount, daemon)
             eventually(lambda: daemon.loaded("add.tflite")[0]["waiting"] == 2)
