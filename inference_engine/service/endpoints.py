@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import re
 import threading
 import traceback
-import zlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,8 @@ from inference_engine.errors import (
     RouteGivenUpError,
 )
 from inference_engine.models.source import formats_of
-from inference_engine.service import kserve, metrics, wire
+from inference_engine.service import bodies, kserve, metrics, wire
+from inference_engine.service.bodies import Headers
 from inference_engine.service.codec import Codec
 from inference_engine.service.leases import Lease, Loaded
 from inference_engine.service.repository import Entry, Repository
@@ -42,16 +43,13 @@ if TYPE_CHECKING:
     from inference_engine.session.session import Session
     from inference_engine.vision import Predictor
 
-#: All the bodies in hand together may be this many times `max request size`.
-_BODIES = 4
-#: A body up to this size is taken even so, or a few large ones could shut everyone out.
-_SMALL_BODY = 1 << 20
+#: JSON and strings grow tenfold as Python objects, so large ones are converted one at a time.
+_LIGHT = 1 << 16
+_AT_ONCE = contextlib.nullcontext()
 #: A small file can be a picture that takes 0.5 GB, so only this many are decoded at once.
 _PICTURES = 2
 _JSON_LENGTH = b"inference-header-content-length"
 _CALL = re.compile("/v2/models/([^/]+)/(infer|predict)")
-
-Headers = Mapping[bytes, bytes]
 
 
 class Endpoints:
@@ -61,7 +59,7 @@ class Endpoints:
         self._store, self._repository = store, repository
         self._metrics = metrics.Metrics(store)
         self._decoding = threading.Semaphore(_PICTURES)
-        self._counting, self._held_bytes = threading.Lock(), 0
+        self._bodies, self._converting = bodies.Bodies(), threading.Lock()
         model = "/v2/models/{name}"
         routes = [
             Route(f"{model}/ready", self._model_ready),
@@ -85,8 +83,12 @@ class Endpoints:
         try:
             if scope["method"] != "POST":
                 raise HTTPException(405, headers={"allow": "POST"})
+            if (picture := call[2] == "predict") and scope["query_string"]:
+                raise HTTPException(400, "predict takes no query. Put settings in a descriptor.")
             peer = (scope["client"] or [""])[0]
-            response = await self._call(call[1], call[2] == "predict", peer, headers, receive)
+            response = await self._call(call[1], picture, peer, headers, receive)
+            if len(response.body) > bodies.SMALL:
+                return await self._send_large(response, send)
         except Exception as error:
             response = _failure(error)
         return await response(scope, receive, send)
@@ -106,8 +108,8 @@ class Endpoints:
         return Response(self._metrics.text(), headers={"content-type": metrics.CONTENT_TYPE})
 
     async def _index(self, request: Request) -> Response:
-        body = await self._body(dict(request.headers.raw), request.receive, 1 << 10)
-        self._hold(-len(body))
+        body = await self._bodies.read(dict(request.headers.raw), request.receive, 1 << 10)
+        self._bodies.release(len(body))
         only_ready = bool(body.strip()) and kserve.read_json(body, 1 << 12).get("ready")
         index = []
         for name, entry in sorted(self._repository.entries.items()):
@@ -145,7 +147,7 @@ class Endpoints:
         if picture and headers.get(b"content-type", b"").startswith(b"multipart/"):
             raise HTTPException(415, "Send the picture as the whole body: curl --data-binary @FILE")
         lease.check_room(peer)
-        body = await self._body(headers, receive, room)
+        body = await self._bodies.read(headers, receive, room)
         try:
             model = lease.pin()
             try:
@@ -153,13 +155,15 @@ class Endpoints:
                     return self._predict(name, body, lease, model, peer)
                 if (codec := model.derived.get(("codec", name))) is None:
                     codec = model.derived["codec", name] = Codec(name, model)
-                asked = codec.read(body, _number(headers, _JSON_LENGTH, len(body)), room)
+                with self._converting if len(body) > _LIGHT else _AT_ONCE:
+                    asked = codec.read(body, bodies.number(headers, _JSON_LENGTH, len(body)), room)
                 results = lease.run(model, asked.inputs, peer, entry=asked.signature, afresh=True)
             finally:
                 lease.unpin(model)
         finally:
-            self._hold(-len(body))
-        body, json_length = codec.write(asked, results, room)
+            self._bodies.release(len(body))
+        with self._converting if sum([each.nbytes for each in results]) > _LIGHT else _AT_ONCE:
+            body, json_length = codec.write(asked, results, room)
         if json_length is None:
             return Response(body, media_type="application/json")
         response = Response(body, media_type="application/octet-stream")
@@ -178,43 +182,16 @@ class Endpoints:
         with self._decoding:  # A mask is as large as the picture.
             return answer(predictor.finish(outputs, origin).to_dict())
 
-    async def _body(self, headers: Headers, receive: Receive, limit: int) -> bytes:
-        """It counts in `_held_bytes`, for the caller to take off."""
-        if (announced := _number(headers, b"content-length", 0)) > limit:
-            raise wire.too_large(InputError, "body", announced, limit)
-        inflater = None
-        if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
-            if encoding not in (b"gzip", b"deflate"):
-                raise HTTPException(415, "The body's Content-Encoding may be gzip or deflate.")
-            inflater = zlib.decompressobj(32 + zlib.MAX_WBITS)
-        pieces, size, more = [], 0, True
+    async def _send_large(self, response: Response, send: Send) -> None:
+        """It counts among the bodies in hand until the client has read it."""
+        self._bodies.hold(len(response.body), self._store.settings.max_request_size)
         try:
-            while more:
-                if (message := await receive())["type"] != "http.request":
-                    raise InputError("The connection ended before the body did.")
-                piece, more = message["body"], message["more_body"]
-                if inflater is not None:
-                    piece = b"" if inflater.eof else inflater.decompress(piece, limit - size + 1)
-                pieces.append(piece)
-                size += len(piece)
-                held = self._hold(len(piece))
-                if size > limit:
-                    raise wire.too_large(InputError, "body", size, limit)
-                if size > _SMALL_BODY and held > _BODIES * limit:
-                    raise HTTPException(503, "The service has too many large requests. Try again.")
-            if inflater is not None and not inflater.eof:
-                raise zlib.error("it ends too early")
-            return b"".join(pieces)
-        except BaseException as error:
-            self._hold(-size)
-            if isinstance(error, zlib.error):
-                raise InputError(f"The body is not valid {encoding.decode()}: {error}.") from None
-            raise
-
-    def _hold(self, nbytes: int) -> int:
-        with self._counting:
-            self._held_bytes += nbytes
-            return self._held_bytes
+            head = {"status": response.status_code, "headers": response.raw_headers}
+            await send({"type": "http.response.start", **head})
+            await send({"type": "http.response.body", "body": response.body, "more_body": True})
+            await send({"type": "http.response.body"})  # It waits for the buffer to drain.
+        finally:
+            self._bodies.release(len(response.body))
 
     def _entry(self, name: str) -> Entry:
         if name not in (entries := self._repository.entries):
@@ -260,7 +237,7 @@ def _failure(error: Exception) -> Response:
     if error.code == QUEUE_FULL:
         return answer({"error": str(error)}, 503, {"retry-after": "1"})
     statuses = {
-        InputError: 413 if error.code == wire.TOO_LARGE else 400,
+        InputError: {wire.TOO_LARGE: 413, bodies.UNSUPPORTED: 415}.get(error.code or "", 400),
         ModelError: 400,
         InferenceTimeoutError: 504,
         RouteGivenUpError: 503,
@@ -271,11 +248,3 @@ def _failure(error: Exception) -> Response:
 
 def _reason(entry: Entry) -> str:
     return entry.problem or ("" if entry.lease else "It is being loaded.")
-
-
-def _number(headers: Headers, name: bytes, default: int) -> int:
-    if (text := headers.get(name)) is None:
-        return default
-    if not text.isdigit() or len(text) > 20:
-        raise InputError(f"The header {name.decode()} must be a number of bytes.")
-    return int(text)

@@ -8,6 +8,7 @@ import os
 import time
 from collections import defaultdict
 
+from inference_engine._util.text import printable
 from inference_engine.dispatch.request import Request
 from inference_engine.errors import BackendUnavailableError, InferenceEngineError, ModelError
 from inference_engine.models.formats import KNOWN_FORMATS
@@ -143,9 +144,9 @@ class Repository:
             if name.startswith("."):
                 continue
             if os.path.exists(os.path.join(path, MANIFEST)):
-                found[name].append(path)
+                found[printable(name)].append(path)
             elif extension.lower() in extensions and os.path.isfile(path) and path not in parts:
-                found[stem].append(path)
+                found[printable(stem)].append(path)
         return {
             name: [path for path in paths if path.lower().endswith(_DESCRIPTORS)] or paths
             for name, paths in found.items()

@@ -12,8 +12,10 @@ import re
 import selectors
 import socket
 import time
+from http import HTTPStatus
 from typing import Any, cast
 
+import httptools
 import uvicorn
 from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -21,6 +23,7 @@ from uvicorn.server import ServerState
 
 from inference_engine.errors import ConfigError
 from inference_engine.service.acceptor import Acceptor
+from inference_engine.service.bodies import SMALL
 from inference_engine.service.endpoints import Endpoints, answer
 from inference_engine.service.repository import Repository
 from inference_engine.service.store import Store
@@ -29,6 +32,8 @@ MOST_CONNECTIONS = 128
 #: How long a client has to send a request, or to read its answer.
 PATIENCE = 30.0
 _LONGEST_HEAD = 1 << 16
+#: How many requests a client may send ahead of their answers. uvicorn would parse and keep all.
+_MOST_AHEAD = 64
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::[0-9]+)?", re.ASCII)
 
 
@@ -40,6 +45,10 @@ class _Joining:
         self.is_closing = transport.is_closing
 
     def write(self, data: bytes) -> None:
+        if len(data) > SMALL:
+            self.flush()
+            self._transport.write(data)
+            return
         self._pieces.append(data)
         if data.startswith(b"HTTP/1.1 100 "):  # The client waits for it before it sends its body.
             self.flush()
@@ -57,6 +66,25 @@ class _Joining:
         return getattr(self._transport, name)
 
 
+class _Parser(httptools.HttpRequestParser):
+    """Reads a request that offers another protocol again, as if it had not.
+
+    Java's client and `curl --http2` offer HTTP/2, and httptools would drop their bodies.
+    """
+
+    #: The head of that request, less the offer.
+    head = b""
+
+    def feed_data(self, data: Any) -> None:
+        while True:
+            try:
+                return super().feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                if not self.head:
+                    raise
+                data, self.head = self.head + data[upgrade.args[0] :], b""
+
+
 class _Connection(HttpToolsProtocol):
     """uvicorn's protocol, on an event loop of its own, and with limits on time and on headers.
 
@@ -67,6 +95,7 @@ class _Connection(HttpToolsProtocol):
     def __init__(self, config: uvicorn.Config) -> None:
         loop = asyncio.SelectorEventLoop(selectors.PollSelector())
         super().__init__(config, ServerState(), {}, loop)
+        self.parser: _Parser = _Parser(self)
         #: When the present request or answer began.
         self.since = time.monotonic()
         self.evicted = False
@@ -114,24 +143,59 @@ class _Connection(HttpToolsProtocol):
         self._head += len(data)
         super().data_received(data)
         if self._head > _LONGEST_HEAD and not self.transport.is_closing():
-            self.send_400_response(f"The request's headers may have {_LONGEST_HEAD} bytes.")
+            self._refuse_head()
+
+    def pause_writing(self) -> None:
+        self.since = time.monotonic()
+        super().pause_writing()
 
     def on_message_begin(self) -> None:
         self.since = time.monotonic()
         super().on_message_begin()
+
+    def on_headers_complete(self) -> None:
+        """What it raises stops the parser."""
+        if self._head > _LONGEST_HEAD and len(self._whole_head()) > _LONGEST_HEAD:
+            self._refuse_head()
+            raise ConnectionAbortedError
+        if len(self.pipeline) >= _MOST_AHEAD:
+            self.transport.abort()
+            raise ConnectionAbortedError
+        if (
+            self.parser.should_upgrade()
+            and (kept := [pair for pair in self.headers if pair[0] != b"upgrade"]) != self.headers
+        ):
+            self.headers = kept
+            self.parser.head = self._whole_head()
+        else:
+            super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._head = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._head, self._unanswered = 0, self._unanswered + 1
-        super().on_message_complete()
+        if not self.parser.head:
+            self._head, self._unanswered = 0, self._unanswered + 1
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         self._joining.flush()
         self.since, self._unanswered = time.monotonic(), self._unanswered - 1
         super().on_response_complete()
+
+    def send_400_response(self, msg: str, status: int = 400) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(_last_words(status, msg))
+            self.transport.close()
+
+    def _refuse_head(self) -> None:
+        self.send_400_response(f"A request's headers may have {_LONGEST_HEAD:,} bytes.", 431)
+
+    def _whole_head(self) -> bytes:
+        version = self.parser.get_http_version().encode()
+        start = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)
+        return b"\r\n".join([start, *map(b": ".join, self.headers), b"", b""])
 
     def _check(self) -> None:
         left = self.since + PATIENCE - time.monotonic()
@@ -184,10 +248,7 @@ class Web(Acceptor[_Connection]):
         return _Connection(self._config)
 
     def _refuse(self, connection: socket.socket, error: Exception) -> None:
-        body = answer({"error": f"The service takes no request now: {error}."}).body
-        head = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\n"
-        head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
-        connection.send(head.encode() + body)
+        connection.send(_last_words(503, f"The service takes no request now: {error}."))
 
     def _serve(self, connection: socket.socket, peer: _Connection) -> None:
         peer.serve(connection)
@@ -216,6 +277,14 @@ class Web(Acceptor[_Connection]):
     def _bears(self, authorization: bytes) -> bool:
         scheme, _, token = authorization.partition(b" ")
         return hmac.compare_digest(token.strip(), self.token or b"") and scheme.lower() == b"bearer"
+
+
+def _last_words(status: int, error: str) -> bytes:
+    """A whole answer, for a connection that is closed before any endpoint sees it."""
+    body = answer({"error": error}).body
+    head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
+    head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+    return head.encode() + body
 
 
 @functools.lru_cache(16)

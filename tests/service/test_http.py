@@ -3,9 +3,12 @@
 import contextlib
 import gzip
 import hashlib
+import http.client
 import json
+import os
 import re
 import shutil
+import socket
 import subprocess
 
 import pytest
@@ -25,6 +28,7 @@ from tests.support import (
 
 INFER = "/v2/models/add/infer"
 TOKEN = "0123456789abcdef0123"
+ODD = b'/z"\xff\n.tflite'
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +41,7 @@ def daemon():
     strings_model(service.models / "swap.tflite")
     for name in ("digits.tflite", "digits.yaml", "labels.txt"):
         shutil.copy(DIGITS / name, service.models)
+    shutil.copy(add_model(service.home / "odd", amount=3), os.fsdecode(bytes(service.models) + ODD))
     (service.models / "broken.onnx").write_text("<html>")
     with contextlib.closing(service):
         yield service.start()
@@ -121,7 +126,14 @@ def test_curl(daemon):
         "zero_point": 10,
     }
     index = curl(daemon, "/v2/repository/index", "-d", '{"ready": true}')
-    assert [each["name"] for each in index] == ["add", "digits", "double", "sum", "swap", "two"]
+    assert [each["name"] for each in index][:-1] == [
+        "add",
+        "digits",
+        "double",
+        "sum",
+        "swap",
+        "two",
+    ]
 
 
 def test_a_picture_in_and_an_answer_out(daemon):
@@ -138,6 +150,9 @@ def test_a_picture_in_and_an_answer_out(daemon):
     ]:
         status, reply = daemon.http("POST", f"/v2/models/{name}/predict", body)
         assert (status, words in reply["error"]) == (400, True), reply
+    picture = (DIGITS / "seven.png").read_bytes()
+    status, reply = daemon.http("POST", "/v2/models/digits/predict?top=1", picture)
+    assert (status, "descriptor" in reply["error"]) == (400, True)
 
 
 @pytest.mark.slow
@@ -172,6 +187,14 @@ def binary(data, **changes):
     del given["data"]
     text = json.dumps({"inputs": [given]}).encode()
     return text + data, {"Inference-Header-Content-Length": len(text)}
+
+
+def all_binary(rows):
+    """X in each row, as binary data, and the same asked of the answer."""
+    given = {"name": "x", "datatype": "FP32", "shape": [rows, 4]}
+    given["parameters"] = {"binary_data_size": 16 * rows}
+    text = json.dumps({"inputs": [given], "parameters": {"binary_data_output": True}}).encode()
+    return text + X.tobytes() * rows, {"Inference-Header-Content-Length": len(text)}
 
 
 def inputs(*tensors, **fields):
@@ -228,6 +251,9 @@ INT8 = {"datatype": "INT8"}
         ("add", (iter([bytes(1 << 19)] * 3), {}), 413, "max request size"),
         ("add", (gzip.compress(bytes(1 << 23)), {"Content-Encoding": "gzip"}), 413, "max request"),
         ("add", (b"plain", {"Content-Encoding": "gzip"}), 400, "not valid gzip"),
+        ("add", (gzip.compress(b"{}")[:-1], {"Content-Encoding": "gzip"}), 400, "too early"),
+        ("add", (b"{}", {"Content-Encoding": "br"}), 415, "gzip or deflate"),
+        ("add", (b"", {"Cookie": "x" * 66_000}), 431, "65,536 bytes"),
         ("add", (b"{}", {"Host": "other.example"}), 400, "[service] hosts"),
         ("add", (b"{}", {"Host": "localhost.other.example"}), 400, "[service] hosts"),
         ("add", (b"{}", {"Origin": "https://other.example"}), 403, "web page"),
@@ -249,6 +275,31 @@ def test_endless_headers_are_cut_off(daemon):
         connection.sendall(b"GET /v2 HTTP/1.1\r\nHost: localhost\r\nX: ")
         for _ in range(4096):
             connection.sendall(b"x" * 16384)
+
+
+@pytest.mark.parametrize("rows", [1, 30_000])
+def test_a_client_that_offers_http2_is_answered_in_http1(daemon, rows):
+    body, headers = all_binary(rows)
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMA"}
+    status, reply = daemon.http("POST", INFER, body, headers | offer)
+    assert (status, reply[-16 * rows :]) == (200, (X + 2).tobytes() * rows)
+
+
+@pytest.mark.parametrize(("sent", "answered"), [(20, 20), (200, 0)])
+def test_only_so_many_requests_may_be_sent_ahead(daemon, sent, answered):
+    request, replies = b"GET /v2/health/live HTTP/1.1\r\nHost: localhost\r\n", b""
+    with daemon.connect() as connection, contextlib.suppress(ConnectionResetError):
+        connection.sendall(
+            (request + b"\r\n") * (sent - 1) + request + b"Connection: close\r\n\r\n"
+        )
+        replies = connection.makefile("rb").read()
+    assert replies.count(b"200 OK") == answered
+
+
+def test_a_name_that_is_no_text_is_served_and_counted_as_its_escapes(daemon):
+    assert daemon.infer("z%22%5Cudcff%5Cn")[1]["outputs"][0]["data"] == [4, 5, 6, 7]
+    line = r'runs_total{model="z\"\\udcff\\n",route="tflite"} 1.0'
+    assert line in daemon.http("GET", "/metrics")[1].decode()
 
 
 def test_stalled_connections_shut_nobody_out(daemon):
@@ -325,3 +376,26 @@ def test_uploads_that_stall_hold_bounded_memory_for_a_bounded_time(service):
     assert {reply[:12] for reply in replies} == {b"", b"HTTP/1.1 503"}
     # It is read now, and only its answer is too long for JSON.
     eventually(lambda: "binary_data" in daemon.http("POST", INFER, *large)[1]["error"])
+
+
+@pytest.mark.slow
+def test_answers_that_are_not_read_count_among_the_bodies(service):
+    daemon = service(http=True, max_request_size="16 MiB")
+    add_model(daemon.models / "add.tflite", (-1, 4))
+    daemon.start()
+    rows = 15 << 16
+    large = all_binary(rows)
+    with contextlib.ExitStack() as stack:
+        responses = []
+        for _ in range(4):
+            connection = http.client.HTTPConnection("127.0.0.1", daemon.port, timeout=60)
+            stack.callback(connection.close)
+            connection.connect()
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+            connection.request("POST", INFER, *large)
+            responses.append(stack.enter_context(connection.getresponse()))
+        status, reply = daemon.http("POST", INFER, *large)
+        assert (status, "too many large" in reply["error"]) == (503, True)
+        assert daemon.infer("add")[0] == 200
+        assert responses[0].read().endswith((X + 2).tobytes() * rows)
+        eventually(lambda: daemon.http("POST", INFER, *large)[0] == 200)
