@@ -55,7 +55,7 @@ class Trial(NamedTuple):
         values, allowed = self.expected[output], NOISE_MARGIN * self.noise[output].largest
         if values.dtype.kind == "O" or allowed == math.inf:
             return True
-        return values.size > 1 and allowed >= float(np.ptp(values.real.astype(np.float64)))
+        return values.size > 1 and allowed >= float(values.real.max()) - float(values.real.min())
 
 
 def answer(

@@ -14,7 +14,7 @@ CHANNELS = "would resize a batch or channel axis, which OpenCV cannot do"
 
 _INDEXING = (
     *("GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND", "RotaryEmbedding"),
-    *("LSTM", "GRU", "RNN"),
+    *("Gather", "LSTM", "GRU", "RNN"),
 )
 _CHECKS = [
     *((kind, RANGE) for kind in _INDEXING),

@@ -88,7 +88,8 @@ class OpenCVRunner(Runner):
         data = np.frombuffer(model.buffer, np.uint8)
         if model.format == "onnx":
             # Given bytes, OpenCV looks for external data in the working directory.
-            with model.as_files() if model.external else contextlib.nullcontext([data]) as sources:
+            files = model.as_files(copy=False) if model.external else contextlib.nullcontext([data])
+            with files as sources:
                 self._net = cv2.dnn.readNetFromONNX(sources[0], cv2.dnn.ENGINE_OPENCV)
             self._inputs = [(spec.name, False) for spec in self.inputs]
             self._output_names = [spec.name for spec in self.outputs]
@@ -167,4 +168,4 @@ def _takes_zeros(inputs: Sequence[TensorSpec]) -> bool:
 
 def _reason(error: Exception) -> str:
     text = getattr(error, "err", None) or str(error)
-    return " ".join(line.lstrip("> ") for line in text.splitlines()).strip()
+    return " ".join(line.lstrip("> \t") for line in text.splitlines()).strip()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -34,6 +35,20 @@ def _gemm(node: Node) -> None:
         _check_broadcast(node, [node.output(), node.input(2)])
 
 
+def _reshape(node: Node) -> None:
+    """OpenCV takes any shape [1, n] for [1, -1]. With a third axis it does count the values."""
+    x, target = node.input(), node.input(1)
+    known, shape, (length, *_) = node.constant(target), node.shape(x), node.shape(target) or [2]
+    if not target or (isinstance(length, int) and length != 2):
+        return
+    if known is not None:
+        count = math.prod(n if isinstance(n, int) else math.nan for n in shape or [None])
+        if known.size != 2 or -1 in known or known[0] > 1 or known.prod() == count:
+            return
+    node.op("Reshape", x, node.op("Concat", target, [1], axis=0), **node.attributes)
+    node.keep()
+
+
 def _check_broadcast(node: Node, names: Sequence[str]) -> None:
     """Expand does check its sizes, and computes nothing if it starts from an empty tensor."""
     if any(_may_misfit(*map(node.shape, pair)) for pair in itertools.combinations(names, 2)):
@@ -54,4 +69,5 @@ def _may_misfit(a: Shape | None, b: Shape | None) -> bool:
 RULES: dict[str, Callable[[Node], None]] = {
     **dict.fromkeys(_BROADCASTING, _broadcasting),
     "Gemm": _gemm,
+    "Reshape": _reshape,
 }

@@ -124,6 +124,14 @@ def _indexed(node: Node) -> None:
     node.keep({1: indices})
 
 
+def _gather(node: Node) -> None:
+    """OpenCV checks only an index's low 32 bits, so a hashed id could find a row."""
+    indices = node.input(1)
+    if node.dtype(indices) == np.int64 and node.constant(indices) is None:
+        node.fail_outside(indices, -(2**31), 2**31 - 1)
+        node.keep()
+
+
 def _rotary_embedding(node: Node) -> None:
     if positions := node.input(3):
         node.fail_outside(positions, 0, node.op("Sub", node.size(node.input(1), 0), 1))
@@ -254,6 +262,7 @@ RULES = {
     **_for("Cast CastLike", _cast),
     "Clip": _clip,
     "Dropout": _dropout,
+    "Gather": _gather,
     "GlobalAveragePool": _global_average,
     "HammingWindow": _hamming,
     "LogSoftmax": _log_softmax,

@@ -29,7 +29,7 @@ class OpenVINORunner(Runner):
             settings["INFERENCE_PRECISION_HINT"] = "f32"  # Even a CPU may default to less.
         if device == "cpu" and options["threads"]:
             settings["INFERENCE_NUM_THREADS"] = options["threads"]
-        with model.as_files() as paths:
+        with model.as_files(copy=False) as paths:
             compiled = core.compile_model(paths[0], target, settings)
         self._request = compiled.create_infer_request()
         hint = compiled.get_property("PERFORMANCE_HINT")

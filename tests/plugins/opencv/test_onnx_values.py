@@ -195,6 +195,7 @@ IMAGE = normal(1, 2, 3, 3)
             "2 channels, not 4",
         ),
         ("y = GatherND(a, b)", {}, [WIDE, ints([1, 2])], [WIDE, ints([1, 3])], "GatherND .* range"),
+        ("y = Gather(a, b)", {}, [WIDE, ints(-1)], [WIDE, ints(2**32 + 1)], "Gather .* range"),
         ("y = GatherElements(a, b)", {}, [ONES, ints(-6)], [ONES, ints(-7)], "out of range"),
         ("y = ScatterND(a, b, k)", {"k": HALF}, [ONES, ints([5])], [ONES, ints([6])], "range"),
         ("y = Div(a, b)", INT, [ints(7), ints(2)], [ints(7), ints(0)], "Div .* by zero"),
@@ -215,6 +216,17 @@ def test_invalid_values_are_an_input_error_that_the_session_outlives(body, more,
         with pytest.raises(ie.InputError, match=words):
             session.run(*bad)
         np.testing.assert_allclose(session.run(*good)[0], bare(model, good)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("target", [ints(1, 6), ints(1, 0)])
+@pytest.mark.parametrize("computed", [False, True])
+def test_a_batch_is_not_flattened_by_a_reshape_to_one_row(target, computed):
+    row, batch = [normal(1, 6), target], [normal(3, 6), target]
+    model = over(f"y = Reshape(a, {'b' if computed else 'k'})", row, dynamic=True, k=target)
+    with alone(model, "opencv") as session:
+        with pytest.raises(ie.InferenceError, match="number of elements"):
+            session.run(*batch)
+        assert session.run(*row)[0].tolist() == row[0].tolist()
 
 
 @pytest.mark.parametrize(
