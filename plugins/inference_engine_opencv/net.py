@@ -109,7 +109,8 @@ class OpenCVRunner(Runner):
 
     def _try_out(self, model: Model) -> None:
         """OpenCV finds most faults only in a run, which also tells a shape that the file lacks."""
-        if model.format == "onnx" and not _takes_zeros(self.inputs):
+        # The importer answers an unknown operator with an empty net, whose run then names it.
+        if model.format == "onnx" and not (self._net.empty() or _takes_zeros(self.inputs)):
             return
         try:
             results = self._forward([np.zeros(s.smallest_shape, s.dtype) for s in self.inputs])

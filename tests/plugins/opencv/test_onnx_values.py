@@ -235,6 +235,7 @@ def test_a_batch_is_not_flattened_by_a_reshape_to_one_row(target, computed):
         ("y = LSTM<hidden_size=2, clip=1.0>(a, w, r)", [normal(4, 1, 3)], WEIGHTS, "LSTM .* clip"),
         ('y = Resize(a, "", k)', [IMAGE], {"k": 2 * DOUBLING}, "Resize .* channel axis"),
         ("y = Dropout(a, k, b)", [ONES, np.array(True)], {"k": HALF[0]}, "Dropout .* training"),
+        ("y = ReverseSequence(a, b)", [WIDE, ints(1, 2, 1)], {}, "operations: ReverseSequence"),
         ("y = Identity(a)", [np.array(["x"], object)], {"outputs": "string[1] y"}, "no string"),
     ],
 )
