@@ -28,9 +28,7 @@ from inference_engine.verification.patterns import (
     may_steer,
     pattern,
 )
-from inference_engine.verification.tolerance import (
-    Tolerance,
-)
+from inference_engine.verification.tolerance import Tolerance, visible
 from inference_engine.verification.trials import JITTERS, NOISE_BYTES, Trial, answer, shapes_of
 
 COUNT = 4
@@ -52,6 +50,8 @@ NO_TRIAL = "no-trial"
 _CANDIDATES, _GUESSES, _CRASHES = 24, 1500, 4
 _IDS = ((0, 9), (0, 99), (0, 999), (0, 19_999))
 _SKETCH = 4096
+#: An output with a smaller range counts as saturated.
+_FLAT = 1e-4
 #: In bytes of inputs and outputs, the most that choosing runs, trials hold, and guessing runs.
 _RUN_BYTES, _HELD_BYTES, _GUESS_BYTES = 1 << 30, 256 << 20, 64 << 20
 #: In values, the largest that a dynamic input is made.
@@ -68,15 +68,15 @@ def choose_trials(
 
     A large model gets fewer, and so does one that would need more than about `seconds`.
     """
-    search = _Search(reference, reference.inputs if specs is None else specs, seconds)
-    chosen = search.choose(tolerance.largest)
+    search = _Search(reference, reference.inputs if specs is None else specs, tolerance, seconds)
+    chosen = search.choose()
     affordable = search.affords(len(chosen) * (JITTERS + 1)) and search.nbytes <= NOISE_BYTES
     sequence = [search.inputs(recipe) for recipe, _, _ in chosen]
     trials, seen = [], set()
     for trial, (_, responds, optional) in zip(
         answer(reference, sequence, tolerance if affordable else None), chosen, strict=True
     ):
-        digest = _digest(trial.expected or ())
+        digest = _digest(trial.expected or (), tolerance)
         trials.append(trial._replace(telling=responds and digest not in seen, optional=optional))
         seen.add(digest)
     return trials
@@ -101,15 +101,17 @@ class _Outcome(NamedTuple):
 
 
 class _Search:
-    def __init__(self, reference: Runner, specs: Sequence[TensorSpec], seconds: float) -> None:
-        self._reference, self._specs = reference, specs
+    def __init__(
+        self, reference: Runner, specs: Sequence[TensorSpec], tolerance: Tolerance, seconds: float
+    ) -> None:
+        self._reference, self._specs, self._tolerance = reference, specs, tolerance
         self._deadline = time.monotonic() + seconds
         self._crashes = 0
         self._error: InferenceEngineError | None = None
         #: The bytes and seconds of the last run that gave outputs.
         self.nbytes, self._each = 1, 0.0
 
-    def choose(self, largest: float) -> list[tuple[_Recipe, bool, bool]]:
+    def choose(self) -> list[tuple[_Recipe, bool, bool]]:
         """Each with whether the outputs respond to the inputs, and whether it is optional."""
         chosen: list[tuple[_Recipe, bool, bool]] = []
         silent: list[tuple[_Recipe, bool, bool]] = []
@@ -127,7 +129,7 @@ class _Search:
                 count -= 1
             recipes = [found[n][0] for n in _most_telling([o.sketch for _, o in found], count)]
             picks = [(recipe, responds, bool(chosen)) for recipe in recipes]
-            if count > 1 and (extreme := self._extreme(recipes[0], largest)):
+            if count > 1 and (extreme := self._extreme(recipes[0])):
                 picks[count - 1 :] = [(extreme, responds, True)]
             if responds:
                 chosen += picks
@@ -142,7 +144,7 @@ class _Search:
         if not is_refusal(self._error):
             raise self._error
         why = self._error.reason.rstrip(".")
-        raise ModelError(f"it refuses every trial input: {why}", code=NO_TRIAL)
+        raise ModelError(f"the reference refuses every trial input: {why}", code=NO_TRIAL)
 
     def inputs(self, recipe: _Recipe) -> list[Array]:
         random = np.random.default_rng(recipe.seed)
@@ -206,7 +208,7 @@ class _Search:
                 values |= {n: known[n] for n in small if n != varied and random.random() < 0.8}
             if self._crashes:
                 values = {n: np.asarray(np.maximum(each, 1)) for n, each in values.items()}
-            if (digest := _digest(list(values.values()))) in seen:
+            if (digest := _digest(list(values.values()), self._tolerance)) in seen:
                 continue
             seen.add(digest)
             if (outcome := self._run(_Recipe(size, 0, values))) and outcome.misfits <= fewest:
@@ -217,12 +219,12 @@ class _Search:
                 break
         return best[:COUNT]
 
-    def _extreme(self, like: _Recipe, largest: float) -> _Recipe | None:
+    def _extreme(self, like: _Recipe) -> _Recipe | None:
         """The widest values that the reference takes, and has finite answers for."""
         free = (s for n, s in enumerate(self._specs) if n not in like.steering)
         kinds = {spec.dtype.kind for spec in free if spec.quantization is None}
-        if any(spec.dtype == np.float16 for spec in self._specs):
-            largest = LARGEST_HALF
+        half = any(spec.dtype == np.float16 for spec in self._specs)
+        largest = LARGEST_HALF if half else self._tolerance.largest
         middle = min(largest, 80)
         wide: Sequence[Span | None] = [
             (-largest, largest),
@@ -263,14 +265,17 @@ class _Search:
             if not spec.unknown_rank
             for declared, size in itertools.zip_longest(spec.shape, array.shape)
         )
-        return _Outcome(shapes_of(outputs), misfits, _sketch(outputs), _digest(outputs))
+        digest = _digest(outputs, self._tolerance)
+        return _Outcome(shapes_of(outputs), misfits, _sketch(outputs), digest)
 
 
-def _digest(arrays: Sequence[Array]) -> int:
+def _digest(arrays: Sequence[Array], tolerance: Tolerance) -> int:
     digest = 0
     for array in arrays:
-        data = ascii(array.tolist()).encode() if array.dtype.kind == "O" else array.ravel().data
-        digest = zlib.crc32(data, zlib.crc32(str(array.shape).encode(), digest))
+        digest = zlib.crc32(str(array.shape).encode(), digest)
+        for part in visible(array, tolerance):
+            data = ascii(part.tolist()).encode() if part.dtype.kind == "O" else part.data
+            digest = zlib.crc32(data, digest)
     return digest
 
 
@@ -281,7 +286,7 @@ def _sketch(outputs: Sequence[Array]) -> Array:
         if not np.isfinite(output).all():
             return np.array([np.nan])
         values = np.real(output.ravel()[:: max(output.size // _SKETCH, 1)]).astype(np.float64)
-        parts.append((values - values.min()) / (np.ptp(values) or 1))
+        parts.append((values - values.min()) / max(np.ptp(values), _FLAT))
     return np.concatenate(parts)
 
 

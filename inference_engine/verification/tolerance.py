@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -116,6 +117,22 @@ def peak(array: Array) -> float:
     return float(max(peaks, default=0))
 
 
+def visible(array: Array, tolerance: Tolerance) -> Iterator[Array]:
+    """The values in pieces, with floats rounded to about what the tolerance can tell apart.
+
+    A saturated sigmoid still follows its input, from 1e-20 to 1e-9, but zeros would pass for that.
+    """
+    if array.dtype.kind != "f":
+        return _chunks(array)
+    step = 2.0 ** math.floor(math.log2(_allowed(array, tolerance)))
+    # Adding zero turns -0.0 into 0.0.
+    return (np.rint(part.astype(np.float64) / step) * step + 0.0 for part in _chunks(array))
+
+
+def _allowed(floats: Array, tolerance: Tolerance) -> float:
+    return max(tolerance.relative, 8 * float(np.finfo(floats.dtype).eps)) * peak(floats) + _TINY
+
+
 def _compare(
     spec: TensorSpec, wanted: Array, given: Array, tolerance: Tolerance, noise: Noise
 ) -> str | None:
@@ -132,8 +149,7 @@ def _compare(
     example = f"{given[at]!s} for {wanted[at]!s} at {list(map(int, at))}"
     step = 256 ** (min(wanted.dtype.itemsize, 2) - 1)
     if wanted.dtype.kind in "fc":
-        relative = max(tolerance.relative, 8 * float(np.finfo(wanted.dtype).eps))
-        allowed, unit = relative * peak(wanted) + _TINY, ""
+        allowed, unit = _allowed(wanted, tolerance), ""
         if tolerance.mean and gap.mean <= tolerance.mean * float(np.abs(wanted).mean()):
             return None
     elif spec.quantization is not None:

@@ -85,6 +85,17 @@ def test_a_size_at_which_the_outputs_ignore_the_inputs_is_not_counted():
     assert {t.inputs[0].shape[1]: t.telling for t in trials} == {64: True, 37: True, 1: False}
 
 
+@pytest.mark.parametrize("level", [0, 1000])
+def test_outputs_that_move_by_less_than_the_tolerance_are_not_counted(level):
+    model = Function(lambda x: level + (level * 1e-6 + 1e-8) * np.tanh(x), [1, 8])
+    assert not agreement("it", model.outputs, choose_trials(model, Tolerance())).compared
+
+
+def test_trials_are_not_spent_on_outputs_too_small_to_compare():
+    model = Function(lambda x: np.where(x.max() < 2, 1e-9 * x, x**8), [1, 64])
+    assert all(trial.expected[0].max() > 1 for trial in choose_trials(model, Tolerance())[:2])
+
+
 @pytest.mark.parametrize(
     ("function", "steering", "output"),
     [
