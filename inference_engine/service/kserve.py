@@ -31,6 +31,8 @@ DATATYPES = {
 }
 #: JSON may take this share of `max request size`, since it grows tenfold when it is parsed.
 JSON_SHARE = 4
+#: How many values are written as JSON at once, which takes about half a millisecond.
+_RUN = 1024
 #: Triton's other extensions. To ignore one would be to answer another question than was asked.
 _UNSUPPORTED = {"classification", "shared_memory_region", "sequence_id"}
 _ITEMS: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "O": {str}}
@@ -164,15 +166,21 @@ def write_inference(
             raise wire.too_large(InferenceError, "outputs", nbytes, room)
         if binary:
             blobs.append(_to_binary(array))
-            output["parameters"] = {"binary_data_size": len(blobs[-1])}
+            outputs.append(_dumps({**output, "parameters": {"binary_data_size": len(blobs[-1])}}))
         else:
-            output["data"] = _to_json(array, name, room)
-        outputs.append(output)
-    response = {**header, "outputs": outputs}
-    if inference.id is not None:
-        response["id"] = inference.id
-    text = json.dumps(response, separators=(",", ":")).encode()
+            outputs.append(_with_array(output, "data", _to_json(array, name, room)))
+    response = header if inference.id is None else {**header, "id": inference.id}
+    text = _with_array(response, "outputs", outputs)
     return (b"".join([text, *blobs]), len(text)) if blobs else (text, None)
+
+
+def _dumps(data: Any) -> bytes:
+    return json.dumps(data, separators=(",", ":")).encode()
+
+
+def _with_array(fields: Mapping[str, Any], key: str, items: Sequence[bytes]) -> bytes:
+    """A JSON object of these fields, and then of an array whose items are JSON already."""
+    return b'%s,"%s":[%s]}' % (_dumps(fields)[:-1], key.encode(), b",".join(items))
 
 
 def _field(holder: Mapping[str, Any], key: str, kind: type, default: Any = ...) -> Any:
@@ -275,16 +283,20 @@ def _to_binary(array: Array) -> bytes:
     return b"".join(len(item).to_bytes(4, "little") + item for item in items)
 
 
-def _to_json(array: Array, name: str, room: int) -> Any:
+def _to_json(array: Array, name: str, room: int) -> list[bytes]:
+    """Its values in runs, since no other client is served while one run is being written."""
     advice = 'Ask for it with the parameter "binary_data".'
     if array.size > (most := room // JSON_SHARE // 8):
         raise InputError(
             f'Output "{name}" has {array.size:,} values, and JSON is allowed {most:,}.',
             advice=advice,
         )
+    flat = array.ravel()
+    runs = (flat[start : start + _RUN] for start in range(0, flat.size, _RUN))
     if array.dtype.kind != "O":
-        return plain(array.ravel())
+        return [_dumps(plain(run))[1:-1] for run in runs]
     try:
-        return [item if isinstance(item, str) else item.decode() for item in array.flat]
+        texts = ([item if isinstance(item, str) else item.decode() for item in run] for run in runs)
+        return [_dumps(run)[1:-1] for run in texts]
     except UnicodeDecodeError:
         raise InputError(f'Output "{name}" is not UTF-8 text.', advice=advice) from None

@@ -11,6 +11,7 @@ import shutil
 import socket
 import subprocess
 
+import numpy as np
 import pytest
 
 from tests.service.helpers import Service, X, signatures_model, strings_model, tensor
@@ -175,6 +176,13 @@ def test_another_signature(daemon):
     body = {"inputs": [tensor(X[0, :2], name="c")], "parameters": {"signature": "other"}}
     (output,) = daemon.http("POST", "/v2/models/two/infer", body)[1]["outputs"]
     assert (output["name"], output["data"]) == ("twice", [2, 4])
+
+
+@pytest.mark.parametrize("rows", [0, 256, 257, 2000])
+def test_a_json_answer_of_any_length(daemon, rows):
+    x = np.arange(4 * rows, dtype=np.float32).reshape(rows, 4)
+    (output,) = daemon.infer("add", x)[1]["outputs"]
+    assert (output["shape"], output["data"]) == ([rows, 4], list(range(2, 4 * rows + 2)))
 
 
 def test_what_json_cannot_hold_is_still_json(daemon):
