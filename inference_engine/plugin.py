@@ -12,11 +12,11 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pluggy
 
+from inference_engine._util.records import record
 from inference_engine.runner import Model
 from inference_engine.tensors import Signature
 
@@ -26,7 +26,7 @@ hookspec = pluggy.HookspecMarker("inference_engine")
 hookimpl = pluggy.HookimplMarker("inference_engine")
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(frozen=True, kw_only=True)
 class Option:
     """A key of the backend's INI section. In `name`, an underscore stands for a space.
 
@@ -43,7 +43,7 @@ class Option:
     help: str = ""
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(frozen=True, kw_only=True)
 class Format:
     """How to recognise a kind of model file.
 
@@ -59,7 +59,7 @@ class Format:
     files: int = 1
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(frozen=True, kw_only=True)
 class Probe:
     """Whether a runtime is here: its version, or why it is `unavailable`.
 
@@ -71,7 +71,7 @@ class Probe:
     unavailable: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(frozen=True, kw_only=True)
 class Backend:
     """One backend, as its plugin declares it."""
 

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
+
+from inference_engine._util.records import record
 
 Array = np.ndarray[Any, np.dtype[Any]]
 #: The dtype of a string tensor, whose items are `str` or `bytes`.
 STRING = np.dtype(object)
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Quantization:
     """real = scale * (stored - zero_point). With an `axis`, both hold a value for each channel."""
 
@@ -44,7 +46,7 @@ class Quantization:
         return f"scale {self.scale:g}, zero point {self.zero_point}"
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class TensorSpec:
     """One input or output. A dimension of -1 is dynamic: it follows the input.
 
@@ -121,7 +123,7 @@ class TensorSpec:
         return describe(self.dtype, self.shape)
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(frozen=True, kw_only=True)
 class EntryPoint:
     """One of a model's named signatures. Its tensors are keyed by the signature's names for them.
 
@@ -150,7 +152,7 @@ class EntryPoint:
         return cls(name=data["name"], inputs=inputs, outputs=outputs, graph=data["graph"])
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(frozen=True, kw_only=True)
 class Signature:
     """What a model file says of itself. `operators` counts those of its main graph, if known."""
 

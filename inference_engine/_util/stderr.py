@@ -6,14 +6,12 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from inference_engine._util.memory_file import memory_file
 
 _lock = threading.RLock()
 
 
-@dataclass
 class Captured:
     """`text` is what was printed, once the block has ended."""
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, NamedTuple
 
 from inference_engine._util.frozen import FrozenDict
+from inference_engine._util.records import record
 from inference_engine._util.text import listing
 from inference_engine.dispatch import table
 from inference_engine.dispatch.registry import Registry
@@ -33,7 +34,7 @@ class Setting(NamedTuple):
     directory: str = ""
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Config:
     """An INI file with its drop-ins, checked. `path` is None for the built-in defaults.
 

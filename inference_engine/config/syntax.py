@@ -7,8 +7,6 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import iniconfig
-
 from inference_engine.errors import ConfigError
 
 _BOMS = (
@@ -18,7 +16,7 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 )
 _QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
-_INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
+_INVISIBLE = str.maketrans("", "", "\ufeff\u200b\x1a")
 #: A setting, up to the first character of its value.
 _VALUE = re.compile(r"[^\[#;=:][^#;=:]*[=:]\s*(.)")
 
@@ -58,6 +56,8 @@ def normal_key(key: str) -> str:
 
 def parse(text: str, path: str) -> list[Statement]:
     """Every statement in order. One before the first header has the section ""."""
+    import iniconfig  # A board may have no INI.
+
     lines = list(_logical_lines(text))
     # iniconfig refuses repeated names, so each gets its position as a prefix.
     numbered = ["[-1 ]"]
@@ -99,7 +99,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, int, str]]:
         if not parts and raw[:1] in "#;":  # Most of the template, or an empty line.
             continue
         # Other characters that Python takes for line ends are only blanks in an editor.
-        line = " ".join(_INVISIBLE.sub("", raw).splitlines()).strip()
+        line = " ".join(raw.translate(_INVISIBLE).splitlines()).strip()
         content = _without_comment(context + line)[len(context) :]
         first = first if parts else number
         if content.endswith("\\"):

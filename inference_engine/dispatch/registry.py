@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import importlib
 import os
 import re
 import sys
-import types
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -22,8 +22,17 @@ from inference_engine.errors import BackendUnavailableError, ConfigError, is_sho
 from inference_engine.plugin import Backend, Format, Option, Probe
 
 _DISTRIBUTION = "inference-engine"
-#: pluggy inspects every member of what it is given, once for each plugin.
-_SPECS: Any = types.SimpleNamespace(inference_engine_backends=plugin.inference_engine_backends)
+_HOOK = plugin.inference_engine_backends.__name__
+
+
+class _Manager(pluggy.PluginManager):
+    """pluggy inspects every member of what it is given, which adds milliseconds to start-up."""
+
+    def parse_hookspec_opts(self, specs: Any, name: str) -> Any:
+        return super().parse_hookspec_opts(specs, name) if name == _HOOK else None
+
+    def parse_hookimpl_opts(self, plugin: Any, name: str) -> Any:
+        return None if name.startswith("__") else super().parse_hookimpl_opts(plugin, name)
 
 
 class Problem(NamedTuple):
@@ -122,7 +131,10 @@ class Registry(NamedTuple):
 
 def discover() -> Registry:
     """The installed plugins. They are looked for again when anything on `sys.path` changes."""
-    return _discover(tuple((place, _modified(place)) for place in sys.path))
+    try:
+        return _discover(tuple((place, _modified(place)) for place in sys.path))
+    except OSError as error:  # Raised and not noted, or a passing shortage would be remembered.
+        raise BackendUnavailableError(f"The plugins cannot be looked for: {error}.") from error
 
 
 def register(points: Iterable[entry_points.EntryPoint]) -> Registry:
@@ -135,6 +147,8 @@ def register(points: Iterable[entry_points.EntryPoint]) -> Registry:
         try:
             declared = _declared(point)
         except (Exception, SystemExit) as error:
+            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
             reason = f"{title} failed to load: {type(error).__name__}: {error}."
             problems.append(Problem(point.name.lower(), reason))
             continue
@@ -169,8 +183,8 @@ def _modified(place: str) -> int:
 def _declared(point: entry_points.EntryPoint) -> list[Backend]:
     module, _, attributes = point.value.partition(":")
     names = attributes.split(".") if attributes else []
-    manager = pluggy.PluginManager(entry_points.GROUP)
-    manager.add_hookspecs(_SPECS)
+    manager = _Manager(entry_points.GROUP)
+    manager.add_hookspecs(plugin)
     manager.register(functools.reduce(getattr, names, importlib.import_module(module)))
     manager.check_pending()
     backends = [backend for found in manager.hook.inference_engine_backends() for backend in found]

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from inference_engine._util.frozen import FrozenDict
+from inference_engine._util.records import record
 from inference_engine.models.source import Package, Source, formats_of
 from inference_engine.plugin import Backend
 from inference_engine.runner import Model
 
 
-@dataclass(frozen=True)
+@record(frozen=True)
 class Request:
     """The arguments of `load`. Two that differ only in their models are equal."""
 

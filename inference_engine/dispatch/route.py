@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from inference_engine._util.frozen import FrozenDict
+from inference_engine._util.records import record
 from inference_engine.dispatch import table
 
 _PLACES = {"none": ", in process", "process": ", in a worker", "service": ", in the service"}
 
 
-@dataclass(frozen=True, kw_only=True)
+@record(frozen=True, kw_only=True)
 class Route:
     """What serves a request, and why.
 

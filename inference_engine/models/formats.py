@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from inference_engine._util.contents import Contents
 from inference_engine._util.text import listing
 from inference_engine.errors import InferenceEngineError, ModelError
-from inference_engine.models import onnx
 from inference_engine.models.files import Opener
 from inference_engine.models.tflite import read as tflite
 from inference_engine.plugin import Format
 from inference_engine.runner import Model
+
+
+def _onnx() -> ModuleType:
+    """Its reader is no part of a .tflite model's start-up."""
+    from inference_engine.models import onnx
+
+    return onnx
+
 
 KNOWN_FORMATS = (
     Format(
@@ -28,7 +36,12 @@ KNOWN_FORMATS = (
         extensions=[".circle"],
         signature=tflite.read_signature,
     ),
-    Format(name="onnx", sniff=onnx.sniff, extensions=[".onnx"], signature=onnx.read_signature),
+    Format(
+        name="onnx",
+        sniff=lambda data: _onnx().sniff(data),
+        extensions=[".onnx"],
+        signature=lambda data: _onnx().read_signature(data),
+    ),
 )
 
 _FOREIGN = {
@@ -83,7 +96,7 @@ def make_model(
         companions=tuple(contents[1:]),
         external=external or {},
     )
-    return onnx.with_external_data(model, opener) if format.name == "onnx" else model
+    return _onnx().with_external_data(model, opener) if format.name == "onnx" else model
 
 
 def identify(path: str, data: Contents, formats: Sequence[Format]) -> Format | None:
@@ -100,7 +113,7 @@ def identify(path: str, data: Contents, formats: Sequence[Format]) -> Format | N
 
 def _view(data: Contents, format: Format) -> Any:
     """Our own readers take a mapped file as it is. A plugin's were promised bytes."""
-    return data if format in KNOWN_FORMATS else data[:]
+    return data if any(format is known for known in KNOWN_FORMATS) else data[:]
 
 
 def _named_for(path: str, format: Format) -> bool:

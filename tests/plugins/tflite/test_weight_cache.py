@@ -127,7 +127,7 @@ def test_auto_takes_large_weights_but_not_a_large_table(cache, monkeypatch):
     assert [answer(model, "auto")[1] for model in models] == [False, False, True]
 
 
-def test_a_small_model_imports_nothing_that_shares_weights_or_loads_delegates(tmp_path):
+def test_a_small_model_imports_nothing_for_shared_weights_delegates_or_onnx(tmp_path):
     (tmp_path / "m.tflite").write_bytes(MODEL)
     code = "import sys, inference_engine as ie; ie.load(sys.argv[1], 'tflite'); print(*sys.modules)"
     names = {
@@ -135,6 +135,7 @@ def test_a_small_model_imports_nothing_that_shares_weights_or_loads_delegates(tm
         for name in python(code, tmp_path / "m.tflite").stdout.split()
     }
     assert "interpreter" in names and not names & {"weights", "xnnpack", "delegate"}
+    assert not names & {"inference_engine.models.onnx", "inference_engine._util.store", "logging"}
 
 
 def test_workers_map_one_file(cache):
