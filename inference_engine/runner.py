@@ -254,6 +254,8 @@ class Runner:
     observer: Callable[[str, float, float], object] | None = None
     #: A runner that survives faults calls it with each event's name and cause, from any thread.
     reporter: Callable[[str, str], object] | None = None
+    #: It copies its inputs, so the usual call need not see that they are aligned and contiguous.
+    _takes_any_layout = False
 
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         if model.signature is not None:

@@ -145,10 +145,10 @@ def scratch_directory() -> Iterator[str]:
 
 def sweep_scratch() -> None:
     """Remove the temporary directories whose lock nobody holds any more."""
-    import glob
-    import shutil
+    with contextlib.suppress(OSError, MemoryError):  # Even an import needs a free descriptor.
+        import glob
+        import shutil
 
-    with contextlib.suppress(OSError):
         for path in glob.glob(os.path.join(glob.escape(_scratch_root()), _SCRATCH + "*")):
             with contextlib.suppress(OSError):
                 held = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

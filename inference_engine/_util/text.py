@@ -11,7 +11,10 @@ def listing(items: Iterable[str], last: str = "and") -> str:
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """A sentence, with a space before it, that names the nearest of `known`, if any is near."""
-    import difflib
+    try:
+        import difflib
+    except OSError:  # No descriptor is free, and the error that this is for matters more.
+        return ""
 
     by_lower = {name.lower(): name for name in known}
     near = difflib.get_close_matches(typed.lower(), by_lower, n=1, cutoff=0.55)

@@ -63,9 +63,9 @@ def drop_ins(path: str, endings: tuple[str, ...] = (".ini",)) -> list[str]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
-        raise ConfigError(
-            f"{directory} cannot be listed: {error.strerror}. Let the app's user read it."
-        ) from None
+        advice = "" if is_shortage(error) else "Let the app's user read it."
+        reason = f"{directory} cannot be listed: {error.strerror}."
+        raise ConfigError(reason, advice=advice) from None
     wanted = (name for name in names if name.lower().endswith(endings) and name[0] != ".")
     return [os.path.join(directory, name) for name in wanted]
 
@@ -75,9 +75,10 @@ def _read(path: str, named_by: str) -> str:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
+        advice = "Correct the path, or make the file with: inference-engine explain --template"
         raise ConfigError(
-            f"{path}{named_by} cannot be read: {getattr(error, 'strerror', error)}. Correct the "
-            "path, or make the file with: inference-engine explain --template",
+            f"{path}{named_by} cannot be read: {getattr(error, 'strerror', error)}.",
+            advice="" if is_shortage(error) else advice,
             transient=is_shortage(error),
         ) from None
     if len(data) > MAX_BYTES:

@@ -11,6 +11,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from inference_engine.errors import is_shortage
+
 GROUP = "inference_engine"
 
 
@@ -42,13 +44,17 @@ def _distributions(place: str) -> Iterator[tuple[str, str]]:
         return
     try:
         entries = sorted(e for e in os.listdir(place) if e.endswith((".dist-info", ".egg-info")))
-    except OSError:
+    except OSError as error:
+        if is_shortage(error):
+            raise
         return
     for entry in entries:
         try:
             with open(f"{place}/{entry}/entry_points.txt", "rb", buffering=0) as file:
                 text = file.read().decode(errors="replace")
-        except OSError:
+        except OSError as error:
+            if is_shortage(error):
+                raise
             text = ""
         yield entry.rpartition(".")[0].partition("-")[0], text
 

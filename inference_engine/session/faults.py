@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from inference_engine._util.log import ERROR, INFO, WARNING, write
 from inference_engine._util.text import printable
 from inference_engine.errors import (
     BackendCrashError,
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
 
 #: Of one event of one model, this many are logged at once, and then one in each interval.
 BURST, INTERVAL = 10, 10.0
-#: The levels of `logging`, which is not imported until something is logged.
-_INFO, _WARNING, _ERROR = 20, 30, 40
 _COUNTED = {
     "crash": "crashes",
     "timeout": "timeouts",
@@ -74,8 +73,6 @@ class FaultLog:
                 self._allowances[model, event] = allowed, now, left_out + 1
                 return
             self._allowances[model, event] = allowed - 1, now, 0
-        import logging
-
         # One line, so that what a runtime printed cannot pass for another record.
         text = f"{model} on {route.label}: {event}: {' '.join(cause.split())}"
         if left_out:
@@ -83,12 +80,7 @@ class FaultLog:
         elif allowed < 2:
             text += f" (Further ones are logged once in {INTERVAL:g} s.)"
         fields = {"event": event, "model": model, "route": str(route), "cause": cause}
-        logging.getLogger("inference_engine").log(
-            level,
-            "%s",
-            printable(text),
-            extra={**fields, "suppressed": left_out},
-        )
+        write(level, printable(text), {**fields, "suppressed": left_out})
 
 
 class Faults:
@@ -106,11 +98,11 @@ class Faults:
             self.counts[_COUNTED[event]] += 1
         if event in ("crash", "timeout", "restart"):
             self._told = event
-        level = _ERROR if event == "give-up" else _WARNING
+        level = ERROR if event == "give-up" else WARNING
         if event in ("crash", "timeout"):
             self._faulted = True
         elif event == "restart":  # One after Ctrl-C is no fault.
-            level, self._faulted = level if self._faulted else _INFO, False
+            level, self._faulted = level if self._faulted else INFO, False
         if event != "spot check":
             self._log.write(event, self._model, route, cause, level)
 

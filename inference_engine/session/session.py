@@ -42,7 +42,7 @@ class Session(Loaded):
     """What `load` returns. Threads may share it; their calls take turns."""
 
     # What the usual call touches is quicker to reach here than in so large a dictionary.
-    __slots__ = ("_lock", "_run", "_runs", "_usual_dtype", "_usual_shape")
+    __slots__ = ("_any_layout", "_lock", "_run", "_runs", "_usual_dtype", "_usual_shape")
 
     #: Whether a run depends on earlier ones, until `reset`.
     stateful: bool
@@ -87,7 +87,7 @@ class Session(Loaded):
                     type(array) is ndarray
                     and array.dtype is self._usual_dtype
                     and array.shape == self._usual_shape
-                    and array.flags.carray
+                    and (self._any_layout or array.flags.carray)
                 ):
                     run = self._run
                     outputs = run(inputs)
@@ -204,6 +204,7 @@ class Session(Loaded):
     def _adopt(self, runner: Runner, route: Route) -> None:
         self._runner, self._route, self.stateful = runner, route, runner.stateful
         self._run = calls.caller(runner, self._float_io)
+        self._any_layout = runner._takes_any_layout and not self._float_io
         # A route that takes over keeps the names that the app was told.
         self.inputs, self.outputs = map(_named, (runner.inputs, runner.outputs), self._names)
         self.stored_inputs = self.inputs
@@ -348,8 +349,11 @@ def checked_profiler(profiler: Any) -> Profiler | None:
 
 def _from_signal_handler(error: Exception) -> bool:
     """Such an exception is the app's own, though it comes out of the middle of a run."""
-    import signal
-    import traceback
+    # Built in. `signal` and `traceback` cannot be imported while no descriptor is free.
+    import _signal  # type: ignore[import-not-found]
 
-    handlers = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
-    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+    handlers = [getattr(_signal.getsignal(n), "__code__", None) for n in _signal.valid_signals()]
+    step = error.__traceback__
+    while step is not None and step.tb_frame.f_code not in handlers:
+        step = step.tb_next
+    return step is not None

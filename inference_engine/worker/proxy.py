@@ -35,7 +35,7 @@ class Opening(NamedTuple):
 class WorkerRunner(Runner):
     """A runner in a worker. After a crash it loads again, from the same bytes, at the next call."""
 
-    isolated = True
+    isolated = _takes_any_layout = True
     _handoff: Handoff
 
     def __init__(self, worker: Worker, number: int, opening: Opening, owner: bool) -> None:

@@ -42,6 +42,7 @@ class TFLiteRunner(Runner):
         self._options, self._delegate = options, options.get("delegate")
         self.info = {"version": version}
         self._resizable = any(spec.dynamic for spec in self.inputs)
+        self._takes_any_layout = type(self).run is TFLiteRunner.run
         self._has_run = False
         self._weights: Any = None
         self._load()

@@ -63,6 +63,7 @@ def test_specs_are_the_files_own(session):
 )
 def test_any_form_of_the_right_numbers_works(session, value):
     before = copy.deepcopy(value)
+    session.run(X * 0)  # So that an array like this one takes the short path.
     (y,) = session.run(value)
     assert (type(y), y.dtype, y.tolist()) == (np.ndarray, np.float32, Y)
     np.testing.assert_equal(value, before)
