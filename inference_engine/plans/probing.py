@@ -28,7 +28,7 @@ from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_passing, keeps
 from inference_engine.verification.judge import Verdict, judge
 from inference_engine.verification.patterns import Size
-from inference_engine.verification.reference import Reference, error_like
+from inference_engine.verification.reference import Reference, check_room, error_like
 from inference_engine.verification.search import SIZES
 from inference_engine.verification.tolerance import Tolerance, tolerance_for
 from inference_engine.verification.trials import Trial, answer, seeded_inputs, shapes_of
@@ -86,6 +86,8 @@ class Prober:
         reference: Reference,
         inputs: Sequence[Array] | None = None,
     ) -> None:
+        if signature := graph.model.signature:
+            check_room(graph.model, (*signature.inputs, *signature.outputs))
         self.graph, self.units = graph, passes.live_units(graph)
         #: Why the reference has no answer for the whole model, or None where it has.
         self.uncompared: str | None = None

@@ -21,6 +21,7 @@ from inference_engine.errors import (
     InferenceTimeoutError,
     ModelError,
 )
+from inference_engine.models.files import check_fits
 from inference_engine.runner import Model, Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import DAMAGED, is_passing
@@ -30,6 +31,8 @@ from inference_engine.verification.trials import Trial, answer
 
 #: A model whose trials would take the reference longer gets fewer.
 _USUAL_SECONDS = 30.0
+#: Of the inputs and outputs, in the app, the workers and the memory between them.
+_COPIES = 4
 _KEPT_KEYS = ("python", "environment", "cache")
 
 
@@ -129,6 +132,19 @@ class Reference:
                 f"{remedy}. To go without the check, set verify = no and no op fallback.",
             ) from None
         return why
+
+
+def check_room(model: Model, specs: Sequence[TensorSpec]) -> None:
+    """Refuse at once what could run, but whose trial would have the kernel kill the app."""
+    needed = _COPIES * sum(spec.nbytes for spec in specs)
+    try:
+        check_fits(needed, "a trial")
+    except ModelError:
+        raise ModelError(
+            f"{model.name} cannot be verified: a trial would take about {needed >> 20:,} MiB, "
+            "which is more memory than this machine has.",
+            advice="To go without the check, set verify = no and no op fallback.",
+        ) from None
 
 
 def error_like(cause: InferenceEngineError, reason: str, advice: str) -> ModelError:

@@ -27,7 +27,12 @@ from inference_engine.tensors import TensorSpec
 from inference_engine.verification.faults import is_passing, is_refusal, keeps, retried
 from inference_engine.verification.judge import judge
 from inference_engine.verification.patterns import seeded_inputs
-from inference_engine.verification.reference import Reference, UnderLoadTimeout, error_like
+from inference_engine.verification.reference import (
+    Reference,
+    UnderLoadTimeout,
+    check_room,
+    error_like,
+)
 from inference_engine.verification.search import NO_TRIAL, SIZES, choose_trials
 from inference_engine.verification.tolerance import Tolerance, tolerance_for
 from inference_engine.verification.trials import Trial
@@ -148,6 +153,7 @@ def _try_out(
     runner: Runner, model: Model, route: Route, reference: Reference
 ) -> tuple[Finding, float]:
     """Try a runner out, and leave it reset. With the finding comes for how long it holds."""
+    check_room(model, (*runner.inputs, *runner.outputs))
     tolerance = route_tolerance(model, route.options, route.device)
     name, lasts, trials, in_vain = reference.name(model.format), math.inf, [], False
     try:

@@ -1,7 +1,5 @@
 """Which inputs a route is tried on."""
 
-import tracemalloc
-
 import numpy as np
 import onnx
 import pytest
@@ -15,7 +13,7 @@ from inference_engine.verification.search import choose_trials
 from inference_engine.verification.tolerance import Tolerance, disagreement, tolerance_for
 from inference_engine.verification.trials import answer
 from inference_engine.verification.verify import agreement
-from tests.support import require, shared
+from tests.support import python, require, shared
 
 
 class Function(Runner):
@@ -204,21 +202,45 @@ def test_a_difference_is_found_anywhere_in_a_large_tensor():
     assert disagreement([TensorSpec("y", (), "f")], [wanted], [given]).endswith("at [2, 7]")
 
 
+CAPPED = """
+import resource, sys, tracemalloc
+import numpy, inference_engine as ie
+
+size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (size + 8 * (244 << 20),) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+tracemalloc.start()
+ie.load(sys.argv[1], "faulty", verify="strict", threads=1, log=sys.argv[2]).close()
+print(tracemalloc.get_traced_memory()[1])
+"""
+
+
+@pytest.fixture
+def large(tmp_path):
+    """Its input and its output take 244 MiB each."""
+    graph = GraphBuilder()
+    x = graph.input("x", [1, 4000, 4000, 4])
+    return graph.save(tmp_path / "m.tflite", [graph.op("NEG", [x])])
+
+
 @pytest.mark.slow
-def test_a_244_mib_input_is_verified_in_proportion(faulty, cache, tmp_path):
-    graph, shape = GraphBuilder(), [1, 4000, 4000, 4]
-    model = graph.save(tmp_path / "m.tflite", [graph.op("NEG", [graph.input("x", shape)])])
-    tracemalloc.start()
-    try:
-        with ie.load(model, "faulty", verify="strict", log=tmp_path / "log"):
-            _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+def test_a_244_mib_input_is_verified_in_proportion(faulty, cache, large, tmp_path):
+    result = python(CAPPED, large, tmp_path / "log")
+    assert result.returncode == 0, result.stderr
     # The input, the reference's output and the route's.
-    assert peak < 3.4 * 4 * np.prod(shape)
+    assert int(result.stdout) < 3.4 * (244 << 20)
     assert (tmp_path / "log").read_text().count("run") == 1
     with pytest.raises(ie.ModelError, match="disagrees with tflite"):
-        ie.load(model, "faulty", verify="yes", plant="off by a thousandth")
+        ie.load(large, "faulty", verify="yes", plant="off by a thousandth")
+
+
+@pytest.mark.parametrize("how", [{"verify": "yes"}, {"op_fallback": "tflite"}], ids=repr)
+def test_a_trial_that_cannot_fit_is_not_begun(faulty, cache, large, tmp_path, monkeypatch, how):
+    (limit := tmp_path / "memory.max").write_text(str(1 << 30))
+    monkeypatch.setattr("inference_engine.models.files._CGROUP_LIMITS", [limit])
+    with pytest.raises(ie.ModelError, match="a trial would take about 1,953 MiB"):
+        ie.load(large, "faulty", **how)
+    ie.load(large, "faulty", verify="no").close()
 
 
 def test_a_model_that_onert_gets_right_only_at_one_pixel_is_right_or_refused(cache):
