@@ -64,15 +64,21 @@ def _reduction(node: Node) -> None:
 
     That would bring their faults into models that spell them out. An Identity hides the pattern.
     """
-    x, result = node.input(), node.scope.new_name()
+    x = node.input()
     if node.kind == "ReduceMean" and node.dtype(x).kind in "iu":  # It would round, not truncate.
         flags = {name: value for name, value in node.attributes.items() if name != "axes"}
         total = node.with_axes("ReduceSum", x, _axes(node), **flags)
         count = node.op("Div", node.op("Size", x), node.op("Max", node.op("Size", total), 1))
         node.op("Div", total, node.like(node.op("Max", count, 1), x), out=node.output())
     else:
-        node.keep(outputs={0: result})
-        node.op("Identity", result, out=node.output())
+        _unfused(node)
+
+
+def _unfused(node: Node) -> None:
+    """OpenCV's importer crashes as it fuses a GELU or CELU that is not spelt as PyTorch does."""
+    result = node.scope.new_name()
+    node.keep(outputs={0: result})
+    node.op("Identity", result, out=node.output())
 
 
 def _lp_normalization(node: Node) -> None:
@@ -194,8 +200,11 @@ def _resize(node: Node) -> None:
     """OpenCV knows no default mode, and passes over the scales of an image's first two axes."""
     x, mode = node.input(), node.attributes.get("mode", b"nearest")
     scales, sizes = node.input(1 if node.scope.opset < 11 else 2), node.input(3)
-    if "axes" not in node.attributes and len(node.shape(x) or "NCHW") == 4:
-        if sizes:
+    if len(node.shape(x) or "NCHW") == 4:
+        if (axes := [axis % 4 for axis in node.attributes.get("axes", range(4))]) != [0, 1, 2, 3]:
+            if min(axes, default=2) < 2 and node.shape(x):
+                raise UnsupportedError("cannot resize a batch or channel axis")
+        elif sizes:
             batch_and_channels = node.op("Gather", node.op("Shape", x), [0, 1])
             node.fail_unless_equal(node.op("Gather", sizes, [0, 1]), batch_and_channels, CHANNELS)
         elif (known := node.constant(scales)) is None:
@@ -217,11 +226,27 @@ def _suppression(node: Node) -> None:
     places = node.op("Mul", node.op("Reshape", places, [-1, 1]), [2, 0, 0 if centred else 2, 0])
     squares = node.like(node.op("Add", places, [0, 0, 1, 1]), boxes)
     selected = node.scope.new_name()
-    node.keep({0: node.op("Where", empty, squares, boxes)}, {0: selected})
+    node.keep({0: node.op("Where", empty, squares, boxes), **_positive_scores(node)}, {0: selected})
     # It also takes a count of 0 for no limit.
     wanted = node.op("Greater", node.op("Reshape", node.input(2) or [0], [1]), 0)
     end = node.op("Mul", node.op("Cast", wanted, to=INT64), node.size(selected, 0))
     node.op("Slice", selected, [0], end, out=node.output())
+
+
+def _positive_scores(node: Node) -> dict[int, Operand]:
+    """OpenCV's NonMaxSuppression keeps no score of 0 or less. Ranks have exactly the same order."""
+    scores, threshold = node.input(1), node.input(4)
+    if (known := node.constant(threshold)) is not None and (known >= 0).all():
+        return {}
+    count, names = node.size(scores, 2), [node.scope.new_name() for _ in range(2)]
+    _, order = node.ops("TopK", [scores, node.vector(count)], names, {})
+    ranks = node.like(node.op("Range", count, 0, -1), scores)
+    ranks = node.op("Expand", ranks, node.op("Shape", scores))
+    ranks = node.op("ScatterElements", scores, order, ranks, axis=2)
+    if not threshold:
+        return {1: ranks}
+    kept = node.op("Greater", scores, threshold)
+    return {1: node.op("Where", kept, ranks, np.float32(0)), 4: np.zeros(1, np.float32)}
 
 
 def _roi_align(node: Node) -> None:
@@ -257,6 +282,7 @@ RULES = {
     **_for("ReduceMean ReduceMax ReduceL2", _reduction),
     **_for("GatherElements GatherND Scatter ScatterElements ScatterND", _indexed),
     **_for("LSTM GRU RNN", recurrent),
+    **_for("Erf Tanh Elu", _unfused),
     **_for("Sin Cos Tan", _periodic),
     **_for("Div Mod", _division),
     **_for("Cast CastLike", _cast),

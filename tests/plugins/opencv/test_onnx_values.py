@@ -35,6 +35,7 @@ IN_A_BRANCH = """y = If(b) <then_branch = t () => (float[] p) { p = Softplus(a) 
     else_branch = e () => (float[] q) { q = Neg(a) }>"""
 BOXES = np.float32([[[0, 0, 0, 0], [0, 0, 1, 1], [5, 5, 5, 5], [0, 0, 1, 0.9], [2, 2, 0, 2]]])
 SCORES = np.float32([[[0.9, 0.8, 0.7, 0.6, 0.5]]])
+LOGITS = np.float32([[[-3, -0.25, 0, -0.25, -0.5], [2, -1e-30, -9, 1e-30, 7]]])
 HALF, DOUBLING = np.float32([0.5]), np.float32([1, 1, 2, 2])
 
 MENDED = [
@@ -72,6 +73,9 @@ MENDED = [
     ),
     case("y = NonMaxSuppression(a, b, c, k)", BOXES, SCORES, ints(9), k=HALF, **INT),
     case("y = NonMaxSuppression(a, b, c)", BOXES, SCORES, ints(0), **INT),
+    case("y = NonMaxSuppression(a, b, k, j)", BOXES, LOGITS, k=ints(9), j=HALF, **INT),
+    case("y = NonMaxSuppression(a, b, c, k, d)", BOXES, LOGITS, ints(9), -HALF, k=HALF, **INT),
+    case("y = NonMaxSuppression(a, b, c, k, k)", BOXES, SCORES, ints(9), k=HALF, **INT),
     case("y = RoiAlign(a, b, c)", normal(1, 2, 6, 6), BOXES[0], ints(0, 0, 0, 0, 0)),
     case(
         "y = NonMaxSuppression<center_point_box=1>(a, b, c, k)",
@@ -131,6 +135,24 @@ def test_each_sequence_of_a_batch_ends_at_its_own_length(kind, direction, with_s
         k=normal(ways, 8 * gates),
     )
     check(model, *runs)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "d = Div(a, root); e = Erf(d); u = Add(one, e); v = Mul(a, u); y = Mul(half, v)",
+        """s = Mul(a, a); c = Mul(a, s); d = Mul(p, c); e = Add(a, d); g = Mul(q, e); t = Tanh(g)
+        u = Add(one, t); v = Mul(half, u); y = Mul(a, v)""",
+        "d = Div(a, root); e = Elu<alpha=1.0>(d); y = Mul(root, e)",
+    ],
+    ids=["gelu", "gelu by tanh", "celu"],
+)
+def test_a_spelt_out_activation_does_not_crash_the_importer(body):
+    numbers = {"root": 2**0.5, "one": 1, "half": 0.5, "p": 0.044715, "q": 0.7978846}
+    x = normal(2, 8, spread=3)
+    model = over(body, [x], **{name: np.float32(value) for name, value in numbers.items()})
+    with alone(model, "opencv", isolation="process") as session:
+        np.testing.assert_allclose(session.run(x)[0], bare(model, [x])[0], atol=1e-5)
 
 
 def test_group_normalization_takes_a_large_mean():
@@ -234,6 +256,7 @@ def test_a_batch_is_not_flattened_by_a_reshape_to_one_row(target, computed):
     [
         ("y = LSTM<hidden_size=2, clip=1.0>(a, w, r)", [normal(4, 1, 3)], WEIGHTS, "LSTM .* clip"),
         ('y = Resize(a, "", k)', [IMAGE], {"k": 2 * DOUBLING}, "Resize .* channel axis"),
+        ('y = Resize<axes=[0,1]>(a, "", k)', [IMAGE], {"k": DOUBLING[2:], "opset": 19}, "channel"),
         ("y = Dropout(a, k, b)", [ONES, np.array(True)], {"k": HALF[0]}, "Dropout .* training"),
         ("y = ReverseSequence(a, b)", [WIDE, ints(1, 2, 1)], {}, "operations: ReverseSequence"),
         ("y = Identity(a)", [np.array(["x"], object)], {"outputs": "string[1] y"}, "no string"),
