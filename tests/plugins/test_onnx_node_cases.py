@@ -14,8 +14,8 @@ from tests.onnx_models import bare
 from tests.support import require
 
 pytestmark = pytest.mark.slow
-#: Each case on OpenCV starts two workers. "all" takes about half an hour.
-SAMPLE = os.environ.get("ONNX_NODE_CASES", "40")
+#: Each case on OpenCV starts two workers. "all" takes about a quarter of an hour.
+SAMPLE = os.environ.get("ONNX_NODE_CASES", "150")
 
 Case = collections.namedtuple("Case", "name model inputs outputs rtol atol")
 
@@ -112,4 +112,4 @@ def test_opencv_is_right_or_refuses(cases):
     chosen = cases if SAMPLE == "all" else random.Random(0).sample(cases, int(SAMPLE))
     outcomes = sweep_opencv(chosen)
     report(outcomes, "wrong")
-    assert len(outcomes["refused"]) < len(chosen) / 2
+    assert len(outcomes["refused"]) < len(chosen) / 3
