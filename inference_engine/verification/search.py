@@ -200,7 +200,7 @@ class _Search:
         after = size.shapes(self._reference.outputs)
         random = np.random.default_rng(0)
         best: list[dict[int, Array]] = []
-        fewest, seen = math.inf, set()
+        fewest, seen, slow = math.inf, set(), 0
         for tried in range(1, _GUESSES + 1):
             values = {n: guess(self._specs[n], shapes[n], shapes[0], after, random) for n in small}
             if best and tried % 4:  # Several must be right at once, so vary what came nearest.
@@ -214,7 +214,9 @@ class _Search:
             if (outcome := self._run(_Recipe(size, 0, values))) and outcome.misfits <= fewest:
                 best = [*best, values] if outcome.misfits == fewest else [values]
                 fewest = outcome.misfits
-            spent = len(seen) * self.nbytes > _GUESS_BYTES or not self.affords(_GUESSES)
+            if outcome:  # One run that a busy machine held up does not make a slow model.
+                slow = 0 if self.affords(_GUESSES) else slow + 1
+            spent = len(seen) * self.nbytes > _GUESS_BYTES or slow > 2 or not self.affords(COUNT)
             if best and (spent or (not fewest and len(best) >= COUNT)):
                 break
         return best[:COUNT]

@@ -1,5 +1,7 @@
 """Which inputs a route is tried on."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -111,6 +113,20 @@ def test_inputs_that_steer_get_values_that_give_the_declared_shape(function, ste
     trials = choose_trials(model, Tolerance())
     assert {trial.expected[0].shape for trial in trials} == {output}
     assert sum(trial.telling for trial in trials) == 4
+
+
+def test_one_slow_run_does_not_end_the_search_for_a_shape(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("inference_engine.verification.search.time", clock)
+
+    def tile(x, times):
+        only(times.min() > 0 and times.max() < 4)
+        clock.now += 0.1 * (model.runs > 2 and not clock.now)
+        return np.tile(x, times)
+
+    model = Function(tile, [2, 3, 4], ([3], "int64"), output=(2, 6, 12))
+    trials = choose_trials(model, Tolerance(), seconds=30)
+    assert clock.now and {trial.expected[0].shape for trial in trials} == {(2, 6, 12)}
 
 
 def test_plain_uint8_pixels_have_rounding_noise_and_token_ids_have_none():
