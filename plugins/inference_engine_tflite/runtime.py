@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import importlib
 import re
 import sys
@@ -89,12 +90,27 @@ def fields(error: Exception) -> dict[str, Any]:
     return {"code": "damaged" if damaged else None, "transient": bool(short)}
 
 
+def _lacked_memory() -> bool:
+    """XNNPACK has the same words for a failed allocation as for a graph that it refuses."""
+    import ctypes
+
+    location = ctypes.PyDLL(None)["__errno_location"]
+    location.restype = ctypes.POINTER(ctypes.c_int)
+    return bool(location()[0] == errno.ENOMEM)
+
+
 def refusal(model: Model, error: Exception, dynamic: bool) -> ModelError:
     reason = words(error)
     if custom := re.search(r"unresolved custom op: (\S+?)\.?(?:\s|$)", reason):
         return ModelError(
             f'{model.name} needs the custom operator "{custom[1]}", which LiteRT does not have. '
             "Name the delegate that provides it with [TFLITE] delegate, or use a model without it."
+        )
+    if "XNNPACK" in reason and _lacked_memory():
+        return ModelError(
+            f"{model.name} needs more memory than is free: {reason}",
+            advice="Free some, or use a smaller model.",
+            transient=True,
         )
     found = fields(error)
     if not dynamic and "are not broadcastable" in reason:

@@ -92,3 +92,14 @@ def test_a_real_runtime_that_reaches_the_memory_limit_says_so(tmp_path):
         with pytest.raises(ie.BackendCrashError, match=advice):
             session.run(np.zeros((1 << 14, 1), np.float32))
         assert session.run(np.float32([[2]]))[0].min() == 3
+
+
+def test_weights_that_xnnpack_has_no_room_for_do_not_move_to_slower_kernels(tmp_path, cache):
+    graph = GraphBuilder()
+    x, weights = graph.input("x", [1, 2048]), graph.constant(np.ones((2048, 2048), np.float32))
+    model = graph.save(tmp_path / "m.tflite", [graph.op("FULLY_CONNECTED", [x, weights, -1])])
+    with ie.load(model, memory_limit="4 GiB", weight_cache="no") as session:
+        status = Path(f"/proc/{session.worker_pids[0]}/status").read_text()
+    needed = int(status.partition("VmData:")[2].split()[0])
+    with pytest.raises(ie.ModelError, match=r"(?s)ran out of memory.*raise `memory limit`"):
+        ie.load(model, memory_limit=f"{needed - 8192} KiB", weight_cache="no")
