@@ -164,7 +164,7 @@ def _failures(report: Diagnosis, own: _Exercise | None, strict: bool) -> Iterato
         if check.named_by:
             yield f"{check.request} does not work, but {check.named_by} relies on it."
         elif check.status == "invalid":
-            yield f"The settings for {check.request} contradict each other."
+            yield f"The settings for {check.request} cannot be applied."
         elif strict and check.status != "unavailable":
             yield f"{check.request} is installed, but does not work."
     if not any(check.works and check.own_model == bool(own) for check in report.checks):

@@ -38,7 +38,7 @@ def models(tmp_path):
         ("[TFLITE]\nthreads = many", "not valid"),
         ("[TFLITE]\nfallback = VIVANTE", "vivante/npu does not work"),
         ("[model a.tflite]\nisolation = none\ntimeout = 1", "does not work"),
-        ("[DEFAULT]\nisolation = none\nnice = 5", "contradict each other"),
+        ("[DEFAULT]\nisolation = none\nnice = 5", "cannot be applied"),
         ("[ONE]\nserved by = TFLITE\n[TFLITE]\nserved by = ONE", "not valid"),
         ("[ARMNN]\nenabled = no\n[TFLITE]\nfallback = ARMNN", None),
     ],
