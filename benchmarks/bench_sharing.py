@@ -113,12 +113,15 @@ def _run(script: str, model: Path, count: int = 1) -> _Result:
         return _Result(1e3 * seconds, 1e3 * longer, sum(map(_pss_mib, pids)), answers)
 
 
-def _timed(model: Path, rounds: int, *, cold: bool) -> Iterator[tuple[float, float]]:
-    """Our time and theirs, and then the same with all imports but NumPy's."""
+def _timed(model: Path, rounds: int, without: str = "") -> Iterator[tuple[float, float]]:
+    """Our time and theirs, and then the same with all imports but NumPy's.
+
+    The folder `without` is removed before each round.
+    """
     pairs = []
     for _ in range(rounds):
-        if cold:
-            shutil.rmtree(model.parent / "cache", ignore_errors=True)
+        if without:
+            shutil.rmtree(model.parent / without, ignore_errors=True)
         pairs.append((_run(_SESSION, model), _run(_BY_HAND, model)))
     assert all(ours.answers == theirs.answers for ours, theirs in pairs), "the outputs differ"
     for times in (
@@ -130,7 +133,7 @@ def _timed(model: Path, rounds: int, *, cold: bool) -> Iterator[tuple[float, flo
 
 
 def _cold(model: Path, what: str) -> Iterator[Row]:
-    times, _ = _timed(model, 3, cold=True)
+    times, _ = _timed(model, 3, without="cache")
     yield Row(f"the first load and run ever, {what}", "LiteRT from a path", *times, "ms")
     kept = sum(file.stat().st_size for file in (model.parent / "cache").rglob("*"))
     yield Row("the cache after it", "the model", kept / 2**20, model.stat().st_size / 2**20, "MiB")
@@ -144,9 +147,11 @@ def rows() -> Iterator[Row]:
         model, what = Path(directory, "dense.tflite"), "256 MiB of dense weights"
         _dense(model)
         yield from _cold(model, what)
-        times, longer = _timed(model, 9, cold=False)
+        times, longer = _timed(model, 9)
         yield Row(f"load and first run, {what}", "LiteRT from a path", *times, "ms", 0.3)
         yield Row("the same, with all imports but NumPy's", "the same", *longer, "ms")
+        times, _ = _timed(model, 3, without="cache/digests")
+        yield Row("the first load and run from a warmed image", "LiteRT from a path", *times, "ms")
         scripts = _run(_BY_HAND, model, 4)
         for title, script, count in (
             ("four apps", _SESSION, 4),

@@ -7,12 +7,15 @@ import os
 import stat
 import time
 import zlib
+from collections.abc import Iterator
 
 from inference_engine._util.contents import hash_file
 from inference_engine._util.files import CachePath, cache_directory, replacing
 
 #: With these, a read-only superblock means that nobody writes. With NFS or FUSE it does not.
 _LOCAL = "btrfs cramfs erofs ext2 ext3 ext4 f2fs iso9660 romfs squashfs ubifs vfat xfs"
+#: All that a container with a read-only root may be able to write.
+_MEMORY = "/dev/shm"
 _SAMPLES = 16
 _MOST_NOTES = 1000
 #: A write within one tick of the last leaves a file's times as they are. FAT's tick is 2 s.
@@ -67,9 +70,9 @@ def settled_stamp(descriptor: int) -> str | None:
 def file_digest(descriptor: int, cache: CachePath = None) -> str:
     """The file's SHA-256, which is worked out only if it has changed since the last time."""
     words = stamp(descriptor)
-    for place in (cache_directory("digests", root=cache), _private_place()):
+    for place, private in _places(cache):
         noted, _, digest = _text(_note(place, descriptor)).rpartition("\n")
-        if noted == _checked(words, digest) and (place != _private_place() or _is_ours(place)):
+        if noted == _checked(words, digest) and (not private or _is_ours(place)):
             return digest
     before = settled_stamp(descriptor)
     digest = hash_file(descriptor)
@@ -81,11 +84,11 @@ def file_digest(descriptor: int, cache: CachePath = None) -> str:
 def remember(descriptor: int, digest: str, cache: CachePath, words: str | None = None) -> None:
     """Note a digest in the cache or, where that is read-only, in a private place."""
     text = f"{_checked(words or stamp(descriptor), digest)}\n{digest}"
-    for place, mode in (cache_directory("digests", root=cache), 0o777), (_private_place(), 0o700):
+    for place, private in _places(cache):
         with contextlib.suppress(OSError):
-            os.makedirs(place, mode, exist_ok=True)
-            if mode == 0o700 and not _is_ours(place):
-                return
+            os.makedirs(place, 0o700 if private else 0o777, exist_ok=True)
+            if private and not _is_ours(place):
+                continue
             with replacing(_note(place, descriptor)) as draft, open(draft, "x") as file:
                 file.write(text)
             notes = [note for note in os.scandir(place) if note.name.replace("-", "").isdecimal()]
@@ -104,8 +107,11 @@ def _note(place: str, descriptor: int) -> str:
     return os.path.join(place, f"{status.st_dev}-{status.st_ino}")
 
 
-def _private_place() -> str:
-    return os.path.join(os.environ.get("TMPDIR") or "/tmp", f"inference-engine-{os.geteuid()}")
+def _places(cache: CachePath) -> Iterator[tuple[str, bool]]:
+    """Where notes may lie, and whether others could have made that folder before us."""
+    yield cache_directory("digests", root=cache), False
+    for folder in os.environ.get("TMPDIR") or "/tmp", _MEMORY:
+        yield os.path.join(folder, f"inference-engine-{os.geteuid()}"), True
 
 
 def _is_ours(place: str) -> bool:

@@ -139,7 +139,12 @@ def test_loads_at_once_end_with_one_copy(write, cache):
     assert len(set(map(inode, held))) == 1 and len(list(cache.glob("models/*"))) == 1
 
 
-def test_a_read_only_cache_from_another_machine_serves_and_is_checked_once(write, cache, hashed):
+@pytest.mark.parametrize("temporary", [".", "a"], ids=["with TMPDIR", "without"])
+def test_a_read_only_cache_from_another_machine_serves_and_is_checked_once(
+    write, cache, hashed, tmp_path, monkeypatch, temporary
+):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / temporary))
+    monkeypatch.setattr(digests, "_MEMORY", str(tmp_path / "shm"))
     hold_file(write("a"))
     image = shutil.copytree(cache, cache.with_name("image"))
     shutil.rmtree(image / "digests")
