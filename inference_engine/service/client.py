@@ -205,6 +205,10 @@ class ServiceRunner(Runner):
 
     def _put(self, inputs: Sequence[Array], extra: wire.Message | None) -> wire.Message | None:
         """Copy the inputs into shared memory. Returns the message that they need, if any."""
+        # One input of the last call's shape is spelled out: loops show in so short a call.
+        if len(inputs) == 1 and [inputs[0].shape] == self._shapes:
+            self._inputs[0][...] = inputs[0]
+            return None
         message, shapes = None, [array.shape for array in inputs]
         if shapes != self._shapes:
             self._shapes = None

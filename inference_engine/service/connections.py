@@ -181,7 +181,7 @@ class _Calls:
         finally:
             if model is not None:
                 lease.unpin(model)
-        return reply | self._news(lease.model)
+        return reply | news if (news := self._news(lease.model)) else reply
 
     def _run(self, model: Loaded, message: wire.Message) -> wire.Message:
         inputs = self._inputs

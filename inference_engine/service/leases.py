@@ -36,6 +36,7 @@ BUCKETS = (
 )  # fmt: skip
 #: After this many crashes or timeouts in a row, a copy is left to the client that had the last.
 _STRIKES = 2
+_PEEK = os.WEXITED | os.WNOHANG | os.WNOWAIT
 
 _log = logging.getLogger("inference_engine.service")
 
@@ -65,6 +66,8 @@ class Loaded:
         self.latencies, self.seconds = [0] * len(BUCKETS), 0.0
         #: The calls that found the queue full, or timed out in it. Its session saw none of them.
         self.turned_away = 0
+        #: Whether the next run can begin at once, unless its worker has died meanwhile.
+        self.settled = False
         self.strikes = 0
         self.left_to: Client | None = None
         #: What a front end has worked out about it.
@@ -107,7 +110,7 @@ class Lease:
 
     def pin(self, extension: Any = None) -> Loaded:
         """The copy that serves now, which stays loaded until `unpin`. See `run` for `extension`."""
-        if self.displaced:
+        if self.model.left_to is not None and self.displaced:
             _untimed(lambda: self._store.renew(self), extension)
         with self._store.lock:
             model = self.model
@@ -141,26 +144,22 @@ class Lease:
 
         `extension[0]` is infinite while it loads again, and then has the time that this took.
         """
-        session, store, start, scheduler = model.session, self._store, time.monotonic(), None
+        # This path is tuned: the model's run has emptied the caches, so each step shows.
+        session, start, scheduler = model.session, time.monotonic(), None
         held: list[threading.RLock] = []
         try:
             if model.strikes and not session.stateful:
                 # Before its turn, or a pause or a move to its fallback would hold up the NPU.
                 _untimed(session._ready, extension)
-            queue, room = store.scheduler_of(model), store.settings.max_waiting
-            try:
-                queue.enter(model, caller, self.priority, self.timeout, room, extension)
-            except InferenceError:
-                model.turned_away += 1
-                raise
+            if not (queue := self._store.scheduler_of(model)).take():
+                self._wait(model, queue, caller, extension)
             scheduler = queue
-            queue.pause()
-            try:
-                _untimed(lambda: self._prepare(model, queue, afresh, held), extension)
-            finally:
-                queue.resume()
+            # Only a run that ends well says so again.
+            settled, model.settled = model.settled, False
+            if not settled or queue is not model.scheduler or _a_worker_has_died():
+                settled = self._prepare(model, queue, afresh, held, extension)
             results = session.run(*inputs) if entry is None else _run_entry(model, entry, inputs)
-            model.strikes = 0
+            model.strikes, model.settled = 0, settled
             return results
         except (BackendCrashError, InferenceTimeoutError) as error:
             if error.code == WAITED:
@@ -183,18 +182,43 @@ class Lease:
                 model.seconds += seconds
                 scheduler.leave()
 
+    def _wait(self, model: Loaded, queue: Scheduler, caller: Hashable, extension: Any) -> None:
+        room = self._store.settings.max_waiting
+        try:
+            queue.enter(model, caller, self.priority, self.timeout, room, extension)
+        except InferenceError:
+            model.turned_away += 1
+            raise
+
     def _prepare(
-        self, model: Loaded, queue: Scheduler, afresh: bool, held: list[threading.RLock]
-    ) -> None:
-        """Wait for any load that stands in the way of a run, and let no other begin before it."""
+        self,
+        model: Loaded,
+        queue: Scheduler,
+        afresh: bool,
+        held: list[threading.RLock],
+        extension: Any,
+    ) -> bool:
+        """Wait out any load that a run would meet. Returns whether later calls can skip this."""
         session = model.session
-        if queue is not model.scheduler:
-            for lock in (session._lock, self._store.npu.turn):  # In the order of a session's own.
-                lock.acquire()
-                held.append(lock)
-        if afresh and session.stateful:
-            session.reset()
-        session._ready()
+
+        def prepare() -> None:
+            if queue is not model.scheduler:
+                # So that no other model begins to load. A session takes them in this order too.
+                for lock in (session._lock, self._store.npu.turn):
+                    lock.acquire()
+                    held.append(lock)
+            if afresh and session.stateful:
+                session.reset()
+            session._ready()
+
+        queue.pause()
+        try:
+            _untimed(prepare, extension)
+        finally:
+            queue.resume()
+        # A plan may have a part in the NPU's worker, which another model's fault replaces.
+        options = session.route.options
+        return not (session.stateful or options["op_fallback"] or options["op_backends"])
 
     @property
     def displaced(self) -> bool:
@@ -206,6 +230,14 @@ class Lease:
             self.model.leases.discard(self)
             self.model.used_at = time.monotonic()
         self._store.sweep()
+
+
+def _a_worker_has_died() -> bool:
+    """Any of the daemon's. This is one system call, where asking the session takes ten steps."""
+    try:
+        return os.waitid(os.P_ALL, 0, _PEEK) is not None
+    except ChildProcessError:
+        return True
 
 
 def _untimed(load: Callable[[], object], extension: Any) -> None:

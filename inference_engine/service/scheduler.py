@@ -39,6 +39,12 @@ class Scheduler:
         #: The length of all earlier pauses, and when the present one began.
         self._pauses: tuple[float, float | None] = 0.0, None
 
+    def take(self) -> bool:
+        """Take the turn if it is free. Whether it was."""
+        with self._lock:
+            busy, self._busy = self._busy, True
+        return not busy
+
     def enter(
         self,
         model: object,
@@ -97,10 +103,10 @@ class Scheduler:
 
     def leave(self) -> None:
         with self._lock:
-            waiting = [priority for priority in PRIORITIES if self._queues[priority]]
-            if not waiting:
+            if not any(self._queues.values()):
                 self._busy = False
                 return
+            waiting = [priority for priority in PRIORITIES if self._queues[priority]]
             chosen = next((p for p in waiting if self._passed_over[p] >= PATIENCE), waiting[0])
             for priority in PRIORITIES:
                 passed = priority in waiting and priority != chosen

@@ -47,6 +47,10 @@ def test_a_hang_ends_at_the_timeout_and_loading_again_does_not_count(faulty, ser
             session.run(trigger("hang"))
         eventually(lambda: not alive(worker))
         assert session.run(X)[0].tolist() == Y
+        (worker,) = session.worker_pids
+        os.kill(worker, signal.SIGKILL)
+        eventually(lambda: not alive(worker))
+        assert session.run(X)[0].tolist() == Y
         assert session.stats.timeouts == 1
 
 
