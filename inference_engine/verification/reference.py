@@ -126,6 +126,8 @@ class Reference:
         broken = BackendCrashError | BackendUnavailableError | InferenceTimeoutError
         if is_passing(error) or isinstance(error, broken):
             remedy = "Raise `load timeout`" if error.limit else "Load it again"
+            if isinstance(error, BackendUnavailableError) and not is_passing(error):
+                remedy = (error.advice or f"Reinstall the {name} backend's runtime").rstrip(".")
             raise error_like(
                 error,
                 f"{model.name} cannot be verified, because the reference ({name}) failed: {why}.",

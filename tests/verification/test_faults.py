@@ -11,6 +11,7 @@ from inference_engine.errors import InferenceEngineError
 from inference_engine.plans.compiler import Compiler
 from inference_engine.testing import GraphBuilder
 from inference_engine.verification import faults
+from tests.onnx_models import over
 from tests.plans.graphs import FOUR, X, chain
 from tests.support import python, require
 
@@ -55,6 +56,15 @@ def test_a_reference_that_cannot_start_refuses_the_load_and_nothing_is_cached(
         load(text, **how)
     assert caught.value.transient and not verdicts(cache)
     assert (tmp_path / "python.starts").read_text().count("\n") >= 3
+
+
+def test_a_reference_whose_runtime_is_broken_refuses_the_load(cache, tmp_path, monkeypatch):
+    require("opencv")
+    (tmp_path / "onnxruntime.py").write_text("raise ImportError('no libm')")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ie.ModelError, match="no libm") as caught:
+        ie.load(over("y = Neg(a)", [X]), "opencv")
+    assert "install" in caught.value.advice and not verdicts(cache)
 
 
 @BOTH
