@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import os
 import time
 
@@ -35,7 +36,8 @@ class Handoff:
         #: How many calls the runner should make by itself before it uses `exchange`. Below 0: all.
         self.plain = _FEWEST_PLAIN if enabled else -1
         self._process, self._pause = process, _FEWEST_PLAIN
-        self._times: list[float] = []
+        #: For each plain call that was timed, its seconds and how many tasks were running.
+        self._samples: list[tuple[float, float]] = []
         self._left = 0
         self._baseline = self._saved = 0.0
         self._cpu: int | None = None
@@ -46,11 +48,9 @@ class Handoff:
         if not usual:
             self._rest()
             return self._process.exchange(request, seconds)
-        start = time.perf_counter()
         if not self._left:
-            reply = self._process.exchange(request, seconds)
-            self._measured(time.perf_counter() - start)
-            return reply
+            return self._measure(request, seconds)
+        start = time.perf_counter()
         if (cpu := _current_cpu()) != self._cpu:
             self._pin(cpu)
         reply = self._process.exchange(request, seconds, _yield)
@@ -63,28 +63,31 @@ class Handoff:
             self._pause = _FEWEST_PLAIN
         return reply
 
-    def _measured(self, seconds: float) -> None:
-        self._times.append(seconds)
-        if len(self._times) == _TIMED:
-            self._baseline, self._times = sorted(self._times)[_TIMED // 2], []
-            if self._baseline < _LONGEST and self._may_gain():
+    def _measure(self, request: bytes, seconds: float) -> bytes:
+        """A plain call. One look at the load would often catch a task that runs for an instant."""
+        running, start = _running(), time.perf_counter()
+        reply = self._process.exchange(request, seconds)
+        self._samples.append((time.perf_counter() - start, running))
+        if len(self._samples) == _TIMED:
+            columns, self._samples = zip(*self._samples, strict=True), []
+            self._baseline, running = (sorted(each)[_TIMED // 2] for each in columns)
+            idle_core = running < (os.cpu_count() or 1)  # A busy pool leaves none.
+            if self._baseline < _LONGEST and idle_core and self._has_one_thread():
                 # The worker's move makes the first call slow.
                 self._left, self._saved = _HANDED, self._baseline + 2e-4
             else:
                 self._rest()
+        return reply
 
-    def _may_gain(self) -> bool:
-        """Whether the worker has one thread, and a core is idle. A busy pool leaves none."""
+    def _has_one_thread(self) -> bool:
         try:
-            with open("/proc/loadavg", "rb", buffering=0) as file:
-                running = int(file.read().split()[3].partition(b"/")[0])
-            return running < (os.cpu_count() or 1) and len(self._threads()) == 1
-        except (OSError, ValueError, IndexError):
+            return len(self._threads()) == 1
+        except OSError:
             return False
 
     def _rest(self) -> None:
         self._pin(None)
-        self._left, self._times = 0, []
+        self._left, self._samples = 0, []
         self.plain = self._pause = min(2 * self._pause, _MOST_PLAIN)
 
     def _pin(self, cpu: int | None) -> None:
@@ -103,3 +106,12 @@ class Handoff:
 
     def _threads(self) -> list[int]:
         return list(map(int, os.listdir(f"/proc/{self._process.pid}/task")))
+
+
+def _running() -> float:
+    """How many tasks want a core at this instant, the caller among them."""
+    try:
+        with open("/proc/loadavg", "rb", buffering=0) as file:
+            return int(file.read().split()[3].partition(b"/")[0])
+    except (OSError, ValueError, IndexError):
+        return math.inf

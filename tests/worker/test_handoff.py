@@ -1,5 +1,6 @@
 """A worker is pinned to its caller's core only while that pays. The clock here is simulated."""
 
+import itertools
 import os
 from types import SimpleNamespace
 
@@ -74,3 +75,12 @@ def test_an_affinity_that_someone_else_sets_is_kept(add, machine):
         os.sched_setaffinity(session.worker_pids[0], {min(CPUS)})
         run(session, 1100)
         assert machine.masks[-1100:] == [{min(CPUS)}] * 1100
+
+
+@pytest.mark.parametrize(("loads", "handed"), [([1, 1, 2], True), ([2, 2, 1], False)])
+def test_the_usual_load_decides_and_not_an_instants(add, machine, monkeypatch, loads, handed):
+    machine.cores, samples = 2, itertools.cycle(loads)
+    monkeypatch.setattr(handoff, "_running", lambda: next(samples))
+    with ie.load(add, "mlapi", threads=1) as session:
+        run(session, 300)
+    assert (sum(mask != CPUS for mask in machine.masks) > 0) == handed
