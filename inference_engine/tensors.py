@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-
-from inference_engine._util.records import record
 
 Array = np.ndarray[Any, np.dtype[Any]]
 #: The dtype of a string tensor, whose items are `str` or `bytes`.
 STRING = np.dtype(object)
 
 
-@record(frozen=True)
+@dataclass(frozen=True)
 class Quantization:
     """real = scale * (stored - zero_point). With an `axis`, both hold a value for each channel."""
 
@@ -46,7 +44,7 @@ class Quantization:
         return f"scale {self.scale:g}, zero point {self.zero_point}"
 
 
-@record(frozen=True)
+@dataclass(frozen=True)
 class TensorSpec:
     """One input or output. A dimension of -1 is dynamic: it follows the input.
 
@@ -123,7 +121,7 @@ class TensorSpec:
         return describe(self.dtype, self.shape)
 
 
-@record(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class EntryPoint:
     """One of a model's named signatures. Its tensors are keyed by the signature's names for them.
 
@@ -152,7 +150,7 @@ class EntryPoint:
         return cls(name=data["name"], inputs=inputs, outputs=outputs, graph=data["graph"])
 
 
-@record(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Signature:
     """What a model file says of itself. `operators` counts those of its main graph, if known."""
 
