@@ -178,7 +178,8 @@ def _known(
 
 def section_name(title: str) -> str:
     """The key in `Config.sections` for a header as it was typed."""
-    if model := re.fullmatch(r"model[\s:]+(\S.*)", title, re.IGNORECASE):
+    likely = title.lower().startswith("model")  # Compiling the pattern shows in start-up.
+    if likely and (model := re.fullmatch(r"model[\s:]+(\S.*)", title, re.IGNORECASE)):
         return MODEL_PREFIX + syntax.unquote(model[1]).lower()
     return NPU_SECTION if syntax.normal_key(title) == "npu_backend" else title.lower()
 

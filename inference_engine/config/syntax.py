@@ -18,7 +18,7 @@ _BOMS = (
 _QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 _INVISIBLE = str.maketrans("", "", "\ufeff\u200b\x1a")
 #: A setting, up to the first character of its value.
-_VALUE = re.compile(r"[^\[#;=:][^#;=:]*[=:]\s*(.)")
+_VALUE = r"[^\[#;=:][^#;=:]*[=:]\s*(.)"
 
 
 class Statement(NamedTuple):
@@ -95,7 +95,8 @@ def _logical_lines(text: str) -> Iterator[tuple[int, int, str]]:
     """(first line, last line, content), without indentation, comments or continuations."""
     first, context = 0, ""
     parts: list[str] = []
-    for number, raw in enumerate([*re.split(r"\r\n|\r|\n", text), ""], 1):
+    physical = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    for number, raw in enumerate([*physical, ""], 1):
         if not parts and raw[:1] in "#;":  # Most of the template, or an empty line.
             continue
         # Other characters that Python takes for line ends are only blanks in an editor.
@@ -114,7 +115,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, int, str]]:
 
 def _context(start: str) -> str:
     """A few characters that quote the rest of a line as `start` does, however long that is."""
-    if value := _VALUE.match(start):
+    if value := re.match(_VALUE, start):
         closing = _QUOTES.get(value[1], "")
         return f"k={value[1]}{closing if closing in start[value.end() :] else ''}"
     return start[0] + ("=" if "=" in start or ":" in start else "")
@@ -124,16 +125,16 @@ def _without_comment(line: str) -> str:
     start = 0
     if "#" not in line and ";" not in line:
         return line.rstrip()
-    if value := _VALUE.match(line):
+    if value := re.match(_VALUE, line):
         closing = _QUOTES.get(value[1])
         start = line.find(closing, value.end()) + 1 if closing else 0
-    return (line[:start] + re.split("[#;]", line[start:], maxsplit=1)[0]).rstrip()
+    return (line[:start] + line[start:].partition("#")[0].partition(";")[0]).rstrip()
 
 
 def _check(content: str, where: str) -> None:
     if "\0" in content:
         raise ConfigError(f"{where}: this is binary data, not an INI file. Check the path.")
-    if content.startswith("[") and not re.fullmatch(r"\[\s*\S.*\]", content):
+    if content.startswith("[") and not (content.endswith("]") and content[1:-1].strip()):
         raise ConfigError(
             f'{where}: "{content[:60]}" is not a section header. Write it as [TFLITE], alone on '
             "its line."

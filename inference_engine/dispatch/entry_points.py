@@ -7,13 +7,13 @@ hand-written LiteRT script needs to reach its first result. So it is kept for zi
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from inference_engine.errors import is_shortage
 
 GROUP = "inference_engine"
+_HYPHENS = str.maketrans("_.", "--")
 
 
 class EntryPoint(NamedTuple):
@@ -27,7 +27,7 @@ def scan(search_path: Sequence[str]) -> list[EntryPoint]:
     found = []
     for place in search_path:
         for distribution, text in _distributions(place or os.curdir):
-            key = re.sub(r"[-_.]+", "-", distribution).lower()
+            key = "-".join(filter(None, distribution.lower().translate(_HYPHENS).split("-")))
             if key not in seen:
                 seen.add(key)
                 found += [EntryPoint(name, value, key) for name, value in _group(text)]
@@ -49,13 +49,14 @@ def _distributions(place: str) -> Iterator[tuple[str, str]]:
             raise
         return
     for entry in entries:
+        path, text = f"{place}/{entry}/entry_points.txt", ""
         try:
-            with open(f"{place}/{entry}/entry_points.txt", "rb", buffering=0) as file:
-                text = file.read().decode(errors="replace")
+            if os.access(path, os.F_OK, effective_ids=True):  # Most have none, and an exception costs more.
+                with open(path, "rb", buffering=0) as file:
+                    text = file.read().decode(errors="replace")
         except OSError as error:
             if is_shortage(error):
                 raise
-            text = ""
         yield entry.rpartition(".")[0].partition("-")[0], text
 
 
