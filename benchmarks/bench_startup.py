@@ -48,7 +48,7 @@ def rows() -> Iterator[Row]:
     for folder in ("inference_engine", "plugins"):  # As pip does when it installs.
         compileall.compile_dir(root / folder, quiet=1)
     path, ini = model("mobilenet_v1_0.25_128_quant.tflite"), root / "etc/backend_path.ini"
-    pairs = [(_measure(_OURS, path, ini), _measure(_BY_HAND, path, ini)) for _ in range(41)]
+    pairs = [(_measure(_OURS, path, ini), _measure(_BY_HAND, path, ini)) for _ in range(121)]
     time_taken = statistics.median(theirs[0] for _, theirs in pairs)
     ratio = statistics.median(ours[0] / theirs[0] for ours, theirs in pairs)
     baseline = "the LiteRT script by hand"

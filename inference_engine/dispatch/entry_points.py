@@ -51,7 +51,8 @@ def _distributions(place: str) -> Iterator[tuple[str, str]]:
     for entry in entries:
         path, text = f"{place}/{entry}/entry_points.txt", ""
         try:
-            if os.access(path, os.F_OK, effective_ids=True):  # Most have none, and an exception costs more.
+            # Most have none, and an exception costs more than a look.
+            if os.access(path, os.F_OK, effective_ids=True):
                 with open(path, "rb", buffering=0) as file:
                     text = file.read().decode(errors="replace")
         except OSError as error:
