@@ -198,14 +198,8 @@ class _Calls:
             raise ValueError("no inputs have been laid out")
         lease, entry = self._lease, message.get("entry")
         results = lease.run(model, inputs, lease.client, entry=entry, extension=self._extension)
-        views = self._outputs
-        if views is not None and len(views) == len(results):
-            for view, result in zip(views, results, strict=True):
-                if result.shape != view.shape or result.dtype != view.dtype:
-                    break
-                view[...] = result
-            else:
-                return {}
+        if channel.refill(self._outputs, results):
+            return {}
         results, strings = channel.pack_strings(results)
         if (nbytes := sum(result.nbytes for result in results)) > self._room:
             raise wire.too_large(InferenceError, "outputs", nbytes, self._room)

@@ -145,6 +145,17 @@ def layout_of(arrays: Sequence[Array]) -> Layout:
     return [(array.dtype.name, array.shape) for array in arrays]
 
 
+def refill(views: Sequence[Array] | None, results: Sequence[Array]) -> bool:
+    """Write results where the last call's lie. False if they need a new layout."""
+    if views is None or len(views) != len(results):
+        return False
+    for view, result in zip(views, results, strict=True):
+        if result.shape != view.shape or result.dtype != view.dtype:
+            return False
+        view[...] = result
+    return True
+
+
 def pack_strings(arrays: Sequence[Array]) -> tuple[list[Array], Strings]:
     """The arrays with each string tensor as a uint8 one, and what `unpack_strings` needs.
 

@@ -83,14 +83,8 @@ class _Child:
         return self._deliver(hosted, hosted.runner.run(inputs))
 
     def _deliver(self, hosted: _Hosted, results: list[Array]) -> bytes:
-        views = hosted.outputs
-        if views is not None and len(views) == len(results):
-            for view, result in zip(views, results, strict=True):
-                if result.shape != view.shape or result.dtype != view.dtype:
-                    break
-                view[...] = result
-            else:
-                return channel.DONE
+        if channel.refill(hosted.outputs, results):
+            return channel.DONE
         hosted.outputs = hosted.only_output = None
         results, strings = channel.pack_strings(results)
         layout = channel.layout_of(results)
