@@ -19,7 +19,7 @@ from inference_engine.models.files import check_fits
 from inference_engine.models.metadata import Metadata
 from inference_engine.session.checks import check_inputs, dequantize
 from inference_engine.tensors import Array, TensorSpec, describe
-from inference_engine.verification.trials import seeded_inputs
+from inference_engine.verification.patterns import seeded_inputs
 from inference_engine.vision.preprocess import Preprocess, is_picture
 
 _RAW = (".raw", ".bin")

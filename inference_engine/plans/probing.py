@@ -27,11 +27,11 @@ from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_passing, keeps
 from inference_engine.verification.judge import Verdict, judge
-from inference_engine.verification.patterns import Size
+from inference_engine.verification.patterns import Size, seeded_inputs
 from inference_engine.verification.reference import Reference, check_room, error_like
 from inference_engine.verification.search import SIZES
 from inference_engine.verification.tolerance import Tolerance, tolerance_for
-from inference_engine.verification.trials import Trial, answer, seeded_inputs, shapes_of
+from inference_engine.verification.trials import Trial, answer, shapes_of
 from inference_engine.verification.verify import Finding, agreement, allows_fp16, uncompared
 
 REFUSES, CRASHES, HANGS, WRONG = "refuses", "crashes on", "hangs on", "miscomputes"

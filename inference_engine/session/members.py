@@ -30,7 +30,7 @@ from inference_engine.session.faults import Stats, total
 from inference_engine.session.jobs import Job, Work
 from inference_engine.session.session import Session
 from inference_engine.tensors import Signature, TensorSpec
-from inference_engine.verification.trials import seeded_inputs
+from inference_engine.verification.patterns import seeded_inputs
 
 _CLOSED = "This pool is closed. Make a new one."
 _FORKED = (

@@ -38,8 +38,9 @@ from inference_engine.tools.ini_routes import named_routes
 from inference_engine.tools.known_answers import tiny_models
 from inference_engine.tools.routes import UNAIDED, Contender, choices, matches, served_by, status_of
 from inference_engine.verification.judge import judge
+from inference_engine.verification.patterns import seeded_inputs
 from inference_engine.verification.search import SIZES
-from inference_engine.verification.trials import Trial, seeded_inputs
+from inference_engine.verification.trials import Trial
 
 #: The seconds after which a slow route gets no further input, and those for choosing the inputs.
 _PATIENCE, _BASELINE_SECONDS = 2.0, 10.0

@@ -14,7 +14,6 @@ from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_refusal
 from inference_engine.verification.patterns import may_steer
-from inference_engine.verification.patterns import seeded_inputs as seeded_inputs
 from inference_engine.verification.tolerance import (
     NOISE_MARGIN,
     Noise,

@@ -11,8 +11,9 @@ import inference_engine as ie
 from inference_engine.dispatch.loader import Loader
 from inference_engine.dispatch.request import Request
 from inference_engine.tools.locate import locate
+from inference_engine.verification.patterns import seeded_inputs
 from inference_engine.verification.tolerance import tolerance_for
-from inference_engine.verification.trials import answer, seeded_inputs
+from inference_engine.verification.trials import answer
 from tests.support import require, shared, shared_names
 
 BACKENDS = ("one", "opencv", "armnn")

@@ -12,10 +12,10 @@ from inference_engine.runner import Model
 from inference_engine.tensors import Quantization, TensorSpec
 from inference_engine.testing import GraphBuilder
 from inference_engine.verification import reference, verify
+from inference_engine.verification.patterns import seeded_inputs
 from inference_engine.verification.reference import Reference
 from inference_engine.verification.search import choose_trials
 from inference_engine.verification.tolerance import disagreement, largest_difference, tolerance_for
-from inference_engine.verification.trials import seeded_inputs
 from tests.support import DIGITS, add_model, counter_model, quantized_model, require, shared
 
 pytestmark = pytest.mark.usefixtures("faulty", "cache")
