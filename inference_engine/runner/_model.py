@@ -1,13 +1,9 @@
-"""A plugin's computing side.
-
-A worker may import this under another interpreter, so it needs only the standard library and NumPy.
-"""
+"""A model as a runner gets it: its bytes, and the ways to hand them to a runtime."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import field
@@ -24,41 +20,14 @@ from inference_engine._util.contents import (
     sharing,
 )
 from inference_engine._util.files import (
-    CachePath,
-    cache_directory,
-    find_library,
-    locked_directory,
-    replacing,
     scratch_directory,
     writing_scratch,
 )
 from inference_engine._util.records import record
-from inference_engine._util.stderr import captured_stderr
 from inference_engine.errors import (
-    BackendUnavailableError,
-    InferenceEngineError,
-    InputError,
     ModelError,
 )
-from inference_engine.tensors import Array, Signature, TensorSpec, describe
-
-if TYPE_CHECKING:
-    from typing import Self
-
-__all__ = [
-    "Model",
-    "Runner",
-    "RunnerSpec",
-    "cache_directory",
-    "cached_weights",
-    "captured_stderr",
-    "deliver",
-    "find_library",
-    "locked_directory",
-    "open_runner",
-    "replacing",
-    "scratch_directory",
-]
+from inference_engine.tensors import Signature
 
 # Empty, yet told from a caller's own empty value, which `dataclasses.replace` must not ignore.
 _NO_DATA: Any = type("NoData", (bytes,), {})()
@@ -225,149 +194,3 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_shareable"}
-
-
-class Runner:
-    """Something that computes. A subclass loads in `__init__` and overrides `run`.
-
-    It is given checked, aligned, C-contiguous arrays of the right dtypes, by one thread at a time.
-    It must not change them or keep them. The base takes `inputs`, `outputs` and `stateful` from
-    the model's signature; a subclass may refine a shape that the file leaves open.
-
-    `info` is plain data. The session's route shows these keys, all optional:
-
-    - `version`: the runtime's version.
-    - `notes`: sentences that join `route.reasons`.
-    - `shares`: how many operators each engine took, where the runtime split the model itself.
-    - `provider`: who serves an MLAPI route.
-    """
-
-    inputs: tuple[TensorSpec, ...] = ()
-    outputs: tuple[TensorSpec, ...] = ()
-    stateful: bool = False
-    info: Mapping[str, Any] = {}
-    #: Whether it computes in another process.
-    isolated: bool = False
-    #: The ids of the other processes that compute for it now.
-    pids: tuple[int, ...] = ()
-    #: A runner of several parts calls it after each, with a label and two `time.perf_counter()`s.
-    observer: Callable[[str, float, float], object] | None = None
-    #: A runner that survives faults calls it with each event's name and cause, from any thread.
-    reporter: Callable[[str, str], object] | None = None
-    #: It copies its inputs, so the usual call need not see that they are aligned and contiguous.
-    _takes_any_layout = False
-
-    def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
-        if model.signature is not None:
-            self.inputs = model.signature.inputs
-            self.outputs = model.signature.outputs
-            self.stateful = model.signature.stateful
-
-    def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
-        """Return the outputs as arrays that the runner will not touch again, or in `out`.
-
-        `return deliver(results, out)` does the right thing with `out`.
-        """
-        raise NotImplementedError
-
-    def run_entry(self, name: str, inputs: Sequence[Array]) -> list[Array]:
-        """Run another of the model's entry points, which shares its variables with the main one."""
-        raise ModelError(
-            f'This route cannot run the signature "{name}" beside the one that it loaded.',
-            advice=f"Load the model with signature={name!r}.",
-        )
-
-    def run_until(
-        self,
-        deadline: float,
-        inputs: Sequence[Array],
-        out: Sequence[Array] | None = None,
-        limit: str = "timeout",
-    ) -> list[Array]:
-        """`run`, which an `isolated` runner ends at a `time.monotonic()` that `limit` has set."""
-        return self.run(inputs, out)
-
-    def ready(self) -> None:
-        """An `isolated` runner loads again now if it has to, so that the next run need not."""
-
-    def reset(self) -> None:
-        """Put a stateful model back as it was when loaded."""
-
-    def interrupt(self) -> None:
-        """End a run early, where that is possible, because `close` is waiting for it.
-
-        This alone may be called from another thread while `run` is under way.
-        """
-
-    def close(self) -> None:
-        """Free everything. Twice is harmless."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-@record(frozen=True, kw_only=True)
-class RunnerSpec:
-    """What to open, as plain data. `runner` is an import string: `package.module:Name`."""
-
-    runner: str
-    model: Model
-    device: str = "cpu"
-    options: Mapping[str, Any] = field(default_factory=dict)
-
-
-def open_runner(spec: RunnerSpec) -> Runner:
-    """Open a runner in this process. Whatever goes wrong is raised as one of our errors."""
-    module, _, name = spec.runner.partition(":")
-    try:
-        factory = getattr(importlib.import_module(module), name)
-    except InferenceEngineError:
-        raise
-    except Exception as error:
-        raise BackendUnavailableError(f"{spec.runner} cannot be imported: {error}") from error
-    try:
-        runner: Runner = factory(spec.model, spec.device, spec.options)
-    except InferenceEngineError:
-        raise
-    except ImportError as error:
-        raise BackendUnavailableError(f"{module} cannot import its runtime: {error}") from error
-    except MemoryError as error:
-        raise ModelError(f"{spec.model.name} needs more memory than is free.") from error
-    except Exception as error:
-        raise ModelError(
-            f"{name} cannot load {spec.model.name}: {type(error).__name__}: {error}"
-        ) from error
-    return runner
-
-
-def cached_weights(
-    model: Model, variant: str, size: int, make: Callable[[int], object], root: CachePath = None
-) -> Mapped | None:
-    """What a runtime makes of a model's weights, as an intact, read-only file in the cache.
-
-    It has an open `descriptor`. `variant` names whatever else it depends on. Where it is missing,
-    `make` writes about `size` bytes to an empty descriptor. None if the cache cannot take it.
-    """
-    from inference_engine._util import store
-
-    held = model.contents[0]  # Whoever may not read the model may not read its weights either.
-    public = isinstance(held, Mapped) and held.public
-    return store.find_or_make(f"{model.digest}-{variant}", size, make, root, public=public)
-
-
-def deliver(results: list[Array], out: Sequence[Array] | None) -> list[Array]:
-    """Return `results`, or copy them into `out` where the caller gave that."""
-    if out is None:
-        return results
-    for index, target in enumerate(out):
-        if (result := results[index]).shape != target.shape:
-            raise InputError(
-                f"out[{index}] must be {describe(result.dtype, result.shape)} for this input, "
-                f"got {describe(target.dtype, target.shape)}."
-            )
-    for index, target in enumerate(out):
-        target[...] = results[index]
-    return list(out)
