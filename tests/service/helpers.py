@@ -20,6 +20,7 @@ from inference_engine.testing import GraphBuilder
 from tests.support import ROOT, eventually
 
 X = np.array([[1, 2, 3, 4]], np.float32)
+INFER = "/v2/models/add/infer"
 _MAIN = "from inference_engine.cli.main import main; main()"
 
 
@@ -153,3 +154,18 @@ def strings_model(path):
     graph = GraphBuilder()
     words, order = graph.input("words", [2], "string"), graph.constant(np.int32([1, 0]))
     return graph.save(path, [graph.op("GATHER", [words, order], name="swapped")])
+
+
+def binary(data, **changes):
+    given = tensor(parameters={"binary_data_size": len(data)}) | changes
+    del given["data"]
+    text = json.dumps({"inputs": [given]}).encode()
+    return text + data, {"Inference-Header-Content-Length": len(text)}
+
+
+def all_binary(rows):
+    """X in each row, as binary data, and the same asked of the answer."""
+    given = {"name": "x", "datatype": "FP32", "shape": [rows, 4]}
+    given["parameters"] = {"binary_data_size": 16 * rows}
+    text = json.dumps({"inputs": [given], "parameters": {"binary_data_output": True}}).encode()
+    return text + X.tobytes() * rows, {"Inference-Header-Content-Length": len(text)}

@@ -3,18 +3,25 @@
 import contextlib
 import gzip
 import hashlib
-import http.client
 import json
 import os
 import re
 import shutil
-import socket
 import subprocess
 
 import numpy as np
 import pytest
 
-from tests.service.helpers import Service, X, signatures_model, strings_model, tensor
+from tests.service.helpers import (
+    INFER,
+    Service,
+    X,
+    all_binary,
+    binary,
+    signatures_model,
+    strings_model,
+    tensor,
+)
 from tests.support import (
     DIGITS,
     ROOT,
@@ -27,7 +34,6 @@ from tests.support import (
     shared,
 )
 
-INFER = "/v2/models/add/infer"
 TOKEN = "0123456789abcdef0123"
 ODD = b'/z"\xff\n.tflite'
 
@@ -190,21 +196,6 @@ def test_what_json_cannot_hold_is_still_json(daemon):
     assert daemon.http("POST", INFER, body)[1]["outputs"][0]["data"] == ["inf", 3, 4, 5]
 
 
-def binary(data, **changes):
-    given = tensor(parameters={"binary_data_size": len(data)}) | changes
-    del given["data"]
-    text = json.dumps({"inputs": [given]}).encode()
-    return text + data, {"Inference-Header-Content-Length": len(text)}
-
-
-def all_binary(rows):
-    """X in each row, as binary data, and the same asked of the answer."""
-    given = {"name": "x", "datatype": "FP32", "shape": [rows, 4]}
-    given["parameters"] = {"binary_data_size": 16 * rows}
-    text = json.dumps({"inputs": [given], "parameters": {"binary_data_output": True}}).encode()
-    return text + X.tobytes() * rows, {"Inference-Header-Content-Length": len(text)}
-
-
 def inputs(*tensors, **fields):
     return {"inputs": list(tensors), **fields}, {}
 
@@ -278,13 +269,6 @@ def test_the_names_of_this_host(daemon, host):
     assert daemon.http("GET", "/v2/health/live", headers={"Host": host}) == (200, {"live": True})
 
 
-def test_endless_headers_are_cut_off(daemon):
-    with daemon.connect() as connection, pytest.raises(ConnectionError):
-        connection.sendall(b"GET /v2 HTTP/1.1\r\nHost: localhost\r\nX: ")
-        for _ in range(4096):
-            connection.sendall(b"x" * 16384)
-
-
 @pytest.mark.parametrize("rows", [1, 30_000])
 def test_a_client_that_offers_http2_is_answered_in_http1(daemon, rows):
     body, headers = all_binary(rows)
@@ -293,32 +277,10 @@ def test_a_client_that_offers_http2_is_answered_in_http1(daemon, rows):
     assert (status, reply[-16 * rows :]) == (200, (X + 2).tobytes() * rows)
 
 
-@pytest.mark.parametrize(("sent", "answered"), [(20, 20), (200, 0)])
-def test_only_so_many_requests_may_be_sent_ahead(daemon, sent, answered):
-    request, replies = b"GET /v2/health/live HTTP/1.1\r\nHost: localhost\r\n", b""
-    with daemon.connect() as connection, contextlib.suppress(ConnectionResetError):
-        connection.sendall(
-            (request + b"\r\n") * (sent - 1) + request + b"Connection: close\r\n\r\n"
-        )
-        replies = connection.makefile("rb").read()
-    assert replies.count(b"200 OK") == answered
-
-
 def test_a_name_that_is_no_text_is_served_and_counted_as_its_escapes(daemon):
     assert daemon.infer("z%22%5Cudcff%5Cn")[1]["outputs"][0]["data"] == [4, 5, 6, 7]
     line = r'runs_total{model="z\"\\udcff\\n",route="tflite"} 1.0'
     assert line in daemon.http("GET", "/metrics")[1].decode()
-
-
-def test_stalled_connections_shut_nobody_out(daemon):
-    start = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n{{".encode()
-    before = daemon.holdings()["descriptors"]
-    with contextlib.ExitStack() as stalled:
-        for number in range(150):
-            stalled.enter_context(daemon.connect()).sendall(start[: number % 2 * 999])
-        assert daemon.infer("add")[0] == 200
-        eventually(lambda: daemon.holdings()["descriptors"] <= before + 3 * 128)
-    eventually(lambda: daemon.holdings()["descriptors"] <= before)
 
 
 def test_metrics(daemon):
@@ -364,46 +326,3 @@ def test_the_manuals_examples(daemon):
         [*command.split(), "-s", "--noproxy", "*"], cwd=ROOT, text=True
     )
     assert re.fullmatch(".*".join(map(re.escape, promised.split("..."))), printed.strip())
-
-
-@pytest.mark.slow
-def test_uploads_that_stall_hold_bounded_memory_for_a_bounded_time(service):
-    impatient = "import inference_engine.service.web as web; web.PATIENCE = 4; "
-    daemon = service(http=True, max_request_size="4 MiB", prelude=impatient)
-    add_model(daemon.models / "add.tflite", (-1, 4))
-    daemon.start()
-    large = binary(bytes(2 << 20), shape=[1 << 17, 4])
-    head = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {4 << 20}\r\n\r\n"
-    with contextlib.ExitStack() as stack:
-        stalled = [stack.enter_context(daemon.connect()) for _ in range(6)]
-        for connection in stalled[1:]:
-            connection.sendall(head.encode() + bytes((4 << 20) - 1))
-        assert daemon.infer("add")[0] == 200
-        replies = [connection.makefile("rb").read() for connection in stalled]
-    # Four fit, and the others are cut off in the end with no answer, as is the silent one.
-    assert {reply[:12] for reply in replies} == {b"", b"HTTP/1.1 503"}
-    # It is read now, and only its answer is too long for JSON.
-    eventually(lambda: "binary_data" in daemon.http("POST", INFER, *large)[1]["error"])
-
-
-@pytest.mark.slow
-def test_answers_that_are_not_read_count_among_the_bodies(service):
-    daemon = service(http=True, max_request_size="16 MiB")
-    add_model(daemon.models / "add.tflite", (-1, 4))
-    daemon.start()
-    rows = 15 << 16
-    large = all_binary(rows)
-    with contextlib.ExitStack() as stack:
-        responses = []
-        for _ in range(4):
-            connection = http.client.HTTPConnection("127.0.0.1", daemon.port, timeout=60)
-            stack.callback(connection.close)
-            connection.connect()
-            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
-            connection.request("POST", INFER, *large)
-            responses.append(stack.enter_context(connection.getresponse()))
-        status, reply = daemon.http("POST", INFER, *large)
-        assert (status, "too many large" in reply["error"]) == (503, True)
-        assert daemon.infer("add")[0] == 200
-        assert responses[0].read().endswith((X + 2).tobytes() * rows)
-        eventually(lambda: daemon.http("POST", INFER, *large)[0] == 200)

@@ -1,0 +1,90 @@
+"""What an HTTP client can make the daemon hold: headers, connections and bodies."""
+
+import contextlib
+import http.client
+import socket
+
+import pytest
+
+from tests.service.helpers import INFER, Service, X, all_binary, binary
+from tests.support import add_model, eventually
+
+
+@pytest.fixture(scope="module")
+def daemon():
+    with contextlib.closing(Service(http=True, max_request_size="1 MiB")) as service:
+        add_model(service.models / "add.tflite", (-1, 4))
+        yield service.start()
+
+
+def test_endless_headers_are_cut_off(daemon):
+    with daemon.connect() as connection, pytest.raises(ConnectionError):
+        connection.sendall(b"GET /v2 HTTP/1.1\r\nHost: localhost\r\nX: ")
+        for _ in range(4096):
+            connection.sendall(b"x" * 16384)
+
+
+@pytest.mark.parametrize(("sent", "answered"), [(20, 20), (200, 0)])
+def test_only_so_many_requests_may_be_sent_ahead(daemon, sent, answered):
+    request, replies = b"GET /v2/health/live HTTP/1.1\r\nHost: localhost\r\n", b""
+    with daemon.connect() as connection, contextlib.suppress(ConnectionResetError):
+        connection.sendall(
+            (request + b"\r\n") * (sent - 1) + request + b"Connection: close\r\n\r\n"
+        )
+        replies = connection.makefile("rb").read()
+    assert replies.count(b"200 OK") == answered
+
+
+def test_stalled_connections_shut_nobody_out(daemon):
+    start = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n{{".encode()
+    daemon.infer("add")  # The first call maps the worker's tensors, which takes a descriptor.
+    before = daemon.holdings()["descriptors"]
+    with contextlib.ExitStack() as stalled:
+        for number in range(150):
+            stalled.enter_context(daemon.connect()).sendall(start[: number % 2 * 999])
+        assert daemon.infer("add")[0] == 200
+        eventually(lambda: daemon.holdings()["descriptors"] <= before + 3 * 128)
+    eventually(lambda: daemon.holdings()["descriptors"] <= before)
+
+
+@pytest.mark.slow
+def test_uploads_that_stall_hold_bounded_memory_for_a_bounded_time(service):
+    impatient = "import inference_engine.service.web as web; web.PATIENCE = 4; "
+    daemon = service(http=True, max_request_size="4 MiB", prelude=impatient)
+    add_model(daemon.models / "add.tflite", (-1, 4))
+    daemon.start()
+    large = binary(bytes(2 << 20), shape=[1 << 17, 4])
+    head = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {4 << 20}\r\n\r\n"
+    with contextlib.ExitStack() as stack:
+        stalled = [stack.enter_context(daemon.connect()) for _ in range(6)]
+        for connection in stalled[1:]:
+            connection.sendall(head.encode() + bytes((4 << 20) - 1))
+        assert daemon.infer("add")[0] == 200
+        replies = [connection.makefile("rb").read() for connection in stalled]
+    # Four fit, and the others are cut off in the end with no answer, as is the silent one.
+    assert {reply[:12] for reply in replies} == {b"", b"HTTP/1.1 503"}
+    # It is read now, and only its answer is too long for JSON.
+    eventually(lambda: "binary_data" in daemon.http("POST", INFER, *large)[1]["error"])
+
+
+@pytest.mark.slow
+def test_answers_that_are_not_read_count_among_the_bodies(service):
+    daemon = service(http=True, max_request_size="16 MiB")
+    add_model(daemon.models / "add.tflite", (-1, 4))
+    daemon.start()
+    rows = 15 << 16
+    large = all_binary(rows)
+    with contextlib.ExitStack() as stack:
+        responses = []
+        for _ in range(4):
+            connection = http.client.HTTPConnection("127.0.0.1", daemon.port, timeout=60)
+            stack.callback(connection.close)
+            connection.connect()
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+            connection.request("POST", INFER, *large)
+            responses.append(stack.enter_context(connection.getresponse()))
+        status, reply = daemon.http("POST", INFER, *large)
+        assert (status, "too many large" in reply["error"]) == (503, True)
+        assert daemon.infer("add")[0] == 200
+        assert responses[0].read().endswith((X + 2).tobytes() * rows)
+        eventually(lambda: daemon.http("POST", INFER, *large)[0] == 200)
