@@ -35,6 +35,10 @@ def given_up(model, switches, **options):
     return session
 
 
+def none_is_retrying():
+    return all("recovery" not in each.name for each in threading.enumerate())
+
+
 def serving(session):
     assert session.run(X)[0].tolist() == Y
     return session.route.runtime
@@ -106,13 +110,14 @@ def test_a_route_that_still_crashes_never_gets_a_call_back(add, switches):
 def test_some_sessions_stay_on_their_fallback(add, switches, tmp_path, case):
     model = add if case == "never" else counter_model(tmp_path / "m.tflite")
     pause = "never" if case == "never" else 1e-6
+    eventually(none_is_retrying)  # An earlier test's attempt may outlive its session.
     with given_up(model, switches, fallback="tflite", retry_after=pause) as session:
         (switches / "crash").unlink()
         session.reset()
         for _ in range(3):
             session.run(X)
         assert session.route.runtime == "tflite"
-        assert all("recovery" not in each.name for each in threading.enumerate())
+        assert none_is_retrying()
 
 
 def test_without_a_fallback_the_route_itself_is_tried_again(add, switches, caplog):
