@@ -8,7 +8,7 @@ from functools import partial
 import inference_engine as ie
 from benchmarks.bare import by_hand
 from benchmarks.harness import Row, interleave, median_pair, model
-from inference_engine.verification.patterns import seeded_inputs
+from inference_engine.inputs.patterns import seeded_inputs
 
 _MODELS = {
     "add": ("nnpkg_add/add.tflite", 1.25),

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import inference_engine as ie
 from benchmarks.harness import Row
+from inference_engine.inputs.patterns import seeded_inputs
 from inference_engine.session.profiler import memory_kib
-from inference_engine.verification.patterns import seeded_inputs
 
 _MODEL = Path(__file__).parent.parent / "examples/digits/digits.tflite"
 _FIRST = 100

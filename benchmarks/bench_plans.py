@@ -14,11 +14,11 @@ import numpy as np
 
 import inference_engine as ie
 from benchmarks.harness import Row, interleave, model
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
 from inference_engine.plans.hosts import Hosts
 from inference_engine.plans.probing import Prober
+from inference_engine.routing.request import Request
 from inference_engine.runner import Runner
+from inference_engine.session.loader import Loader
 from inference_engine.testing import GraphBuilder
 from inference_engine.tools.plan import plan
 

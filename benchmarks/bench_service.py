@@ -20,7 +20,7 @@ import numpy as np
 
 import inference_engine as ie
 from benchmarks.harness import Row, interleave, median_pair, model
-from inference_engine.verification.patterns import seeded_inputs
+from inference_engine.inputs.patterns import seeded_inputs
 from tests.doubles.npu_engine import build_npu_engine
 from tests.doubles.stand_in import PIXELS, write_model
 from tests.service.helpers import Service

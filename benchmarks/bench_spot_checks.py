@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import inference_engine as ie
 from benchmarks.harness import Row, median_pair, model
-from inference_engine.verification.patterns import seeded_inputs
+from inference_engine.inputs.patterns import seeded_inputs
 
 _EVERY, _ROUNDS, _TURN = 1000, 3, 20
 

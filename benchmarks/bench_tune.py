@@ -16,8 +16,8 @@ from pathlib import Path
 import inference_engine as ie
 from benchmarks.harness import Row, interleave, model
 from inference_engine.config.reader import Config
-from inference_engine.dispatch.registry import discover
-from inference_engine.verification.patterns import seeded_inputs
+from inference_engine.config.registry import discover
+from inference_engine.inputs.patterns import seeded_inputs
 
 MODELS = ("resnet8_float", "mobilenet_v1_0.25_128_quant", "deeplabv3_257_mv_gpu")
 #: A route that is this many times slower than the fastest is timed only roughly.

@@ -16,8 +16,8 @@ import numpy as np
 import inference_engine as ie
 from benchmarks import bare
 from benchmarks.harness import Row, interleave, median_pair, model
+from inference_engine.inputs.patterns import seeded_inputs
 from inference_engine.testing import GraphBuilder
-from inference_engine.verification.patterns import seeded_inputs
 
 _SPAWN = multiprocessing.get_context("spawn")
 _TIMEOUT = 0.2

@@ -3,11 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from inference_engine._util.version import VERSION
+
 if TYPE_CHECKING:
     from inference_engine.api import load, route
     from inference_engine.batch.folders import run_folder
     from inference_engine.config.reader import Config, read_config
-    from inference_engine.dispatch.route import Route
     from inference_engine.errors import (
         BackendCrashError,
         BackendUnavailableError,
@@ -19,13 +20,14 @@ if TYPE_CHECKING:
         ModelError,
         RouteGivenUpError,
     )
+    from inference_engine.pictures.preprocess import Preprocess
+    from inference_engine.routing.route import Route
     from inference_engine.session.pool import Pool
     from inference_engine.session.profiler import Profiler
     from inference_engine.session.session import Session
     from inference_engine.tensors import Quantization, TensorSpec
-    from inference_engine.vision.preprocess import Preprocess
 
-__version__ = "0.2.0"
+__version__ = VERSION
 
 __all__ = [
     "BackendCrashError",
@@ -55,10 +57,10 @@ __all__ = [
 _MODULES = {
     "Config": "config.reader",
     "Pool": "session.pool",
-    "Preprocess": "vision.preprocess",
+    "Preprocess": "pictures.preprocess",
     "Profiler": "session.profiler",
     "Quantization": "tensors",
-    "Route": "dispatch.route",
+    "Route": "routing.route",
     "Session": "session.session",
     "TensorSpec": "tensors",
     "load": "api",

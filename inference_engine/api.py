@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from inference_engine.dispatch.loader import ConfigSource, Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.route import Route
 from inference_engine.models.source import ModelPath
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
+from inference_engine.session.loader import ConfigSource, Loader
 from inference_engine.session.session import Session
 
 if TYPE_CHECKING:
@@ -33,10 +33,8 @@ def load(
     INI is read anew unless `config` is a Config.
     """
     loader = Loader(config)
-    source = loader.read(model, signature, options)
-    session = loader.load(Request(backend, device, options, source), profiler)
-    session._check_labels()
-    return session
+    request = Request(backend, device, options)
+    return loader.load(request.on(loader.read(model, signature, request)), profiler)
 
 
 def route(

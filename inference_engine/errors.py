@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import errno
+import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -16,14 +18,17 @@ _SHORTAGES = {
 class InferenceEngineError(Exception):
     """The base of all our errors. No runtime's own exception reaches an app unwrapped.
 
-    The message is `reason`, `advice` and `printed`, in that order. Code decides by an error's class
-    and fields, never by its words. The fields cross from a worker too.
+    The message is `reason` and `advice` on one line, then `details` and `printed` on indented ones.
+    Control characters in them become escapes, so a file's or a tensor's name cannot forge a line.
+    Code decides by an error's class and fields, never by its words. The fields cross from a worker.
     """
 
     #: What went wrong.
     reason = ""
     #: The way out.
     advice = ""
+    #: Lines that go below, such as the cause of each of several failures.
+    details: tuple[str, ...] = ()
     #: The last lines that the runtime printed in its worker.
     printed = ""
     #: A short, stable name for the cause, where a caller tells causes of one class apart.
@@ -38,18 +43,19 @@ class InferenceEngineError(Exception):
         self,
         *args: object,
         advice: str = "",
+        details: Iterable[str] = (),
         printed: str = "",
         code: str | None = None,
         signal: int | None = None,
         limit: str | None = None,
         transient: bool = False,
     ) -> None:
-        self.reason = str(args[0]) if args else ""
-        self.advice, self.printed, self._transient = advice, printed, transient
+        self.reason, self.advice = one_line(args[0] if args else ""), one_line(advice)
+        self.details = tuple(map(one_line, details))
+        self.printed, self._transient = printable(printed, keep="\n"), transient
         self.code, self.signal, self.limit = code, signal, limit
-        if advice or printed:
-            args = (f"{self.reason} {advice}".rstrip() + printed, *args[1:])
-        super().__init__(*args)
+        lines = [f"{self.reason} {self.advice}".strip(), *self.details]
+        super().__init__("\n  ".join(lines) + self.printed, *args[1:])
 
     @property
     def transient(self) -> bool:
@@ -58,21 +64,52 @@ class InferenceEngineError(Exception):
 
     def fields(self) -> dict[str, Any]:
         """The constructor's keywords, as plain data."""
-        names = ("advice", "printed", "code", "signal", "limit", "transient")
+        names = ("advice", "details", "printed", "code", "signal", "limit", "transient")
         return {name: getattr(self, name) for name in names}
 
     def reworded(self, reason: str, **changes: Any) -> Self:
         """An error of the same class and with the same fields, but for these."""
         return type(self)(reason, **self.fields() | changes)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.reason,), {**vars(self), "args": self.args}
+
+
+def printable(text: object, keep: str = "") -> str:
+    """Text for a terminal, Markdown or a log, with control characters as escapes such as \\x1b.
+
+    `keep` holds those that may stay, such as a message's line breaks.
+    """
+    if (text := str(text)).isprintable():
+        return text
+    # Line separators and direction overrides can disguise a line too. Joiners belong to scripts.
+    controls = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(controls, lambda c: c[0] if c[0] in keep else ascii(c[0])[1:-1], text)
+
+
+def one_line(text: object) -> str:
+    """The indented lines of a quoted error joined to its first, and other breaks as escapes."""
+    return printable(re.sub(r"\n {2,}", " ", str(text)))
+
 
 def causes(error: BaseException | None) -> list[BaseException]:
-    """An exception and those that led to it."""
+    """An exception and those that led to it, but not one that the app was handling meanwhile."""
     chain: list[BaseException] = []
     while error is not None and error not in chain:
         chain.append(error)
-        error = error.__cause__ or error.__context__
+        context = error.__context__
+        error = error.__cause__ or (context if context and _caught_within(context) else None)
     return chain
+
+
+def _caught_within(error: BaseException) -> bool:
+    """Whether our code, or code that ours had called, caught this exception."""
+    frame = error.__traceback__.tb_frame if error.__traceback__ else None
+    while frame is not None:
+        if str(frame.f_globals.get("__name__")).startswith("inference_engine"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def is_shortage(error: BaseException | None) -> bool:

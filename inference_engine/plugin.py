@@ -12,11 +12,11 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pluggy
 
-from inference_engine._util.records import record
 from inference_engine.runner import Model
 from inference_engine.tensors import Signature
 
@@ -26,7 +26,7 @@ hookspec = pluggy.HookspecMarker("inference_engine")
 hookimpl = pluggy.HookimplMarker("inference_engine")
 
 
-@record(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Option:
     """A key of the backend's INI section. In `name`, an underscore stands for a space.
 
@@ -41,9 +41,21 @@ class Option:
     choices: Sequence[str] = ()
     path: bool = False
     help: str = ""
+    #: Whether it can change what a model computes. If not, verdicts and results files ignore it.
+    affects_results: bool = True
+    #: Whether only a worker can honour it.
+    needs_worker: bool = False
+    #: Whether an app may set it for the service. By default it may, if it is a number, a switch
+    #: or one of `choices`, since any other text could be a path.
+    client_may_set: bool | None = None
+    #: Whether the call's value also holds for a fallback.
+    holds_for_fallback: bool = False
+    #: For a safeguard, which follows a request to whichever backend serves it: a function from a
+    #: value to a number that is higher for a stricter one, and 0 for none.
+    strictness: Callable[[Any], float] | None = None
 
 
-@record(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Format:
     """How to recognise a kind of model file.
 
@@ -59,7 +71,7 @@ class Format:
     files: int = 1
 
 
-@record(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Probe:
     """Whether a runtime is here: its version, or why it is `unavailable`.
 
@@ -71,7 +83,7 @@ class Probe:
     unavailable: str | None = None
 
 
-@record(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Backend:
     """One backend, as its plugin declares it."""
 
@@ -93,6 +105,9 @@ class Backend:
     #: The runner finds an ONNX model's external data in `model.external`, or through `as_files`.
     #: Otherwise the core writes it into the model first, which is possible up to 2 GB.
     takes_external_data: bool = False
+    #: The runtime computes from a mapping of `model.mapped_path`, and keeps no copy of it. Only
+    #: then is a large model copied to the cache, where all processes share it.
+    maps_models: bool = False
     #: The command or step that installs the runtime.
     install: str = ""
     #: The newest Python, such as (3, 12), for which the runtime can be installed. None: any.
@@ -130,7 +145,7 @@ def probe_module(module: str, *distributions: str) -> Probe:
     home = os.path.dirname(spec.origin)
     if spec.submodule_search_locations:
         home = os.path.dirname(home)
-    # Directory names, because importing importlib.metadata would add a third to start-up.
+    # Only beside the module: an older copy elsewhere on the path is not the one that loads.
     entries = os.listdir(home) if os.path.isdir(home) else []
     for distribution in distributions or (module,):
         prefix = distribution.lower().replace("-", "_") + "-"
@@ -140,7 +155,10 @@ def probe_module(module: str, *distributions: str) -> Probe:
     return Probe()
 
 
-@hookspec
-def inference_engine_backends() -> list[Backend]:
-    """Return the backends that this plugin provides."""
-    raise NotImplementedError
+class Hooks:
+    """What a plugin may implement."""
+
+    @hookspec
+    def inference_engine_backends(self) -> list[Backend]:
+        """Return the backends that this plugin provides."""
+        raise NotImplementedError

@@ -156,6 +156,8 @@ class Signature:
 
     inputs: tuple[TensorSpec, ...] = ()
     outputs: tuple[TensorSpec, ...] = ()
+    #: Inputs with a default value in the file, which a call by name may replace.
+    optional: tuple[TensorSpec, ...] = ()
     stateful: bool = False
     operators: int | None = None
     entry_points: tuple[EntryPoint, ...] = field(default=(), hash=False)
@@ -173,6 +175,7 @@ class Signature:
             **vars(self),
             "inputs": [spec.to_dict() for spec in self.inputs],
             "outputs": [spec.to_dict() for spec in self.outputs],
+            "optional": [spec.to_dict() for spec in self.optional],
             "entry_points": [entry.to_dict() for entry in self.entry_points],
         }
 
@@ -181,6 +184,7 @@ class Signature:
         return cls(
             inputs=tuple(map(TensorSpec.from_dict, data["inputs"])),
             outputs=tuple(map(TensorSpec.from_dict, data["outputs"])),
+            optional=tuple(map(TensorSpec.from_dict, data.get("optional", ()))),
             stateful=data.get("stateful", False),
             operators=data.get("operators"),
             entry_points=tuple(map(EntryPoint.from_dict, data.get("entry_points", ()))),

@@ -12,9 +12,6 @@ from typing import Any, Self
 import numpy as np
 
 from inference_engine._util.text import did_you_mean, listing
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.route import Route
 from inference_engine.errors import (
     BackendUnavailableError,
     ConfigError,
@@ -23,6 +20,9 @@ from inference_engine.errors import (
     ModelError,
 )
 from inference_engine.models.source import ModelPath, formats_of
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
+from inference_engine.session.loader import Loader
 from inference_engine.session.profiler import Profiler
 from inference_engine.session.session import Session
 from inference_engine.tensors import Array, TensorSpec
@@ -182,7 +182,7 @@ class InferenceEngineCommon:
         loader, backend, _ = self._binding("load")
         if isinstance(model_paths, list | tuple):
             model_paths = [path for path in model_paths if path != ""]
-        source = loader.read(model_paths)
+        source = loader.read(model_paths, request=Request(backend, self._devices))
         formats = {name for form in source.forms for name in formats_of(form)}
         if model_format is not None and str(model_format).lower() not in formats:
             raise ModelError(

@@ -10,8 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from inference_engine.dispatch.loader import Loader
-from inference_engine.tensors import Quantization
+from inference_engine.models.info import ModelInfo
+from inference_engine.models.source import Source
+from inference_engine.runner import Model
+from inference_engine.session.loader import Loader
+from inference_engine.tensors import Quantization, TensorSpec
 from inference_engine.testing import GraphBuilder
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -107,3 +110,16 @@ def alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def described(*inputs):
+    """What is known of a classifier with these inputs, whose file says nothing more."""
+    source = Source("model", (Model(format="none"),))
+    return ModelInfo(source, inputs, [TensorSpec("scores", (1, 10), "float32")])
+
+
+def fitted(steps, picture, spec, color="rgb"):
+    """The tensor that these steps make of a picture for this input, and their description."""
+    fitter = described(spec).fitter(0, steps)
+    array, origin = fitter(picture, color)
+    return array, fitter.explain(origin)

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import inference_engine as ie
-from inference_engine.verification.patterns import seeded_inputs
+from inference_engine.inputs.patterns import seeded_inputs
 from tests.support import shared, shared_names
 
 

@@ -28,26 +28,21 @@ class Mapped(mmap.mmap):
     """
 
     descriptor: int
-    #: The cache for what is made from it. None where nothing is to be kept.
+    #: The root of the cache for rewrites of it. None where they are not to be kept.
     cache: str | None = None
 
-    def __new__(cls, descriptor: int, digest: str | Callable[[int], str] | None = None) -> Mapped:
+    def __new__(cls, descriptor: int, digest: str | None = None) -> Mapped:
         return super().__new__(cls, descriptor, 0, access=mmap.ACCESS_READ)
 
-    def __init__(self, descriptor: int, digest: str | Callable[[int], str] | None = None) -> None:
+    def __init__(self, descriptor: int, digest: str | None = None) -> None:
         self.descriptor = os.dup(descriptor)
         weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self._digest = digest or hash_file
+        self.known_digest = digest
 
     @property
     def digest(self) -> str:
-        if not isinstance(self._digest, str):
-            self._digest = self._digest(self.descriptor)
-        return self._digest
-
-    @property
-    def known_digest(self) -> str | None:
-        return self._digest if isinstance(self._digest, str) else None
+        self.known_digest = self.known_digest or hash_file(self.descriptor)
+        return self.known_digest
 
     @property
     def path(self) -> str | None:
@@ -57,12 +52,6 @@ class Mapped(mmap.mmap):
         """
         path = f"/proc/self/fd/{self.descriptor}"
         return path if os.access(path, os.R_OK, effective_ids=True) else None
-
-    @property
-    def public(self) -> bool:
-        """Whether every user may read it. One in memory has the mode, but no name."""
-        status = os.fstat(self.descriptor)
-        return bool(status.st_mode & 0o004 and status.st_nlink)
 
     @functools.cached_property
     def copied(self) -> bytes:

@@ -1,4 +1,4 @@
-"""Places on this machine: its shared libraries, our cache, temporary files and locks."""
+"""Places on this machine: its shared libraries, temporary files and locks."""
 
 from __future__ import annotations
 
@@ -9,8 +9,6 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from inference_engine.errors import BackendUnavailableError
-
-CachePath = str | os.PathLike[str] | None
 
 _PREFIXES = ("/usr/local/lib", "/usr/lib64", "/usr/lib", "/lib64", "/lib")
 _SCRATCH = "inference-engine-scratch-"
@@ -38,19 +36,6 @@ def find_library(name: str, also_in: Iterable[str] = ()) -> str | None:
             if path.startswith("/") and numbered.fullmatch(os.path.basename(path)):
                 return path
     return None
-
-
-def cache_directory(*parts: str, root: CachePath = None) -> str:
-    """Where to keep what can be made again. It may be missing or read-only.
-
-    `root` is the route's `cache` option, which is None unless the INI or the call sets it.
-    """
-    return os.path.join(root or os.environ.get("INFERENCE_ENGINE_CACHE") or own_cache(), *parts)
-
-
-def own_cache() -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(home, "inference-engine")
 
 
 @contextlib.contextmanager
@@ -113,7 +98,8 @@ def _scratch_root() -> str:
 
     with contextlib.suppress(FileNotFoundError):
         return tempfile.gettempdir()
-    places = list(filter(None, (os.environ.get("XDG_RUNTIME_DIR"), "/dev/shm", cache_directory())))
+    named = map(os.environ.get, ("XDG_RUNTIME_DIR", "INFERENCE_ENGINE_CACHE"))
+    places = ["/dev/shm", *filter(None, named)]
     for place in places:
         if os.path.isdir(place) and os.access(place, os.W_OK | os.X_OK):
             return place

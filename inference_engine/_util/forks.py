@@ -8,7 +8,7 @@ from typing import Protocol
 
 
 class Inheritable(Protocol):
-    def _inherited(self) -> None:
+    def on_fork(self) -> None:
         """Called in the child: let go of what belongs to the parent, without touching it."""
 
 
@@ -22,7 +22,7 @@ def watch(thing: Inheritable) -> None:
 
 def _after_fork() -> None:
     for thing in list(_watched):
-        thing._inherited()
+        thing.on_fork()
     _watched.clear()
 
 

@@ -1,26 +1,11 @@
-"""The log, for the modules that every load imports."""
+"""The library's log. A record is one line, so that a name in it cannot pass for another record."""
 
-import contextlib
-import os
-from collections.abc import Mapping
+import logging
 
-from inference_engine._util.text import printable
+from inference_engine.errors import one_line
 
-#: The levels of `logging`, which is not imported until something is logged.
-INFO, WARNING, ERROR = 20, 30, 40
+logger = logging.getLogger("inference_engine")
 
 
 def warn(message: str) -> None:
-    write(WARNING, printable(message, keep="\n"))
-
-
-def write(level: int, text: str, fields: Mapping[str, object] | None = None) -> None:
-    try:
-        # Most loads warn of nothing, and importing logging is a sixth of what we add to start-up.
-        import logging
-    except OSError:  # No descriptor is free. The app has set no handler, so this is the default.
-        with contextlib.suppress(OSError):
-            if level >= WARNING:
-                os.write(2, f"{text}\n".encode())
-    else:
-        logging.getLogger("inference_engine").log(level, "%s", text, extra=fields, stacklevel=3)
+    logger.warning("%s", one_line(message), stacklevel=2)

@@ -1,7 +1,33 @@
-"""Phrases that many messages share."""
+"""Text as people save and type it, and phrases that many messages share."""
 
 import re
 from collections.abc import Iterable
+
+QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+#: What stands for bytes that did not decode, with `errors="replace"`.
+UNDECODED = "\ufffd"
+#: The likeness of two words that are a slip of the finger apart.
+NEAR = 0.72
+
+
+def decode(data: bytes, errors: str) -> str:
+    """UTF-8, unless a byte-order mark says otherwise."""
+    import webencodings  # A worker may not have it.
+
+    return str(webencodings.decode(data, "utf-8", errors=errors)[0])
+
+
+def normal_key(key: str) -> str:
+    """`API  framework`, `api-framework` and `API_framework` are all `api_framework`."""
+    return re.sub(r"[\s_-]+", "_", key.strip().lower())
+
+
+def unquote(value: str) -> str:
+    value = value.strip()
+    closing = QUOTES.get(value[:1])
+    if closing and len(value) > 1 and value.find(closing, 1) == len(value) - 1:
+        return value[1:-1].strip()
+    return value
 
 
 def listing(items: Iterable[str], last: str = "and") -> str:
@@ -9,25 +35,16 @@ def listing(items: Iterable[str], last: str = "and") -> str:
     return f"{', '.join(head)} {last} {tail}" if head else tail
 
 
-def did_you_mean(typed: str, known: Iterable[str]) -> str:
-    """A sentence, with a space before it, that names the nearest of `known`, if any is near."""
-    try:
-        import difflib
-    except OSError:  # No descriptor is free, and the error that this is for matters more.
-        return ""
+def nearest(typed: str, known: Iterable[str], likeness: float) -> str | None:
+    """The one of `known` that is most like `typed`, if any has this likeness, from 0 to 1."""
+    import difflib
 
     by_lower = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(typed.lower(), by_lower, n=1, cutoff=0.55)
-    return f" Did you mean {by_lower[near[0]]}?" if near else ""
+    near = difflib.get_close_matches(typed.lower(), by_lower, n=1, cutoff=likeness)
+    return by_lower[near[0]] if near else None
 
 
-def printable(text: object, keep: str = "") -> str:
-    """Text for a terminal, Markdown or a log, with control characters as escapes such as \\x1b.
-
-    `keep` holds those that may stay, such as a message's line breaks.
-    """
-    if (text := str(text)).isprintable():
-        return text
-    # Line separators and direction overrides can disguise a line too. Joiners belong to scripts.
-    controls = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(controls, lambda c: c[0] if c[0] in keep else ascii(c[0])[1:-1], text)
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """A sentence, with a space before it, that names the nearest of `known`, if any is near."""
+    near = nearest(typed, known, 0.55)
+    return f" Did you mean {near}?" if near else ""

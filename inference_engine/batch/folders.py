@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from inference_engine._util.files import replacing
-from inference_engine._util.log import warn
-from inference_engine.batch.results import Ledger, is_begun_with
+from inference_engine.batch.results import ResultsFile
 from inference_engine.batch.rows import Recipe, Row
-from inference_engine.batch.samples import samples
-from inference_engine.dispatch.loader import ConfigSource
-from inference_engine.dispatch.registry import discover
 from inference_engine.errors import ConfigError, InferenceEngineError, InputError
+from inference_engine.inputs.samples import samples
 from inference_engine.models.labels import read_labels
-from inference_engine.models.metadata import read_metadata
-from inference_engine.models.nnpackage import MANIFEST
-from inference_engine.models.reader import fitted_labels, read_source
-from inference_engine.models.source import ModelPath, Source, models_of
-from inference_engine.runner import Model
-from inference_engine.vision.preprocess import Preprocess
+from inference_engine.models.signatures import check_chosen
+from inference_engine.models.source import MANIFEST, ModelPath, Source, models_of
+from inference_engine.pictures.preprocess import Preprocess
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import ConfigSource, Loader
 
 __all__ = ["Tally", "run_folder"]
 
@@ -69,18 +66,18 @@ def run_folder(
     """
     if scheduler is not None and config is not None:
         raise ConfigError("On a cluster each machine routes by its own INI. Leave out config.")
-    if not isinstance(model, Source):
-        model = read_source(model, discover().formats, signature)
+    loader = Loader(config)
+    source = loader.read(model, signature, Request(backend, device, options))
     recipe = make_recipe(
-        model, directory, output, backend, device, jobs, preprocess, top, labels, **options
+        source, directory, backend, device, jobs, preprocess, top, labels, **options
     )
+    config = loader.config if scheduler is None else None
     return write_rows(recipe, directory, output, config, scheduler, progress)
 
 
 def make_recipe(
     source: Source,
     directory: str | os.PathLike[str],
-    output: Output,
     backend: str,
     device: str | Sequence[str] | None,
     jobs: int,
@@ -93,14 +90,14 @@ def make_recipe(
     for name, count in (("jobs", jobs), ("top", 1 if top is None else top)):
         if not isinstance(count, int) or count < 1:
             raise ConfigError(f"{name} must be a whole number from 1, not {count!r}.")
-    described = source.descriptor
-    if preprocess is None:
-        preprocess = described.preprocess if described else Preprocess()
+    check_chosen(source)
+    preprocess = source.preprocess if preprocess is None else preprocess
     if not isinstance(preprocess, Preprocess):
         raise ConfigError(f"preprocess must be an ie.Preprocess, not {preprocess!r}.")
     if isinstance(labels, str | os.PathLike):
-        labels = fitted_labels(read_labels(os.fspath(labels)), source)
-    labels = labels if len(labels) or not described else described.labels
+        labels = read_labels(os.fspath(labels))
+    if not len(labels) and source.descriptor:
+        labels = source.descriptor.labels
     recipe = Recipe(
         source=source,
         directory=os.path.realpath(directory),
@@ -110,35 +107,10 @@ def make_recipe(
         jobs=jobs,
         preprocess=preprocess,
         top=top,
-        labels=tuple(labels),
+        labels=labels if isinstance(labels, tuple) else tuple(labels),
     )
-    released = replace(recipe, labels=tuple(getattr(labels, "released", labels)))
-    recipe = _with_metadata(recipe)
-    if (released.labels, released.normalization) == (recipe.labels, recipe.normalization):
-        return recipe
-    if not (isinstance(output, str | os.PathLike) and is_begun_with(output, released.stamp)):
-        return recipe
-    change = "left out the model's normalisation" if recipe.normalization else "had other labels"
-    warn(
-        f"{output} was begun by an earlier release, which {change}. It is continued that way, so "
-        "that its rows agree. For the corrected results, name another output file."
-    )
-    return released
-
-
-def _with_metadata(recipe: Recipe) -> Recipe:
-    """It is read only where it could add something."""
-    for form in recipe.source.forms:
-        steps, unlabelled = recipe.preprocess, recipe.top and not recipe.labels
-        if not (isinstance(form, Model) and form.signature and form.signature.inputs):
-            continue
-        spec = form.signature.inputs[0]
-        if unlabelled or (steps.fits(spec) and not (steps.mean or steps.std)):
-            metadata = read_metadata(form)
-            if (other := metadata.normalizing(steps, 0, spec)) is not steps:
-                recipe = replace(recipe, normalization=(other.mean, other.std))
-            if unlabelled:
-                recipe = replace(recipe, labels=tuple(metadata.labels))
+    if top and not recipe.labels and recipe.model:
+        return replace(recipe, labels=recipe.model.metadata.labels)
     return recipe
 
 
@@ -162,13 +134,16 @@ def write_rows(
 
     if not (total := sum(1 for _ in names())):
         raise InputError(f"{directory} holds no samples: pictures, .npy, .npz or raw files.")
+    for destination in recipe.destinations:
+        _check_holds_no_samples(destination, recipe.directory)
     with contextlib.ExitStack() as stack:
         write: Callable[[str], object]
         if isinstance(output, str | os.PathLike):
-            ledger = stack.enter_context(Ledger(output, recipe.stamp))
-            left = sum(1 for _ in ledger.missing(names())) if ledger.rows else total
-            tally = Tally(total, total - left, 0, ledger.failed)
-            wanted, write = ledger.missing(names()), ledger.write
+            check_not_read(output, recipe.source.paths)
+            results = stack.enter_context(ResultsFile(output, recipe))
+            left = sum(1 for _ in results.missing(names())) if results.rows else total
+            tally = Tally(total, total - left, 0, results.failed)
+            wanted, write = results.missing(names()), results.write
         else:
             tally, wanted, write = Tally(total, 0, 0, 0), names(), _flushing(output)
         if progress:
@@ -181,12 +156,9 @@ def write_rows(
             from inference_engine.batch.cluster import rows_from_cluster
 
             rows = rows_from_cluster(recipe, wanted, scheduler)
-        warned = False
         for row in stack.enter_context(contextlib.closing(rows)):
-            if row.warning and not warned:
-                warned = True
-                warn(row.warning)
             for path, content in row.files:  # First, since the row says that the sample is done.
+                check_not_read(path, [os.path.join(directory, json.loads(row.line)["file"])])
                 save(path, content)
             write(row.line)
             tally = tally._replace(written=tally.written + 1, failed=tally.failed + row.failed)
@@ -203,6 +175,25 @@ def save(path: str, content: bytes) -> None:
             Path(draft).write_bytes(content)
     except OSError as error:
         raise InferenceEngineError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def check_not_read(target: str | os.PathLike[str], read: Iterable[str]) -> None:
+    """Refuse to write over a file that is being read, by whatever name or link."""
+    for path in read:
+        if os.path.exists(target) and os.path.exists(path) and os.path.samefile(target, path):
+            raise InputError(f"Writing {target} would overwrite {path}.", advice="Name another.")
+
+
+def _check_holds_no_samples(destination: str, directory: str) -> None:
+    """A folder for results among the samples may hold only what an earlier run put there."""
+    if Path(destination).is_relative_to(directory) and os.path.isdir(destination):
+        for name in samples(destination):
+            sources = (os.path.join(directory, each) for each in (name, name.removesuffix(".png")))
+            if not any(map(os.path.exists, sources)):
+                raise InputError(
+                    f"{destination} holds samples, such as {name}, which results could overwrite.",
+                    advice="Name another folder.",
+                )
 
 
 def _own_files(source: Source, output: object) -> Iterator[Path]:
@@ -228,8 +219,8 @@ def _flushing(stream: TextIO) -> Callable[[str], None]:
 def _rows_here(
     recipe: Recipe, names: Iterator[str], config: ConfigSource
 ) -> Generator[Row, None, None]:
-    crew = recipe.crew(config)
+    executor = recipe.executor(config)
     try:
-        yield from crew.map(recipe.row, ((n, os.path.join(recipe.directory, n)) for n in names))
+        yield from executor.map(recipe.row, ((n, os.path.join(recipe.directory, n)) for n in names))
     finally:
-        crew.close(cancel=True)
+        executor.close(cancel=True)

@@ -7,44 +7,79 @@ import re
 import tempfile
 import threading
 import time
-import weakref
+from collections.abc import Container
 from functools import partial
-from typing import Any
 
-from inference_engine import __version__
+from inference_engine._util.version import VERSION
 from inference_engine.batch.rows import Recipe, Row
-from inference_engine.errors import BackendUnavailableError
-from inference_engine.session.members import Crew
+from inference_engine.errors import BackendUnavailableError, InferenceEngineError
 from inference_engine.session.session import Session
 
+#: How long a model stays after its run has left the worker. Dask drops idle copies of data too.
+_LINGER = 2.0
+#: By the key of each run. Dask would spill a loaded model that was a task's result, and with it
+#: unload it.
+_runs: dict[str, _Run] = {}
+_lock = threading.Lock()
 
-class Station:
-    """Loads the model at its first call, by this machine's INI, and keeps it while it lives.
 
-    Dask holds it as a task's result, so it goes when the run ends, even by SIGKILL.
-    """
+class Node:
+    """What Dask sends to each worker. It takes pickled (name, content) pairs."""
 
-    def __init__(self, recipe: Recipe, version: str = __version__) -> None:
-        if version != __version__:
-            raise BackendUnavailableError(
-                f"It has inference-engine {__version__}, and the run needs {version}."
-            )
-        self._recipe = recipe
-        self._crew: Crew | None = None
-        self._lock = threading.Lock()
+    def __init__(self, recipe: Recipe, key: str) -> None:
+        self._recipe, self._key, self._version = pickle.dumps(recipe), key, VERSION
 
     def __call__(self, batch: bytes) -> bytes:
-        """Takes pickled (name, content) pairs. Returns their rows and the seconds they took."""
-        with self._lock:
-            if self._crew is None:
-                self._crew = self._recipe.crew(None)
-                weakref.finalize(self, self._crew.dismiss).atexit = False
-        start = time.perf_counter()
-        rows = list(self._crew.map(partial(_row, self._recipe), iter(pickle.loads(batch))))
-        return pickle.dumps((rows, time.perf_counter() - start))
+        """The rows and the seconds that they took, pickled."""
+        from distributed import get_worker
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Station, (self._recipe, __version__)
+        worker = get_worker()
+        try:
+            if self._version != VERSION:
+                raise BackendUnavailableError(
+                    f"It has inference-engine {VERSION}, and the run needs {self._version}.",
+                    advice="Install one version on every machine.",
+                )
+            with _lock:
+                if self._key not in _runs:
+                    _runs[self._key] = _Run(pickle.loads(self._recipe), self._key, worker.data)
+                run = _runs[self._key]
+                run.batches += 1
+            return run.rows(batch)
+        except InferenceEngineError as error:
+            reason = f"The worker {worker.address} cannot serve: {error.reason}"
+            raise error.reworded(reason) from None
+
+
+class _Run:
+    """A model that is loaded by this machine's INI, for as long as Dask holds its run's Node."""
+
+    def __init__(self, recipe: Recipe, key: str, held: Container[str]) -> None:
+        self._recipe, self._executor = recipe, recipe.executor(None)
+        #: How many are under way. It changes under `_lock`.
+        self.batches = 0
+        threading.Thread(target=self._close_when_over, args=(key, held), daemon=True).start()
+
+    def rows(self, batch: bytes) -> bytes:
+        try:
+            start = time.perf_counter()
+            rows = list(self._executor.map(partial(_row, self._recipe), iter(pickle.loads(batch))))
+            return pickle.dumps((rows, time.perf_counter() - start))
+        finally:
+            with _lock:
+                self.batches -= 1
+
+    def _close_when_over(self, key: str, held: Container[str]) -> None:
+        last_seen = time.monotonic()
+        while True:
+            time.sleep(_LINGER / 10)
+            with _lock:
+                if self.batches or key in held:
+                    last_seen = time.monotonic()
+                elif time.monotonic() > last_seen + _LINGER:
+                    del _runs[key]
+                    break
+        self._executor.close(cancel=True)
 
 
 def _row(recipe: Recipe, session: Session, sample: tuple[str, bytes]) -> Row:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from inference_engine.batch.rows import Recipe, Row
-from inference_engine.dispatch.loader import ConfigSource
+from inference_engine.batch.rows import Files, Recipe
 from inference_engine.errors import InputError
-from inference_engine.session.members import Crew
+from inference_engine.models.decode import Decode
+from inference_engine.session.executor import Executor
+from inference_engine.session.loader import ConfigSource
 from inference_engine.session.pool import Pool
 from inference_engine.session.session import Session
-from inference_engine.vision.decode import Decode
 from inference_engine.vision.drawing import encoded, mask_png
 from inference_engine.vision.predictor import Predictor
 
@@ -41,24 +41,22 @@ class Predictions(Recipe):
             raise InputError(f"The model's task is {predictor.task}, so it has no masks to save.")
         return predictor
 
-    def crew(self, config: ConfigSource) -> Crew:
-        crew = super().crew(config)
+    def executor(self, config: ConfigSource) -> Executor:
+        executor = super().executor(config)
         try:
             # Members have the same tensors, so one Predictor's two halves serve them all.
-            vars(self)["_predictor"] = self.predictor(crew.first)
+            vars(self)["_predictor"] = self.predictor(executor.first)
         except BaseException:
-            crew.close(cancel=True)
+            executor.close(cancel=True)
             raise
-        return crew
+        return executor
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    def _settings(self) -> list[object]:
+    @property
+    def decoding(self) -> list[object]:
         decode = {name: value for name, value in vars(self.decode).items() if value is not None}
-        return [*super()._settings(), "predict", self.task, decode, self.draw, self.masks]
+        return ["predict", self.task, decode, self.draw, self.masks]
 
-    def _row(self, session: Session, name: str, path: str) -> Row:
+    def _result(self, session: Session, name: str, path: str) -> tuple[dict[str, Any], Files]:
         predictor: Predictor = vars(self)["_predictor"]
         inputs, origin = predictor.prepare(path)
         found, files = predictor.finish(session.run(*inputs), origin), []
@@ -67,4 +65,4 @@ class Predictions(Recipe):
             files.append((os.path.join(self.draw, drawn), encoded(found.draw(path), drawn)))
         if self.masks:
             files.append((os.path.join(self.masks, f"{name}.png"), mask_png(found.mask)))
-        return Row(self._line(name, str(session.route), found.to_dict()), files=tuple(files))
+        return found.to_dict(), tuple(files)

@@ -5,41 +5,35 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from inference_engine._util.contents import digest_of
+from inference_engine._util.contents import digest_of, hash_file
 from inference_engine._util.json_data import plain
-from inference_engine.batch.inputs import read_inputs
-from inference_engine.batch.scores import DEFAULT_TOP, is_scores, label_mismatch, top_scores
-from inference_engine.config.options import as_text
-from inference_engine.dispatch.loader import ConfigSource, Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.errors import InferenceError, InputError
-from inference_engine.models.signatures import entry_for
+from inference_engine.config.options import CORE, as_text
+from inference_engine.errors import InputError, ModelError, printable
+from inference_engine.inputs.files import read_inputs
+from inference_engine.models.info import ModelInfo
+from inference_engine.models.preprocessing import completed
+from inference_engine.models.scores import best_of
 from inference_engine.models.source import Package, Source, models_of
-from inference_engine.session.members import Crew, is_members_fault
+from inference_engine.pictures.preprocess import SETTINGS, Preprocess
+from inference_engine.routing.request import Request
+from inference_engine.runner import Model
+from inference_engine.session.executor import Executor, is_members_fault
+from inference_engine.session.loader import ConfigSource, Loader
 from inference_engine.session.session import Session
-from inference_engine.tensors import Array
-from inference_engine.vision.preprocess import SETTINGS, Preprocess
+from inference_engine.tensors import Signature
 
-#: Options that cannot change a result, so that a run may be resumed with others.
-_PACE = {
-    "threads", "timeout", "load_timeout", "give_up_after", "isolation", "retry_after", "spot_check",
-    "cpus", "nice", "memory_limit", "cache", "service_priority",
-}  # fmt: skip
+Files = tuple[tuple[str, bytes], ...]
 
 
 class Row(NamedTuple):
     line: str
     failed: bool = False
-    #: The file was sound and the run failed, so another machine may do better.
-    run_failed: bool = False
-    #: For whoever started the run, who may be on another machine.
-    warning: str | None = None
-    #: (path, content) of the files that go with the row, to be written there too.
-    files: tuple[tuple[str, bytes], ...] = ()
+    #: (path, content) of the files that go with the row, for whoever started the run to write.
+    files: Files = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,8 +49,6 @@ class Recipe:
     preprocess: Preprocess
     top: int | None
     labels: tuple[str, ...]
-    #: The mean and std that the model's metadata gives pictures, where it is to be applied.
-    normalization: tuple[tuple[float, ...] | None, ...] = ()
 
     @property
     def destinations(self) -> tuple[str, ...]:
@@ -75,69 +67,104 @@ class Recipe:
                     contents += [model.signature.inputs, model.signature.outputs]
             if isinstance(form, Package):
                 contents += [form.inputs, form.outputs, form.edges]
-        return "-".join(
-            hashlib.sha256(ascii(part).encode()).hexdigest()[:8]
-            for part in (contents, self.directory, self._settings())
-        )
+        steps = {k: v for k, v in vars(self.completed(self.preprocess)).items() if v is not None}
+        settings = [*self.routing, steps, self.top, tuple(self.labels), *self.decoding]
+        return "-".join(map(short_digest, (contents, self.directory, settings)))
 
-    def _settings(self) -> list[object]:
-        """What release 0.1.0 did not know is left out where it has its default."""
-        options = sorted((k, as_text(v)) for k, v in self.options.items() if k not in _PACE)
+    @property
+    def routing(self) -> list[object]:
+        """The request, less the options that cannot change a result."""
         request = [as_text(value).lower().replace(" ", "") for value in (self.backend, self.device)]
-        steps = list(vars(self.preprocess).values())
-        if steps[4:] == list(vars(Preprocess()).values())[4:]:
-            del steps[4:]
-        return [request, options, steps, self.top, self.labels, *self.normalization]
+        relevant = (key for key in self.options if key not in CORE or CORE[key].affects_results)
+        return [request, sorted((key, as_text(self.options[key])) for key in relevant)]
 
-    def crew(self, config: ConfigSource) -> Crew:
+    @property
+    def decoding(self) -> list[object]:
+        """Any settings that say how outputs become a result."""
+        return []
+
+    @cached_property
+    def model(self) -> ModelInfo | None:
+        """What the file says, where it says what its tensors are. It needs no runtime."""
+        for form in self.source.forms:
+            if isinstance(form, Model) and (tensors := form.signature):
+                source = self.source._replace(forms=(form,))
+                return ModelInfo(source, tensors.inputs, tensors.outputs)
+        return None
+
+    def completed(self, steps: Preprocess) -> Preprocess:
+        """These steps as they would be applied, so that two ways to say them count as one."""
+        model = self.model
+        if model is None or not model.inputs or not Preprocess().fits(model.inputs[0]):
+            return steps.without_preset()
+        tensors = Signature(inputs=model.inputs, outputs=model.outputs)
+        try:
+            return completed(steps, 0, tensors, model.metadata)
+        except ModelError:  # It matters only once a sample is a picture.
+            return steps
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = [field.name for field in fields(self)]
+        return {name: getattr(self, name) for name in (*names, "stamp")}
+
+    def executor(self, config: ConfigSource) -> Executor:
         load = Loader(config).load
         source = self.source._replace(descriptor=None)  # The recipe has what it said.
-        return Crew(
+        return Executor(
             [partial(load, Request(self.backend, self.device, self.options, source))] * self.jobs
         )
 
     def row(self, session: Session, sample: tuple[str, str]) -> Row:
         """The row for a (name, path). It raises only what would be true of every sample."""
         name, path = sample
+        content = content_stamp(path)  # First, so that a change meanwhile shows at the next run.
         try:
-            return self._row(session, name, path)
+            result, files = self._result(session, name, path)
         except Exception as error:  # No file, however odd, may keep a run from getting past it.
             if is_members_fault(error) or getattr(error, "code", None) == SETTINGS:
                 raise
-            return self.error_row(name, str(session.route), error, path)
+            return self.error_row(name, content, str(session.route), error, path)
+        return Row(self._line(name, content, str(session.route), result), files=files)
 
-    def _row(self, session: Session, name: str, path: str) -> Row:
-        entry = entry_for(self.source, session.inputs)
-        inputs = read_inputs(
-            [path],
-            session.inputs,
-            self.preprocess,
-            names=entry.inputs if entry else (),
-            stored=session.stored_inputs,
-            metadata=session.metadata if self.normalization else None,
-        )
-        results = session.run(*inputs.arrays)
+    def error_row(
+        self, name: str, content: str | None, route: str | None, error: Exception, path: str = ""
+    ) -> Row:
+        message = str(error).replace(printable(path or name), name)
+        result = {"error": message, "error_type": type(error).__name__}
+        return Row(self._line(name, content, route, result), failed=True)
+
+    def _result(self, session: Session, name: str, path: str) -> tuple[dict[str, Any], Files]:
+        inputs = read_inputs([path], session, self.preprocess)
+        outputs = session.run(*inputs.arguments(session))
         try:
-            result = self._result(session, results)
-        except InputError as error:
-            if session.outputs[0].dynamic:
+            best = best_of(session.outputs, outputs, self.top, self.labels)
+        except (InputError, ModelError) as error:
+            if isinstance(error, InputError) and any(spec.dynamic for spec in session.outputs):
                 raise
             raise error.reworded(error.reason, code=SETTINGS) from None
-        warning = label_mismatch(results[0], self.labels) if "top" in result else None
-        return Row(self._line(name, str(session.route), result), warning=warning)
+        if best is not None:
+            return {"top": plain(best)}, ()
+        pairs = zip(session.outputs, outputs, strict=True)
+        return {
+            "outputs": [{"name": spec.name, "values": plain(array)} for spec, array in pairs]
+        }, ()
 
-    def error_row(self, name: str, route: str | None, error: Exception, path: str = "") -> Row:
-        message = str(error).replace(path or name, name)
-        fields = {"error": message, "error_type": type(error).__name__}
-        return Row(self._line(name, route, fields), True, isinstance(error, InferenceError))
-
-    def _result(self, session: Session, results: list[Array]) -> dict[str, Any]:
-        if results and (self.top or (self.labels and is_scores(results[0]))):
-            best = top_scores(results[0], session.outputs[0], self.top or DEFAULT_TOP, self.labels)
-            return {"top": plain([score._asdict() for score in best])}
-        pairs = zip(session.outputs, results, strict=True)
-        return {"outputs": [{"name": spec.name, "values": plain(array)} for spec, array in pairs]}
-
-    def _line(self, name: str, route: str | None, fields: dict[str, Any]) -> str:
+    def _line(
+        self, name: str, content: str | None, route: str | None, result: dict[str, Any]
+    ) -> str:
         # All ASCII, so that a name that is not valid UTF-8 comes back as it was.
-        return json.dumps({"job": self.stamp, "file": name, "route": route, **fields}) + "\n"
+        row = {"job": self.stamp, "file": name, "content": content, "route": route, **result}
+        return json.dumps(row) + "\n"
+
+
+def content_stamp(path: str) -> str | None:
+    """A digest of a sample's file, or None if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return hash_file(file.fileno())[:16]
+    except OSError:
+        return None
+
+
+def short_digest(data: object) -> str:
+    return hashlib.sha256(ascii(data).encode()).hexdigest()[:8]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 from typing import Annotated, Any
 
 import typer
 
 from inference_engine.cli import common
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
+from inference_engine.inputs.files import split_argument
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.session.profiler import Profiler
 from inference_engine.tools.bench import bench
 
@@ -23,6 +26,12 @@ def command(
     config: common.ConfigOption = None,
     settings: common.SetOption = None,
     signature: common.SignatureOption = None,
+    mean: common.MeanOption = None,
+    std: common.StdOption = None,
+    normalize: common.NormalizeOption = None,
+    fit: common.FitOption = None,
+    resample: common.ResampleOption = None,
+    bits: common.BitsOption = None,
     runs: Annotated[
         int, typer.Option("--runs", "-r", min=1, max=10**8, metavar="N", help="Timed runs.")
     ] = 50,
@@ -35,13 +44,21 @@ def command(
     as_json: common.JsonOption = False,
 ) -> None:
     """Time a model: onert_run's report, percentiles and peak memory."""
-    options = common.overrides(settings)
-    profiler = Profiler() if trace else None
+    common.check_extension("--trace", trace, (".json", ".trace", ""))
+    request, loader = Request(backend, device, common.overrides(settings)), Loader(config)
+    profiler, start = Profiler() if trace else None, time.perf_counter()
+    with profiler.phase("read") if profiler else contextlib.nullcontext():
+        source = loader.read(common.model_paths(model), signature, request)
+    read_seconds = time.perf_counter() - start
+    read = [*common.model_paths(model), *(split_argument(each)[1] for each in inputs or ())]
+    common.check_targets(source, loader.config, read, {"--trace": trace})
     report = bench(
-        Loader(config),
-        common.model_paths(model),
-        Request(backend, device, options),
-        signature=signature,
+        loader,
+        request.on(source),
+        read_seconds,
+        preprocess=common.preprocessing(
+            source, mean=mean, std=std, normalize=normalize, fit=fit, resample=resample, bits=bits
+        ),
         inputs=inputs or (),
         runs=runs,
         warmup=warmup,

@@ -6,24 +6,24 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from inference_engine._util.json_data import plain
-from inference_engine._util.text import printable
+from inference_engine._util.text import listing, normal_key
 from inference_engine.config import options as opts
+from inference_engine.config import table
 from inference_engine.config.reader import ENVIRONMENT_VARIABLE, SYSTEM_PATH, Config
-from inference_engine.config.syntax import normal_key
-from inference_engine.dispatch import table
-from inference_engine.dispatch.registry import discover
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.routing import Router
-from inference_engine.errors import ConfigError
-from inference_engine.models.source import Source
-from inference_engine.vision.preprocess import Preprocess
+from inference_engine.config.registry import discover
+from inference_engine.errors import ConfigError, InputError, printable
+from inference_engine.models.source import MANIFEST, Source
+from inference_engine.pictures.preprocess import Preprocess
+from inference_engine.pictures.reading import EXTENSIONS
+from inference_engine.routing.request import Request
+from inference_engine.routing.router import Router
 
 
 def _checked(request: Request) -> None:
@@ -105,6 +105,17 @@ MeanOption = Annotated[
     typer.Option(metavar="M[,M,M]", help="Pictures become (pixel - mean) / std; pixels are 0-255."),
 ]
 StdOption = Annotated[str | None, typer.Option(metavar="S[,S,S]", help="See --mean.")]
+NormalizeOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A known mean and std: imagenet.")
+]
+FitOption = Annotated[str | None, typer.Option(metavar="HOW", help="stretch, letterbox or crop.")]
+ResampleOption = Annotated[
+    str | None,
+    typer.Option(metavar="FILTER", help="How pictures are resized: linear or antialias."),
+]
+BitsOption = Annotated[
+    int | None, typer.Option(metavar="N", help="How many bits a 16-bit picture really uses.")
+]
 
 
 def model_paths(argument: str) -> list[str]:
@@ -128,12 +139,41 @@ def overrides(settings: Iterable[str] | None) -> dict[str, Any]:
     return options
 
 
-def preprocessing(source: Source, mean: str | None, std: str | None) -> Preprocess:
+def preprocessing(source: Source, **flags: Any) -> Preprocess:
     """The descriptor's preprocessing, if there is one, with the flags on top."""
-    steps = source.descriptor.preprocess if source.descriptor else Preprocess()
-    return replace(
-        steps, mean=_numbers(mean, "--mean") or steps.mean, std=_numbers(std, "--std") or steps.std
-    )
+    flags |= {name: _numbers(flags[name], f"--{name}") for name in ("mean", "std")}
+    try:
+        return source.preprocess.updated(**{k: v for k, v in flags.items() if v is not None})
+    except InputError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def check_targets(
+    source: Source, config: Config, read: Iterable[str | None], targets: Mapping[str, str | None]
+) -> None:
+    """Nothing that a flag names for writing may be, or hold, anything that the command reads."""
+    taken = [path for path in (*read, *source.paths, *config.files) if path]
+    for flag, target in targets.items():
+        if target:
+            real = Path(os.path.realpath(target))
+            for path in taken:
+                other = Path(os.path.realpath(path))
+                same = real.exists() and other.exists() and real.samefile(other)
+                in_package = real.is_relative_to(other) and (other / MANIFEST).exists()
+                holds = other.is_relative_to(real) and (
+                    other.is_dir() or other.suffix.lower() in EXTENSIONS
+                )
+                if same or real == other or holds or (in_package and real.exists()):
+                    message = f"it {'would' if same else 'could'} overwrite {printable(path)}."
+                    raise typer.BadParameter(message, param_hint=flag)
+            taken.append(target)
+
+
+def check_extension(flag: str, path: str | None, extensions: Sequence[str]) -> None:
+    """A file's name must not promise another format than it gets. "" allows no extension."""
+    if path and os.path.splitext(path)[1].lower() not in extensions:
+        named = listing(filter(None, extensions), "or")
+        raise typer.BadParameter(f"End it in {named}.", param_hint=flag)
 
 
 def describe_config(config: Config) -> str:
@@ -149,7 +189,7 @@ def describe_config(config: Config) -> str:
 
 def say(message: str) -> None:
     """A message, as opposed to a result."""
-    print(printable(message, keep="\n"), file=sys.stderr)
+    print(printable(message), file=sys.stderr)
 
 
 def print_json(data: Any) -> None:

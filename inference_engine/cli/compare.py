@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from inference_engine._util.text import printable
 from inference_engine.cli import common, reports
 from inference_engine.config.options import WORKER_TIMEOUT
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
+from inference_engine.errors import printable
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.tools.compare import Comparison, Row, compare
 from inference_engine.tools.routes import idle_backends, served_by
 
@@ -25,6 +25,10 @@ def command(
     signature: common.SignatureOption = None,
     mean: common.MeanOption = None,
     std: common.StdOption = None,
+    normalize: common.NormalizeOption = None,
+    fit: common.FitOption = None,
+    resample: common.ResampleOption = None,
+    bits: common.BitsOption = None,
     timeout: reports.TimeoutOption = WORKER_TIMEOUT,
     thorough: Annotated[
         bool, typer.Option("--thorough", help="Give even a slow route every input.")
@@ -41,7 +45,9 @@ def command(
     """
     options = common.overrides(settings)
     loader = Loader(config)
-    source = loader.read(common.model_paths(model), signature, options)
+    source = loader.read(
+        common.model_paths(model), signature, Request(backend or "auto", device, options)
+    )
     with reports.progress("Trying") as progress:
         report = compare(
             loader,
@@ -50,7 +56,15 @@ def command(
             backend=backend,
             device=device,
             options=options,
-            preprocess=common.preprocessing(source, mean, std),
+            preprocess=common.preprocessing(
+                source,
+                mean=mean,
+                std=std,
+                normalize=normalize,
+                fit=fit,
+                resample=resample,
+                bits=bits,
+            ),
             timeout=timeout,
             thorough=thorough,
             locate=locate,
@@ -59,9 +73,9 @@ def command(
     for note in report.notes:
         common.say(f"input {note}")
     if report.skipped:
-        common.say(
-            "\n  ".join([f"warning: {report.skipped} file(s) skipped", *report.skip_reasons])
-        )
+        common.say(f"warning: {report.skipped} file(s) skipped")
+        for reason in report.skip_reasons:
+            common.say(f"  {reason}")
     if as_json:
         common.print_json(report.to_dict())
     else:

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from inference_engine._util.text import printable
 from inference_engine.cli import common, reports
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.config.reader import Config
+from inference_engine.errors import printable
 from inference_engine.tools.doctor import Check, Diagnosis, doctor
 
 

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from inference_engine._util.text import printable
 from inference_engine.cli import common
 from inference_engine.config.reader import ENVIRONMENT_VARIABLE, SYSTEM_PATH
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
+from inference_engine.errors import printable
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.tools import explain as tool
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from inference_engine._util.text import printable
 from inference_engine.cli import common
-from inference_engine.dispatch.registry import discover
+from inference_engine.config.registry import discover
+from inference_engine.errors import printable
 from inference_engine.models.files import peek_file
 from inference_engine.models.reader import read_source
 from inference_engine.tensors import TensorSpec, type_name

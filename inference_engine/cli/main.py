@@ -11,9 +11,8 @@ from typing import Annotated
 
 import typer
 
-import inference_engine
-from inference_engine._util.text import printable
-from inference_engine.errors import InferenceEngineError
+from inference_engine._util.version import VERSION
+from inference_engine.errors import InferenceEngineError, printable
 
 _COMMANDS = (
     "run",
@@ -27,12 +26,13 @@ _COMMANDS = (
     "tune",
     "serve",
     "status",
+    "cache",
 )
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"inference-engine {inference_engine.__version__}")
+        print(f"inference-engine {VERSION}")
         raise typer.Exit
 
 

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from inference_engine._util.text import printable
 from inference_engine.cli import common
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
+from inference_engine.errors import printable
 from inference_engine.models.tflite.graph import ranges
 from inference_engine.plans.package import EDGE
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.tools import plan as tool
 
 
@@ -34,7 +34,7 @@ def command(
         raise typer.BadParameter("Give --dot or --json, not both.")
     options = common.overrides(settings)
     loader = Loader(config)
-    source = loader.read(common.model_paths(model), signature, options)
+    source = loader.read(common.model_paths(model), signature, Request(backend, device, options))
     report = tool.plan(loader, Request(backend, device, options, source))
     if as_json:
         common.print_json(report.to_dict())
@@ -47,7 +47,7 @@ def command(
 def _show(report: tool.Report, name: str) -> None:
     print(printable(report.route))
     for reason in report.route.reasons:
-        print(printable(f"  - {reason}", keep="\n"))
+        print(printable(f"  - {reason}"))
     if not report.planned:
         print(f"\n{printable(name)} needs no plan: {report.segments[0].backend} takes it whole.")
         return

@@ -8,8 +8,9 @@ import mimetypes
 import os
 import signal
 import sys
+import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -17,20 +18,21 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
 
-from inference_engine._util.text import printable
 from inference_engine.batch.folders import save
 from inference_engine.batch.predictions import Predictions
+from inference_engine.batch.results import LINE_EXTENSIONS, holds_rows
 from inference_engine.cli import common, run_folder
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.errors import InputError
+from inference_engine.errors import InputError, printable
+from inference_engine.models.decode import KINDS, Decode, task_name
 from inference_engine.models.labels import read_labels
+from inference_engine.models.signatures import check_chosen
+from inference_engine.pictures.reading import is_picture
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.session.pool import Pool
 from inference_engine.vision import Keypoints, Predictor, Segmentation
-from inference_engine.vision.decode import KINDS, Decode, task_name
 from inference_engine.vision.drawing import encoded, mask_png
-from inference_engine.vision.preprocess import is_picture
-from inference_engine.vision.video import CODECS, Recorder, Video
+from inference_engine.vision.video import CODECS, Camera, Frame, Recorder, VideoFile, open_video
 
 if TYPE_CHECKING:
     from inference_engine.session.session import Session
@@ -57,9 +59,12 @@ def command(
     signature: common.SignatureOption = None,
     task: Annotated[str | None, _option("NAME", "classify, detect, segment or pose.")] = None,
     kind: Annotated[str | None, _option("NAME", f"The outputs: {', '.join(KINDS)}.")] = None,
-    fit: Annotated[str | None, _option("HOW", "stretch, letterbox or crop.")] = None,
     mean: common.MeanOption = None,
     std: common.StdOption = None,
+    normalize: common.NormalizeOption = None,
+    fit: common.FitOption = None,
+    resample: common.ResampleOption = None,
+    bits: common.BitsOption = None,
     labels: Annotated[str | None, _option("FILE", "The classes' names.")] = None,
     threshold: Annotated[float | None, _option("SCORE", "The lowest score that counts.")] = None,
     top: Annotated[int | None, _option("K", "Give at most K results a picture.")] = None,
@@ -91,11 +96,16 @@ def command(
     nature = _nature(given)
     options, loader = common.overrides(settings), Loader(config)
     _check_flags(nature, config, scheduler, frames, draw, masks)
-    source = loader.read(common.model_paths(model), signature, options)
+    source = loader.read(common.model_paths(model), signature, Request(backend, device, options))
     described = source.descriptor
-    read = [given, labels, *common.model_paths(model), *loader.config.files]
-    _check_targets([*read, *(described.files if described else ())], output, draw, masks)
-    steps = common.preprocessing(source, mean, std)
+    targets = {"--output": output, "--draw": draw, "--masks": masks}
+    common.check_targets(
+        source, loader.config, [given, labels, *common.model_paths(model)], targets
+    )
+    check_chosen(source)
+    steps = common.preprocessing(
+        source, mean=mean, std=std, normalize=normalize, fit=fit, resample=resample, bits=bits
+    )
     flags: dict[str, Any] = {"kind": kind, "threshold": threshold, "top": top}
     try:
         recipe = Predictions(
@@ -105,7 +115,7 @@ def command(
             device=device,
             options=options,
             jobs=jobs,
-            preprocess=replace(steps, fit=fit or steps.fit),
+            preprocess=steps,
             top=None,
             labels=read_labels(labels) if labels else described.labels if described else (),
             task=task_name(task) if task else described.task if described else None,
@@ -119,9 +129,10 @@ def command(
     except InputError as error:
         raise typer.BadParameter(str(error)) from None
     if nature == "folder":
-        ini = loader.config if scheduler is None else None
-        return run_folder.follow(recipe, given, output, ini, scheduler)
-    if output and _holds_rows(output):
+        return run_folder.follow(recipe, given, output, loader.config, scheduler)
+    # One line of JSON is a JSON file too.
+    common.check_extension("--output", output, (".json",) * (nature == "picture") + LINE_EXTENSIONS)
+    if output and holds_rows(output):
         raise typer.BadParameter(f"{output} holds a folder's results.", param_hint="--output")
 
     source = source._replace(descriptor=None)  # The recipe has what it said.
@@ -191,27 +202,6 @@ def _check_flags(
             raise typer.BadParameter(advice, param_hint=flag)
 
 
-def _check_targets(
-    read: list[str | None], output: str | None, draw: str | None, masks: str | None
-) -> None:
-    """Nothing that is written may be, or hold, the input or anything else in use."""
-    taken = [(path, os.path.realpath(path)) for path in read if path]
-    for flag, target in (("--output", output), ("--draw", draw), ("--masks", masks)):
-        if target:
-            real = os.path.realpath(target)
-            for index, (path, other) in enumerate(taken):
-                if other == real or (index == 0 and Path(other).is_relative_to(real)):
-                    raise typer.BadParameter(f"it could overwrite {path}.", param_hint=flag)
-            taken.append((target, real))
-
-
-def _holds_rows(path: str) -> bool:
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        return file.read(8) == b'{"job": '
-
-
 def _picture(
     predict: Predictor, path: str, recipe: Predictions, output: str | None, as_json: bool
 ) -> None:
@@ -239,14 +229,24 @@ def _video(
     as_json: bool,
     limit: int | None,
 ) -> None:
-    # FFmpeg would complain of each damaged block. A line at the end says it once.
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     done, waiting = 0, deque[tuple[Any, float]]()
+    reading, closed = threading.Lock(), False
 
-    def frames(video: Video) -> Iterator[Any]:
-        for pixels, seconds in islice(video, limit):
-            waiting.append((pixels if recipe.draw else None, seconds))
-            yield pixels
+    def frames(video: Iterable[Frame]) -> Iterator[Any]:
+        source = islice(video, limit)
+        while True:
+            with reading:
+                frame = None if closed else next(source, None)
+            if frame is None:
+                return
+            waiting.append((frame.pixels if recipe.draw else None, frame.seconds))
+            yield frame.pixels
+
+    def close(video: Camera | VideoFile) -> None:
+        nonlocal closed
+        with reading:  # A pool reads on a thread of its own.
+            closed = True
+            video.close()
 
     def results(stream: Iterator[Any]) -> Iterator[Any]:
         # A pool reads ahead by the size of its tensors, but a frame to draw on is kept whole.
@@ -256,8 +256,8 @@ def _video(
 
     try:
         with contextlib.ExitStack() as stack:
-            video = Video(given if os.path.exists(given) else int(given))
-            stack.callback(video.close)
+            video = open_video(given if os.path.exists(given) else int(given))
+            stack.callback(close, video)
             total = min(filter(None, (limit, video.length)), default=None)
             if recorder := recipe.draw and Recorder(recipe.draw, video.rate):
                 stack.callback(recorder.close)

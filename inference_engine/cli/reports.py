@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
-from inference_engine._util.text import printable
 from inference_engine.config.options import duration
+from inference_engine.errors import printable
 
 
 def seconds(text: str | float) -> float:
@@ -66,4 +66,5 @@ def print_details(details: Iterable[tuple[str, str]]) -> None:
     for label, text in details:
         labels.setdefault(text, []).append(label)
     for text, names in labels.items():
-        print(printable(f"\n{', '.join(names)}:\n{textwrap.indent(text, '  ')}", keep="\n"))
+        print(f"\n{printable(', '.join(names))}:")
+        print(textwrap.indent(printable(text, keep="\n"), "  "))

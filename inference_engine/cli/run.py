@@ -10,17 +10,14 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from inference_engine._util.text import printable
-from inference_engine.batch.inputs import read_inputs, split_argument
-from inference_engine.batch.scores import DEFAULT_TOP, is_scores, label_mismatch, top_scores
 from inference_engine.cli import common
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.errors import InferenceEngineError
-from inference_engine.models.labels import class_count, fit_labels, read_labels
-from inference_engine.models.reader import fitted_labels
-from inference_engine.models.signatures import entry_for
-from inference_engine.session.checks import output_names
+from inference_engine.contract import output_names
+from inference_engine.errors import InferenceEngineError, printable
+from inference_engine.inputs.files import read_inputs, split_argument
+from inference_engine.models.labels import read_labels
+from inference_engine.models.scores import DEFAULT_TOP, best_of
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.tensors import Array, TensorSpec, describe
 
 
@@ -37,6 +34,10 @@ def command(
     ] = False,
     mean: common.MeanOption = None,
     std: common.StdOption = None,
+    normalize: common.NormalizeOption = None,
+    fit: common.FitOption = None,
+    resample: common.ResampleOption = None,
+    bits: common.BitsOption = None,
     top: Annotated[
         int | None, typer.Option(min=1, metavar="K", help="Show the K best classes.")
     ] = None,
@@ -50,7 +51,7 @@ def command(
             "--output",
             "-o",
             metavar="FILE",
-            help="Save the outputs as .npz. For a folder: the JSON Lines file to write or resume.",
+            help="Save the outputs as .npz or .npy. For a folder: the .jsonl to write or resume.",
         ),
     ] = None,
     jobs: Annotated[
@@ -71,77 +72,57 @@ def command(
     """
     folder = _folder(inputs or [], jobs, scheduler, config)
     options = common.overrides(settings) | ({"float_io": True} if float_io else {})
-    loader = Loader(config)
-    source = loader.read(common.model_paths(model), signature)
-    preprocess = common.preprocessing(source, mean, std)
+    loader, request = Loader(config), Request(backend, device, options)
+    source = loader.read(common.model_paths(model), signature, request)
+    read = [*common.model_paths(model), *(split_argument(each)[1] for each in inputs or ()), labels]
+    common.check_targets(source, loader.config, read, {"--output": output})
+    preprocess = common.preprocessing(
+        source, mean=mean, std=std, normalize=normalize, fit=fit, resample=resample, bits=bits
+    )
     names: Sequence[str] = read_labels(labels) if labels else ()
+    top = top or (DEFAULT_TOP if labels else None)
     if folder is not None:
+        from inference_engine.batch.folders import make_recipe
         from inference_engine.cli import run_folder
 
-        run_folder.run(
-            source,
-            folder,
-            output,
-            backend=backend,
-            device=device,
-            config=loader.config if scheduler is None else None,
-            jobs=jobs or 1,
-            scheduler=scheduler,
-            preprocess=preprocess,
-            top=top or (DEFAULT_TOP if labels else None),
-            labels=fitted_labels(names, source),
-            **options,
+        recipe = make_recipe(
+            source, folder, backend, device, jobs or 1, preprocess, top, names, **options
         )
+        run_folder.follow(recipe, folder, output, loader.config, scheduler)
         return
-    if output and os.path.exists(output):
-        files = (split_argument(each)[1] for each in inputs or ())
-        for path in (*common.model_paths(model), *files, labels, loader.config.path):
-            if path and os.path.exists(path) and os.path.samefile(path, output):
-                raise typer.BadParameter(
-                    f"it would overwrite {printable(path)}.", param_hint="--output"
-                )
-    with loader.load(Request(backend, device, options, source)) as session:
-        entry = entry_for(source, session.inputs)
-        arrays, notes = read_inputs(
-            inputs or (),
-            session.inputs,
-            preprocess,
-            names=entry.inputs if entry else (),
-            stored=session.stored_inputs,
-            metadata=session.metadata,
-        )
-        for line in (f"route: {session.route}", *(f"input {note}" for note in notes)):
-            common.say(printable(line))
-        results = session.run(*arrays)
-    specs = session.outputs
+    common.check_extension("--output", output, (".npz", ".npy", ""))
+    with loader.load(request.on(source)) as session:
+        specs = session.outputs
+        if output and output.lower().endswith(".npy") and len(specs) != 1:
+            advice = f"The model has {len(specs)} outputs, so end it in .npz."
+            raise typer.BadParameter(advice, param_hint="--output")
+        given = read_inputs(inputs or (), session, preprocess)
+        for line in (f"route: {session.route}", *(f"input {note}" for note in given.notes)):
+            common.say(line)
+        results = session.run(*given.arguments(session))
     # A file's own labels are for --top: without it, scripts expect the outputs as stored.
     if not names and (top or (source.descriptor and source.descriptor.labels)):
-        names = session.labels
-    aliases = list(entry.outputs) if entry else [None] * len(specs)
+        names = session.given_labels
+    aliases = session.output_names or (None,) * len(specs)
     if output:
         _save(output, specs, results)
         common.say(f"saved {output}")
 
-    report: dict[str, Any] = {"route": session.route.to_dict(), "preprocessing": notes}
+    report: dict[str, Any] = {"route": session.route.to_dict(), "preprocessing": given.notes}
     report["outputs"] = [
         spec.to_dict() | {"shape": result.shape, "values": result, "signature_name": alias}
         for spec, alias, result in zip(specs, aliases, results, strict=True)
     ]
-    best = []
-    if results and (top or labels or (names and is_scores(results[0]))):
-        names = fit_labels(names, results[0].size)
-        best = top_scores(results[0], specs[0], top or DEFAULT_TOP, names)
-        report["top"] = [score._asdict() for score in best]
-        # The session has already spoken for its own labels, if it knows the number of classes.
-        mismatch = label_mismatch(results[0], names)
-        if mismatch and (labels or class_count(specs) is None):
-            common.say(f"warning: {mismatch}")
+    if (best := best_of(specs, results, top, names)) is not None:
+        report["top"] = best
     if as_json:
         common.print_json(report)
     elif best:
-        for index, label, score in best:
+        for entry in best:
+            row = f"row {entry['row']}: " if "row" in entry else ""
+            index, label = entry["index"], entry["label"]
             title = f"{printable(label)} (class {index})" if label else f"class {index}"
-            print(f"{score:.3f}  {title}")
+            print(f"{row}{entry['score']:.3f}  {title}")
     else:
         for spec, alias, result in zip(specs, aliases, results, strict=True):
             line = f'output "{spec.name}" {describe(result.dtype, result.shape)}'
@@ -172,6 +153,10 @@ def _folder(
 def _save(path: str, specs: Sequence[TensorSpec], results: Sequence[Array]) -> None:
     # Not np.savez, which would add to the path and takes some tensor names for its own arguments.
     try:
+        if path.lower().endswith(".npy"):
+            with open(path, "wb") as file:
+                np.save(file, _without_objects(results[0]))
+            return
         with zipfile.ZipFile(path, "w") as archive:
             for name, result in zip(output_names(specs), results, strict=True):
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

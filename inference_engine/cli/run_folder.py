@@ -9,41 +9,29 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import typer
 
-from inference_engine.batch.folders import Tally, make_recipe, write_rows
+from inference_engine.batch.folders import Tally, write_rows
 from inference_engine.batch.rows import Recipe
 from inference_engine.cli import common
-from inference_engine.dispatch.loader import ConfigSource
 from inference_engine.errors import InferenceEngineError
-from inference_engine.models.source import Source
+from inference_engine.pictures.normalizing import shown
+from inference_engine.session.loader import ConfigSource
 
 _LOG_INTERVAL = 10.0
 #: Takes how many are done, of how many if that is known, and those words.
 Show = Callable[[int, int | None, str], None]
 
 
-def run(
-    source: Source,
-    directory: str,
-    output: str | None,
-    *,
-    config: ConfigSource,
-    scheduler: str | None,
-    **arguments: Any,
-) -> None:
-    recipe = make_recipe(source, directory, output or sys.stdout, **arguments)
-    if recipe.normalization:
-        mean, std = (", ".join(f"{n:g}" for n in each or ()) for each in recipe.normalization)
-        common.say(f"pictures get mean {mean} and std {std}, from the model's metadata")
-    follow(recipe, directory, output, config, scheduler)
-
-
 def follow(
     recipe: Recipe, directory: str, output: str | None, config: ConfigSource, scheduler: str | None
 ) -> None:
+    steps = recipe.completed(recipe.preprocess)
+    if steps.is_normalizing and not recipe.preprocess.is_normalizing:
+        mean, std = shown(steps.mean or (0,)), shown(steps.std or (1,))
+        common.say(f"pictures get mean {mean} and std {std}, from the model's metadata")
+    config = config if scheduler is None else None  # Each machine routes by its own INI.
     # Dask logs tracebacks for what we then report in a line.
     for name in ("distributed", "tornado", "asyncio"):
         logging.getLogger(name).addHandler(logging.NullHandler())

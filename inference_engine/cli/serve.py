@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 
-from inference_engine._util.text import printable
 from inference_engine.cli import common
+from inference_engine.errors import printable
 
 
 class _Formatter(logging.Formatter):

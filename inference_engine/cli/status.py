@@ -5,9 +5,9 @@ from __future__ import annotations
 import datetime
 from typing import Any
 
-from inference_engine._util.text import printable
 from inference_engine.cli import common
 from inference_engine.config.reader import read_config
+from inference_engine.errors import printable
 
 _FAULTS = ("errors", "crashes", "timeouts", "restarts", "disagreements", "turned away")
 
@@ -17,7 +17,7 @@ def command(config: common.ConfigOption = None, as_json: common.JsonOption = Fal
 
     Exits 1 if no service answers.
     """
-    from inference_engine.service.client import status
+    from inference_engine.isolation.service import status
 
     state = status(read_config(config))
     if as_json:
@@ -43,7 +43,7 @@ def command(config: common.ConfigOption = None, as_json: common.JsonOption = Fal
     else:
         print("No model is loaded.")
     for name, problem in state["problems"].items():
-        print(printable(f"\n! {name}: {problem}", keep="\n"))
+        print(f"\n! {printable(name)}: {printable(problem, keep=chr(10))}")
 
 
 def _row(model: dict[str, Any]) -> list[object]:

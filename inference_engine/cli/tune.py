@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
 from typing import Annotated
 
 import typer
 
-from inference_engine._util.text import listing, printable
+from inference_engine._util.text import listing
 from inference_engine.cli import common, reports
 from inference_engine.config import writer
 from inference_engine.config.options import spelled
-from inference_engine.config.reader import SYSTEM_PATH, Config
-from inference_engine.dispatch.loader import Loader
-from inference_engine.errors import ConfigError
+from inference_engine.config.reader import SYSTEM_PATH
+from inference_engine.config.settings import Config
+from inference_engine.errors import ConfigError, printable
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.tools.routes import idle_backends
-from inference_engine.tools.tune import BUDGET, Entry, Tuning, tune
+from inference_engine.tools.tune import BUDGET, Entry, Tuning, carried_safeguards, tune
 
 _BAR_WIDTH = 30
 
@@ -32,6 +33,10 @@ def command(
     signature: common.SignatureOption = None,
     mean: common.MeanOption = None,
     std: common.StdOption = None,
+    normalize: common.NormalizeOption = None,
+    fit: common.FitOption = None,
+    resample: common.ResampleOption = None,
+    bits: common.BitsOption = None,
     budget: Annotated[
         float,
         typer.Option(
@@ -51,7 +56,9 @@ def command(
     new_file = write and config is not None and not os.path.exists(config)
     options = common.overrides(settings)
     loader = Loader(writer.with_drop_ins(config, config, "") if config and new_file else config)
-    source = loader.read(common.model_paths(model), signature, options)
+    source = loader.read(
+        common.model_paths(model), signature, Request(backend or "auto", device, options)
+    )
     main = (config or loader.config.path) if write else None
     path = main and writer.home_of(loader.config, source.name, main)
     if write and path is None:
@@ -60,6 +67,7 @@ def command(
             f"{SYSTEM_PATH} unless told otherwise."
         )
     if path:  # Fail now, and not when the time has been spent.
+        common.check_targets(source, Config(), inputs or (), {"--config": path})
         writer.store(path, source.name, {"backend": "AUTO"}, main=main, dry_run=True)
     with reports.progress("Trying", budget) as progress:
         report = tune(
@@ -69,7 +77,15 @@ def command(
             backend=backend,
             device=device,
             options=options,
-            preprocess=common.preprocessing(source, mean, std),
+            preprocess=common.preprocessing(
+                source,
+                mean=mean,
+                std=std,
+                normalize=normalize,
+                fit=fit,
+                resample=resample,
+                bits=bits,
+            ),
             budget=budget,
             progress=progress,
         )
@@ -82,30 +98,23 @@ def command(
         ] or report.entries
         _print(report)
     winner = report.winner
-    changed = bool(path and winner and writer.store(path, source.name, winner.values, main=main))
+    changed = False
+    if path and winner:
+        values = winner.values | carried_safeguards(loader, source, winner.choice)
+        changed = writer.store(path, source.name, values, main=main)
     if as_json:
         common.print_json(report.to_dict() | {"config": path, "changed": changed})
     if winner is None:
         common.say(f"error: Nothing that was tried ran {source.name} correctly in the time.")
         raise typer.Exit(1)
     if path:
-        for warning in _warnings(loader.config, source.name, winner, options):
-            common.say(f"warning: {warning}")
+        if keys := [spelled(key) for key in options if key != "threads"]:
+            common.say(
+                f"warning: The winner was found with --set {listing(keys)}, which is not stored."
+            )
         common.say(f"Stored in {path}." if changed else f"{path} already says so.")
     else:
         common.say('To give it to apps that ask for "auto", add --write.')
-
-
-def _warnings(before: Config, model: str, winner: Entry, options: Iterable[str]) -> Iterator[str]:
-    section = before.model_section(model)
-    limits = [section[key].citation for key in ("timeout", "isolation") if key in section]
-    if limits and not writer.has_own_section(before, model):
-        yield (
-            f"[model {model}] now hides {listing(limits)}. It has a copy of that, which holds only "
-            f"where {winner.choice.backend} serves the model, and follows no later edit."
-        )
-    if keys := [spelled(key) for key in options if key != "threads"]:
-        yield f"The winner was found with --set {listing(keys)}, which is not stored."
 
 
 def _print(report: Tuning) -> None:

@@ -7,10 +7,10 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from inference_engine._util.text import did_you_mean, listing
-from inference_engine.config.syntax import normal_key, unquote
+from inference_engine._util.text import did_you_mean, listing, normal_key, unquote
 from inference_engine.plugin import Option
 
 DEVICES = ("cpu", "gpu", "npu")
@@ -143,6 +143,12 @@ def option_text(key: str, value: Any) -> str:
     return as_text(items)
 
 
+def _directory(text: str) -> str:
+    if text.lower() in (*_YES, *_NO, "none", "auto"):
+        raise ValueError("is not a directory. Give one, such as /var/cache/inference-engine.")
+    return text
+
+
 def _items(text: str) -> list[str]:
     return [unquote(item) for item in text.split(",") if item.strip()]
 
@@ -156,21 +162,13 @@ def _entry(text: str, backends: Collection[str]) -> str:
         raise ValueError(f'has "{text}", which {error}') from None
 
 
-_CACHE = Option(name="cache", path=True)
-#: A plugin may have had an option of one of these names first, and then keeps it for its backend.
-YIELDING = {
-    option.name: option
-    for option in (
-        Option(name="retry_after", type=_pause, default=30.0),
-        Option(name="spot_check", type=_every),
-        Option(name="cpus", type=_cpus),
-        Option(name="nice", type=_nice),
-        Option(name="memory_limit", type=size),
-        Option(name="environment", type=_environment, default=()),
-        Option(name="service_priority", choices=("low", "normal", "high"), default="normal"),
-        _CACHE,
-    )
-}
+def _shorter_is_stricter(limit: float | None) -> float:
+    return 1 / limit if limit else 0.0
+
+
+def _in_order(*values: object) -> Callable[[Any], float]:
+    """The strictness of values that are listed from the mildest safeguard to the strictest."""
+    return lambda value: values.index(value) + 1 if value in values else 0
 
 
 def core_options(backends: Collection[str]) -> dict[str, Option]:
@@ -186,24 +184,42 @@ def core_options(backends: Collection[str]) -> dict[str, Option]:
             raise ValueError(f"is not a list such as CONV_2D:{names[1]}, 12:{names[0]}.")
         return tuple((operator.upper(), _entry(target, names)) for operator, target in pairs)
 
+    def framework(text: str) -> str:
+        return choice(text, ("Internal", "MLAPI"), "a framework")
+
+    # These choose what computes.
+    routing = partial(Option, client_may_set=True)
+    # These say how a route is run and watched, whichever route it is.
+    running = partial(Option, affects_results=False, holds_for_fallback=True, client_may_set=True)
+    limit = partial(running, needs_worker=True, client_may_set=False)
     options = [
-        Option(
-            name="api_framework",
-            type=lambda text: choice(text, ("Internal", "MLAPI"), "a framework"),
-            default="internal",
+        routing(name="api_framework", type=framework, default="internal"),
+        routing(name="fallback", type=entries, default=()),
+        routing(name="op_fallback", type=entries, default=()),
+        routing(name="op_backends", type=pins, default=()),
+        running(name="threads", type=_count),
+        running(name="timeout", type=duration, needs_worker=True, strictness=_shorter_is_stricter),
+        running(name="load_timeout", type=duration, default=600.0, strictness=_shorter_is_stricter),
+        running(
+            name="isolation",
+            choices=("auto", "none", "process", "service"),
+            default="auto",
+            client_may_set=False,
+            strictness=_in_order("process", "service"),
         ),
-        Option(name="threads", type=_count),
-        Option(name="timeout", type=duration),
-        Option(name="load_timeout", type=duration, default=600.0),
-        Option(name="isolation", choices=("auto", "none", "process", "service"), default="auto"),
-        Option(name="python", path=True),
-        Option(name="give_up_after", type=_count, default=5),
-        Option(name="fallback", type=entries, default=()),
-        Option(name="verify", type=_verify, default="auto"),
-        Option(name="op_fallback", type=entries, default=()),
-        Option(name="op_backends", type=pins, default=()),
+        running(name="give_up_after", type=_count, default=5),
+        running(name="retry_after", type=_pause, default=30.0),
+        running(name="verify", type=_verify, default="auto", strictness=_in_order("yes", "strict")),
+        running(name="spot_check", type=_every, strictness=_shorter_is_stricter),
+        running(name="service_priority", choices=("low", "normal", "high"), default="normal"),
+        running(name="cache", type=_directory, path=True, client_may_set=False),
+        limit(name="cpus", type=_cpus),
+        limit(name="nice", type=_nice),
+        limit(name="memory_limit", type=size, strictness=_shorter_is_stricter),
+        limit(name="environment", type=_environment, default=(), affects_results=True),
+        Option(name="python", path=True, needs_worker=True),
     ]
-    return {option.name: option for option in options} | YIELDING
+    return {option.name: option for option in options}
 
 
 def policy_options(backends: Collection[str], keys: Collection[str]) -> dict[str, Option]:
@@ -231,7 +247,15 @@ def policy_options(backends: Collection[str], keys: Collection[str]) -> dict[str
 
 
 #: It changes what the app's tensors mean, so only the app may set it.
-FLOAT_IO = Option(name="float_io", type=bool, default=False)
+FLOAT_IO = Option(
+    name="float_io", type=bool, default=False, client_may_set=False, holds_for_fallback=True
+)
+#: The core's options, for reading their fields. Only `core_options` knows the backends' names.
+CORE = core_options(()) | {"float_io": FLOAT_IO}
+#: Keys that choose the route, and are no option of it.
+SELECTORS = ("type", "backend", "device", "served_by", "enabled", "locked")
+#: What no plugin may call an option.
+RESERVED = frozenset({*CORE, *SELECTORS})
 
 
 def parse_value(option: Option, text: str, directory: str) -> Any:
@@ -240,10 +264,8 @@ def parse_value(option: Option, text: str, directory: str) -> Any:
         raise ValueError("has no value. Give it one, or remove it.")
     if option.choices:
         return choice(text, option.choices)
-    if option is _CACHE:
-        if text.lower() in (*_YES, *_NO, "none", "auto"):
-            raise ValueError("is not a directory. Give one, such as /var/cache/inference-engine.")
-        return os.path.join(directory, os.path.expanduser(text))
+    if option.type is _directory:
+        return os.path.join(directory, os.path.expanduser(_directory(text)))
     if option.path:
         # A bare name is left for the system's own search.
         return os.path.join(directory, os.path.expanduser(text)) if os.sep in text else text
@@ -251,7 +273,8 @@ def parse_value(option: Option, text: str, directory: str) -> Any:
     try:
         return convert(text)
     except ValueError as error:
-        phrase = {int: "is not a whole number", float: "is not a number"}.get(convert, str(error))  # type: ignore[call-overload]
+        phrases: dict[object, str] = {int: "is not a whole number", float: "is not a number"}
+        phrase = phrases.get(convert, str(error))
         raise ValueError(phrase if phrase.endswith((".", "?")) else f"{phrase}.") from None
     except Exception as error:  # A plugin's own function.
         raise ValueError(f"is not valid here: {error!r}.") from None

@@ -10,16 +10,15 @@ from dataclasses import replace
 
 from inference_engine._util.frozen import FrozenDict
 from inference_engine._util.log import warn
-from inference_engine._util.text import did_you_mean
-from inference_engine.config import options, syntax
+from inference_engine._util.text import NEAR, decode, did_you_mean, nearest, normal_key, unquote
+from inference_engine.config import options, syntax, table
+from inference_engine.config.registry import Registry, discover
 from inference_engine.config.settings import DEFAULT_SECTION, SERVICE_SECTION, serving
 from inference_engine.config.settings import MODEL_PREFIX as MODEL_PREFIX
 from inference_engine.config.settings import NPU_SECTION as NPU_SECTION
 from inference_engine.config.settings import Config as Config
 from inference_engine.config.settings import Setting as Setting
-from inference_engine.dispatch import table
-from inference_engine.dispatch.registry import Registry, discover
-from inference_engine.errors import ConfigError, is_shortage
+from inference_engine.errors import ConfigError, is_shortage, printable
 from inference_engine.plugin import Option
 
 SYSTEM_PATH = "/etc/inference/inference_engine_backend_path.ini"
@@ -83,7 +82,7 @@ def _read(path: str, named_by: str) -> str:
         ) from None
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, too large for an INI file. Check the path.")
-    return syntax.decode(data)
+    return decode(data, "replace")
 
 
 def parse_config(text: str, path: str, registry: Registry) -> Config:
@@ -93,6 +92,7 @@ def parse_config(text: str, path: str, registry: Registry) -> Config:
 def parse_files(texts: Mapping[str, str], path: str, registry: Registry) -> Config:
     """`texts` are by path, and each is laid over the ones before."""
     warnings: list[str] = []
+    near_misses: list[str] = []
     keys_of = functools.cache(functools.partial(_section_options, registry=registry))
 
     def allowed(name: str) -> _Keys | None:
@@ -102,7 +102,8 @@ def parse_files(texts: Mapping[str, str], path: str, registry: Registry) -> Conf
     latest: dict[tuple[str, str], tuple[syntax.Statement, str]] = {}
     locks: dict[str, list[tuple[syntax.Statement, str]]] = {}
     for file, text in texts.items():
-        own_titles, statements = _known(syntax.parse(text, file), file, allowed, registry, warnings)
+        parsed = syntax.parse(text, file)
+        own_titles, statements = _known(parsed, file, allowed, registry, warnings, near_misses)
         # The first glob that matches counts, so those of a later file go in front.
         titles = [*own_titles, *titles]
         for (name, key), statement in statements.items():
@@ -121,9 +122,7 @@ def parse_files(texts: Mapping[str, str], path: str, registry: Registry) -> Conf
         for before, its_file in reversed(locks.get(name, [])) if key == "locked" else ():
             if not (setting.value and (earlier := _setting(before, receivers, its_file)).value):
                 break
-            both = f"{earlier.citation}; {setting.citation}"
-            setting = setting._replace(value=earlier.value + setting.value, citation=both)
-            sections[name][key] = setting
+            setting = sections[name][key] = setting.with_locks_of(earlier)
         fixed = table.MLAPI if name == NPU_SECTION else registry.fixed_framework(name)
         if key == "api_framework" and fixed not in (None, setting.value):
             how = "through MLAPI" if fixed == table.MLAPI else "by Internal"
@@ -133,7 +132,7 @@ def parse_files(texts: Mapping[str, str], path: str, registry: Registry) -> Conf
     if any(key == "served_by" for _, key in latest):
         for name in registry.names:  # A cycle shows now, and not in the app that meets it.
             serving(config, registry, name, registry.default_device(name))
-    return replace(config, warnings=(*warnings, *config.hidden_limits()))
+    return replace(config, warnings=tuple(map(printable, warnings)), near_misses=tuple(near_misses))
 
 
 def _known(
@@ -142,6 +141,7 @@ def _known(
     keys_of: Callable[[str], _Keys | None],
     registry: Registry,
     warnings: list[str],
+    near_misses: list[str],
 ) -> tuple[list[str], dict[tuple[str, str], syntax.Statement]]:
     """A file's known sections, and the last statement of each known key. It warns of the rest."""
     titles: list[str] = []
@@ -152,7 +152,10 @@ def _known(
         if statement.key is None:
             _refuse_older_form(name, where)
             if allowed is None:
-                warnings.append(where + _unknown_section(statement.section, registry))
+                known = _section_titles(registry)
+                warnings.append(where + _unknown_section(statement.section, known))
+                if nearest(statement.section, known, NEAR) or name.startswith("model"):
+                    near_misses.append(warnings[-1])
                 continue
             titles.append(name)
             if name.startswith(MODEL_PREFIX) and "/" in name:
@@ -163,10 +166,12 @@ def _known(
         elif not name:
             warnings.append(f"{where}{statement.key} is before any [section], so it is ignored.")
         elif allowed is not None:
-            key = syntax.normal_key(statement.key)
+            key = normal_key(statement.key)
             where += f"[{statement.section}] {statement.key}"
             if key not in allowed:
                 warnings.append(where + _unknown_key(key, allowed))
+                if nearest(key, allowed, NEAR):
+                    near_misses.append(warnings[-1])
                 continue
             if earlier := latest.get((name, key)):
                 warnings.append(
@@ -180,8 +185,8 @@ def section_name(title: str) -> str:
     """The key in `Config.sections` for a header as it was typed."""
     likely = title.lower().startswith("model")  # Compiling the pattern shows in start-up.
     if likely and (model := re.fullmatch(r"model[\s:]+(\S.*)", title, re.IGNORECASE)):
-        return MODEL_PREFIX + syntax.unquote(model[1]).lower()
-    return NPU_SECTION if syntax.normal_key(title) == "npu_backend" else title.lower()
+        return MODEL_PREFIX + unquote(model[1]).lower()
+    return NPU_SECTION if normal_key(title) == "npu_backend" else title.lower()
 
 
 def _setting(statement: syntax.Statement, receivers: Sequence[Option], path: str) -> Setting:
@@ -222,16 +227,16 @@ def _section_options(name: str, registry: Registry) -> _Keys | None:
     else:
         return None
     keys = {key: registry.options_named(key, *backends) for key in registry.options(*backends)}
-    for key, option in (own | policy).items():
-        theirs = keys.get(key, []) if key in options.YIELDING or key in policy else []
-        keys[key] = theirs if theirs and name in registry.names else [option, *theirs]
-    return keys
+    return keys | {key: [option] for key, option in (own | policy).items()}
 
 
-def _unknown_section(title: str, registry: Registry) -> str:
-    known = ["[NPU backend]", "[model NAME]", "[DEFAULT]", "[service]"]
-    known += [f"[{name.upper()}]" for name in registry.names]
-    return f"[{title}] is not a known section, so it is ignored.{did_you_mean(f'[{title}]', known)}"
+def _section_titles(registry: Registry) -> list[str]:
+    return ["NPU backend", "model NAME", "DEFAULT", "service", *map(str.upper, registry.names)]
+
+
+def _unknown_section(title: str, known: Sequence[str]) -> str:
+    hint = did_you_mean(f"[{title}]", [f"[{name}]" for name in known])
+    return f"[{title}] is not a known section, so it is ignored.{hint}"
 
 
 def _unknown_key(key: str, allowed: _Keys) -> str:
@@ -246,10 +251,14 @@ def _unknown_key(key: str, allowed: _Keys) -> str:
 
 
 def _refuse_older_form(name: str, where: str) -> None:
-    if syntax.normal_key(name).startswith("inference_mlapi_"):
+    if normal_key(name).startswith("inference_mlapi_"):
         raise ConfigError(
             f"{where}[{name}] is from Tizen's older inference_engine_mlapi_backend.ini, whose "
-            "numbers differ from build to build. Write it in the new form:\n"
-            f"  [NPU backend]\n  type = {'    ; or '.join(table.NPU_TYPES).upper()}\n"
-            f"  [{table.DEFAULT_RUNTIME.upper()}]\n  API framework = MLAPI"
+            "numbers differ from build to build. Write it in the new form:",
+            details=[
+                "[NPU backend]",
+                f"type = {'    ; or '.join(table.NPU_TYPES).upper()}",
+                f"[{table.DEFAULT_RUNTIME.upper()}]",
+                "API framework = MLAPI",
+            ],
         )

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from inference_engine._util.frozen import FrozenDict
-from inference_engine._util.records import record
-from inference_engine._util.text import listing
-from inference_engine.dispatch import table
-from inference_engine.dispatch.registry import Registry
+from inference_engine.config import table
+from inference_engine.config.options import CORE
+from inference_engine.config.registry import Registry
 from inference_engine.errors import ConfigError
 
 DEFAULT_SECTION = "default"
@@ -33,8 +33,16 @@ class Setting(NamedTuple):
     text: str | None = None
     directory: str = ""
 
+    def with_locks_of(self, earlier: Setting) -> Setting:
+        """A `locked` that adds to an earlier one."""
+        citation = f"{earlier.citation}; {self.citation}"
+        return self._replace(value=earlier.value + self.value, citation=citation)
 
-@record(frozen=True)
+
+Section = dict[str, Setting]
+
+
+@dataclass(frozen=True)
 class Config:
     """An INI file with its drop-ins, checked. `path` is None for the built-in defaults.
 
@@ -45,48 +53,46 @@ class Config:
     path: str | None = None
     sections: Mapping[str, Mapping[str, Setting]] = field(default_factory=FrozenDict)
     warnings: tuple[str, ...] = ()
+    #: The warnings of a section or key that is nearly a known one, and so was surely meant.
+    near_misses: tuple[str, ...] = ()
     #: The files that were read, in order.
     files: tuple[str, ...] = ()
 
     def section(self, name: str) -> Mapping[str, Setting]:
         return self.sections.get(name, {})
 
-    def settings(self, *names: str) -> dict[str, Setting]:
-        """These sections laid over [DEFAULT], each over the one before."""
-        return {k: s for name in (DEFAULT_SECTION, *names) for k, s in self.section(name).items()}
+    def layered(self, *names: str) -> Section:
+        """These sections, each laid over the one before."""
+        return {key: setting for name in names for key, setting in self.section(name).items()}
+
+    def settings(self, *names: str) -> Section:
+        """The same, over [DEFAULT]."""
+        return self.layered(DEFAULT_SECTION, *names)
 
     def enabled(self, name: str) -> bool:
         npu = self.section(NPU_SECTION).get("type")
         titles = (NPU_SECTION, name) if npu and npu.value == name else (name,)
         return (setting := self.settings(*titles).get("enabled")) is None or bool(setting.value)
 
-    def model_section(self, file_name: str) -> Mapping[str, Setting]:
-        """The section with exactly this file name, else the first whose glob matches it."""
-        title = MODEL_PREFIX + file_name.lower()
-        return self.section(title if title in self.sections else self._glob_for(title))
+    def model_titles(self, file_name: str) -> list[str]:
+        """The section with exactly this file name, and the first whose glob matches it."""
+        exact = MODEL_PREFIX + file_name.lower()
+        globs = (title for title in self.sections if title != exact and _is_glob(title))
+        matching = next((glob for glob in globs if fnmatchcase(exact, glob)), "")
+        return [title for title in (exact, matching) if title in self.sections]
 
-    def hidden_limits(self) -> list[str]:
-        """A warning for each exact [model …] section that hides a glob's timeout or isolation."""
-        warnings = []
-        globs = [title for title in self.sections if _is_glob(title)]
-        for title, own in self.sections.items() if globs else ():
-            if title.startswith(MODEL_PREFIX) and not _is_glob(title):
-                glob = self.section(self._glob_for(title, globs))
-                if lost := [k for k in ("timeout", "isolation") if k in glob and k not in own]:
-                    start = next((f"{s.file}:{s.line}: " for s in own.values()), "")
-                    warnings.append(
-                        f"{start}[{title}] hides {listing(glob[key].citation for key in lost)}, "
-                        f"since a model takes one section only. Set {listing(lost)} there too."
-                    )
-        return warnings
-
-    def _glob_for(self, title: str, among: list[str] | None = None) -> str:
-        for glob in filter(_is_glob, among or self.sections):
-            from fnmatch import fnmatchcase
-
-            if fnmatchcase(title, glob):
-                return glob
-        return ""
+    def model_section(self, file_name: str) -> Section:
+        """The first of those sections. An exact one keeps the safeguards of the glob it hides."""
+        sections = [self.sections[title] for title in self.model_titles(file_name)]
+        if len(sections) < 2:
+            return dict(*sections)
+        own, hidden = sections[0], safeguards(sections[1])
+        merged = hidden | dict(own)
+        if "locked" in hidden and "locked" in own and own["locked"].value:
+            merged["locked"] = own["locked"].with_locks_of(hidden["locked"])
+        if _forbids_worker(own):
+            return {k: s for k, s in merged.items() if k in own or not _needs_worker(k)}
+        return merged
 
     @property
     def title(self) -> str:
@@ -96,6 +102,44 @@ class Config:
 
 def _is_glob(title: str) -> bool:
     return title.startswith(MODEL_PREFIX) and any(sign in title for sign in "*?[")
+
+
+def safeguards(section: Mapping[str, Setting]) -> Section:
+    """What must follow a request to another backend: its limits, checks, locks and locked keys."""
+    locked = section["locked"].value if "locked" in section else ()
+    kept = {key: section[key] for key in locked if key in section and key in CORE}
+    kept |= {key: setting for key, setting in section.items() if _strictness(key, setting)}
+    if locked:
+        kept["locked"] = section["locked"]
+    framework = section.get("api_framework")
+    if framework and framework.value == table.MLAPI and "isolation" not in section:
+        kept["isolation"] = framework._replace(value="process", text="process")
+    return kept
+
+
+def stricter(carried: Section, than: Mapping[str, Setting]) -> Section:
+    """The safeguards to lay over a section, so that neither loses any of its own."""
+    kept = {}
+    for key, setting in carried.items():
+        if key not in than or _strictness(key, setting) >= _strictness(key, than[key]):
+            kept[key] = setting
+    asking = next((setting for key, setting in kept.items() if _needs_worker(key)), None)
+    if asking and _forbids_worker(than):
+        kept["isolation"] = Setting("auto", f"{asking.citation}, which lifts isolation = none")
+    return kept
+
+
+def _strictness(key: str, setting: Setting) -> float:
+    measure = CORE[key].strictness if key in CORE else None
+    return measure(setting.value) if measure else 0.0
+
+
+def _needs_worker(key: str) -> bool:
+    return key in CORE and CORE[key].needs_worker
+
+
+def _forbids_worker(section: Mapping[str, Setting]) -> bool:
+    return "isolation" in section and section["isolation"].value == "none"
 
 
 def backend_sections(config: Config, registry: Registry, name: str, device: str) -> list[str]:
@@ -112,25 +156,34 @@ class Serving(NamedTuple):
     name: str
     device: str
     steps: tuple[Setting, ...] = ()
+    #: The sections of each backend that handed the request on.
+    passed_over: tuple[list[str], ...] = ()
 
 
 def serving(config: Config, registry: Registry, name: str, device: str) -> Serving:
     """Follow `served by` to its end. Without a device it keeps the request's, unless an NPU."""
     steps: list[Setting] = []
+    passed_over: list[list[str]] = []
     while True:
         sections = backend_sections(config, registry, name, device)
         step = config.settings(*sections).get("served_by")
         if step is None or step.value is None:
-            return Serving(name, device, tuple(steps))
-        target, _, named = step.value.partition("/")
-        keeps = device != "npu" and not registry.is_npu(target)
-        reached = named or (device if keeps else registry.default_device(target))
-        if backend_sections(config, registry, target, reached) == sections and (
-            named or step is config.section(DEFAULT_SECTION).get("served_by")
-        ):  # It only moves a backend to one device, or names the one that serves all others.
-            return Serving(target, reached, (*steps, step) if step not in steps else tuple(steps))
+            return Serving(name, device, tuple(steps), tuple(passed_over))
+        name, _, named_device = step.value.partition("/")
+        if named_device:
+            device = named_device
+        elif device == "npu" or registry.is_npu(name):
+            device = registry.default_device(name)
+        # A backend may name itself to choose a device, and [DEFAULT] names one for all, itself too.
+        is_default = step is config.section(DEFAULT_SECTION).get("served_by")
+        names_itself = backend_sections(config, registry, name, device) == sections
+        if names_itself and (named_device or is_default):
+            steps += [] if step in steps else [step]
+            return Serving(name, device, tuple(steps), tuple(passed_over))
         if step in steps:
-            lines = "".join(f"\n  {each.citation}" for each in steps[steps.index(step) :])
-            raise ConfigError(f"`served by` goes round in a cycle. Remove one of these:{lines}")
+            raise ConfigError(
+                "`served by` goes round in a cycle. Remove one of these:",
+                details=[each.citation for each in steps[steps.index(step) :]],
+            )
         steps.append(step)
-        name, device = target, reached
+        passed_over.append(sections)

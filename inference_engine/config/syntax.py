@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from inference_engine._util.text import QUOTES, UNDECODED, unquote
 from inference_engine.errors import ConfigError
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-_QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 _INVISIBLE = str.maketrans("", "", "\ufeff\u200b\x1a")
 #: A setting, up to the first character of its value.
 _VALUE = r"[^\[#;=:][^#;=:]*[=:]\s*(.)"
@@ -29,29 +22,6 @@ class Statement(NamedTuple):
     value: str
     line: int
     last_line: int
-
-
-def encoding_of(data: bytes) -> str:
-    """The codec of a text file. Decoding with it keeps any byte-order mark, as U+FEFF."""
-    for bom, encoding in _BOMS:
-        if data.startswith(bom):
-            return encoding
-    if len(data) > 1 and (data[0] == 0) != (data[1] == 0):
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        data.decode("utf-8")
-    except UnicodeDecodeError:
-        return "latin-1"
-    return "utf-8"
-
-
-def decode(data: bytes) -> str:
-    return data.removeprefix(codecs.BOM_UTF8).decode(encoding_of(data), errors="replace")
-
-
-def normal_key(key: str) -> str:
-    """`API  framework`, `api-framework` and `API_framework` are all `api_framework`."""
-    return re.sub(r"[\s_-]+", "_", key.strip().lower())
 
 
 def parse(text: str, path: str) -> list[Statement]:
@@ -83,14 +53,6 @@ def parse(text: str, path: str) -> list[Statement]:
     return statements
 
 
-def unquote(value: str) -> str:
-    value = value.strip()
-    closing = _QUOTES.get(value[:1])
-    if closing and len(value) > 1 and value.find(closing, 1) == len(value) - 1:
-        return value[1:-1].strip()
-    return value
-
-
 def _logical_lines(text: str) -> Iterator[tuple[int, int, str]]:
     """(first line, last line, content), without indentation, comments or continuations."""
     first, context = 0, ""
@@ -116,7 +78,7 @@ def _logical_lines(text: str) -> Iterator[tuple[int, int, str]]:
 def _context(start: str) -> str:
     """A few characters that quote the rest of a line as `start` does, however long that is."""
     if value := re.match(_VALUE, start):
-        closing = _QUOTES.get(value[1], "")
+        closing = QUOTES.get(value[1], "")
         return f"k={value[1]}{closing if closing in start[value.end() :] else ''}"
     return start[0] + ("=" if "=" in start or ":" in start else "")
 
@@ -126,14 +88,19 @@ def _without_comment(line: str) -> str:
     if "#" not in line and ";" not in line:
         return line.rstrip()
     if value := re.match(_VALUE, line):
-        closing = _QUOTES.get(value[1])
+        closing = QUOTES.get(value[1])
         start = line.find(closing, value.end()) + 1 if closing else 0
     return (line[:start] + line[start:].partition("#")[0].partition(";")[0]).rstrip()
 
 
 def _check(content: str, where: str) -> None:
     if "\0" in content:
-        raise ConfigError(f"{where}: this is binary data, not an INI file. Check the path.")
+        raise ConfigError(
+            f"{where}: this is binary data, not text.",
+            advice="Check the path, or save the file as UTF-8.",
+        )
+    if UNDECODED in content:
+        raise ConfigError(f"{where}: this line is not UTF-8.", advice="Save the file as UTF-8.")
     if content.startswith("[") and not (content.endswith("]") and content[1:-1].strip()):
         raise ConfigError(
             f'{where}: "{content[:60]}" is not a section header. Write it as [TFLITE], alone on '

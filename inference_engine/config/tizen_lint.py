@@ -7,9 +7,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from inference_engine._util.text import normal_key
 from inference_engine.config import syntax
 from inference_engine.config.reader import NPU_SECTION, section_name
-from inference_engine.dispatch.table import NPU_TYPES
+from inference_engine.config.table import NPU_TYPES
 
 #: iniparser's buffer, less its terminator. A line's own end counts.
 _LONGEST = 1023
@@ -70,9 +71,9 @@ def lint(data: bytes, ours: Sequence[syntax.Statement] | None) -> list[Finding]:
     if ours is None or b"\0" in data:
         return reading.rejections
     findings = {finding.line: finding for finding in reading.rejections}
-    last = {(section_name(s.section), syntax.normal_key(s.key)): s for s in ours if s.key}
+    last = {(section_name(s.section), normal_key(s.key)): s for s in ours if s.key}
     for (section, key), known in _KEYS.items():
-        statement = last.get((section, syntax.normal_key(key)))
+        statement = last.get((section, normal_key(key)))
         meant = statement.value.upper() if statement and statement.value.upper() in known else None
         if meant != (None if section == "opencv" else reading.value(section, key)):
             finding = _difference(section, key, meant, statement, reading)

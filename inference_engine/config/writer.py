@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import glob
 import os
@@ -10,7 +9,10 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 
+import webencodings
+
 from inference_engine._util.files import locked_directory, replacing
+from inference_engine._util.text import decode, normal_key
 from inference_engine.config import syntax, tizen_lint
 from inference_engine.config.options import spelled
 from inference_engine.config.reader import (
@@ -22,7 +24,8 @@ from inference_engine.config.reader import (
     parse_files,
     section_name,
 )
-from inference_engine.dispatch.registry import discover
+from inference_engine.config.registry import discover
+from inference_engine.config.settings import safeguards
 from inference_engine.errors import ConfigError
 
 #: The text for each key, or None to take the key out.
@@ -79,8 +82,13 @@ def edited(data: bytes, path: str, model: str, values: Values, main: str | None 
             f"{model!r} cannot be the name of an INI section. Rename the model, leaving out ; and "
             "#, control characters, and blanks or quotes round the name."
         )
-    text, encoding = syntax.decode(data), syntax.encoding_of(data)
-    mark = codecs.BOM_UTF8 if data.startswith(codecs.BOM_UTF8) else b""
+    # Escaped bytes are written back as they were, so a comment in another encoding survives.
+    try:
+        text, encoding = webencodings.decode(data, "utf-8", errors="surrogateescape")
+        body = text.encode(encoding.name, "surrogateescape")
+    except UnicodeError:
+        raise ConfigError(f"{path} cannot be written, as its encoding is damaged.") from None
+    byte_order_mark = data.removesuffix(body)
     before = with_drop_ins(main or path, path, text)
     statements, lines = syntax.parse(text, path), _LINE.findall(text)
     ending = match[0] if (match := re.search(r"\r\n|\r|\n", text)) else "\n"
@@ -90,19 +98,24 @@ def edited(data: bytes, path: str, model: str, values: Values, main: str | None 
         _update(lines, own, values, ending)
     else:
         # The new section takes the place of a glob's, so it takes over that one's other keys.
-        inherited = {k: s for k, s in before.model_section(model).items() if k not in values}
+        hidden = before.model_section(model)
+        # Safeguards go on holding from the glob itself, and so follow later edits of it.
+        holding = safeguards(hidden) if title == model else {}
+        inherited = {
+            key: setting
+            for key, setting in hidden.items()
+            if key not in values and key not in holding and setting.text is not None
+        }
         numbers = {s.line for s in inherited.values() if s.file == path}
         kept = (lines[s.line - 1 : s.last_line] for s in statements if s.line in numbers)
         added = [""] * bool(text.strip("\ufeff")) + [f"[model {title}]", *_settings(values)]
         added += [line.rstrip("\r\n") for group in kept for line in group]
         added += _settings({spelled(k): _moved(s) for k, s in inherited.items() if s.file != path})
         _insert(lines, len(lines), added, ending)
-    new = mark + "".join(lines).encode(encoding, errors="replace")
-    if mark + text.encode(encoding, errors="replace") != data:
-        problem = f"its {encoding} encoding is damaged"
-    elif not _serves(with_drop_ins(main or path, path, syntax.decode(new)), model, title):
-        problem = f"an earlier glob would match the name first, or {encoding} cannot spell it"
-    elif not _holds(syntax.parse(syntax.decode(new), path), title, values):
+    new = byte_order_mark + "".join(lines).encode(encoding.name, "surrogateescape")
+    if not _serves(with_drop_ins(main or path, path, decode(new, "replace")), model, title):
+        problem = "an earlier glob would match the name first"
+    elif not _holds(syntax.parse(decode(new, "replace"), path), title, values):
         problem = "its last line would run into the next. Remove the backslash or Ctrl-Z there"
     elif ending != "\r" and not _same_for_tizen(data, new):
         problem = "a line that ends in a backslash would change what Tizen's parser reads"
@@ -119,17 +132,13 @@ def with_drop_ins(main: str, path: str, text: str) -> Config:
             texts[file] = text
         elif os.path.exists(file):
             with open(file, "rb") as opened:
-                texts[file] = syntax.decode(opened.read(MAX_BYTES))
+                texts[file] = decode(opened.read(MAX_BYTES), "replace")
     return parse_files(texts, main, discover())
-
-
-def has_own_section(config: Config, model: str) -> bool:
-    return any(_exact(title) in config.sections for title in (model, glob.escape(model)))
 
 
 def home_of(config: Config, model: str, main: str) -> str:
     """The file in which the model's keys take effect: the last that sets any for it."""
-    used = {setting.file for setting in config.model_section(model).values()}
+    used = {setting.file for setting in config.layered(*config.model_titles(model)[:1]).values()}
     return next((file for file in reversed(config.files) if file in used), main)
 
 
@@ -155,7 +164,7 @@ def _update(lines: list[str], own: Sequence[syntax.Statement], values: Values, e
     """`lines` keep their positions: one that goes becomes empty."""
     absent = {}
     for key, value in values.items():
-        found = [s for s in own if s.key and syntax.normal_key(s.key) == key]
+        found = [s for s in own if s.key and normal_key(s.key) == normal_key(key)]
         if not found:
             absent[key] = value
         # Of a key that is set twice, only the last counts.
@@ -183,13 +192,15 @@ def _insert(lines: list[str], position: int, added: Sequence[str], ending: str) 
 
 
 def _serves(config: Config, model: str, title: str) -> bool:
-    return config.model_section(model) is config.sections.get(_exact(title))
+    return config.model_titles(model)[:1] == [_exact(title)]
 
 
 def _holds(statements: Sequence[syntax.Statement], title: str, values: Values) -> bool:
     own = (s for s in statements if section_name(s.section) == _exact(title))
-    found = {syntax.normal_key(s.key): s.value.lower() for s in own if s.key}
-    return all(found.get(key) == (value and value.lower()) for key, value in values.items())
+    found = {normal_key(s.key): s.value.lower() for s in own if s.key}
+    return all(
+        found.get(normal_key(key)) == (value and value.lower()) for key, value in values.items()
+    )
 
 
 def _same_for_tizen(old: bytes, new: bytes) -> bool:

@@ -10,20 +10,20 @@ from typing import Any, TypeVar
 import numpy as np
 
 from inference_engine._util.text import did_you_mean, listing
-from inference_engine.errors import InputError, ModelError
+from inference_engine.errors import InputError, ModelError, printable
 from inference_engine.models import yaml_nodes
+from inference_engine.models.decode import KINDS, Decode, task_name
 from inference_engine.models.files import Opener, hold_file, read_file
-from inference_engine.models.formats import identify, make_model
+from inference_engine.models.formats import identify
 from inference_engine.models.forms import read_form
-from inference_engine.models.labels import read_labels
+from inference_engine.models.labels import from_ids, read_labels
 from inference_engine.models.source import Package, Source
 from inference_engine.models.tflite.read import DTYPES
 from inference_engine.models.yaml_nodes import Value
+from inference_engine.pictures.preprocess import Preprocess
 from inference_engine.plugin import Format
 from inference_engine.runner import Model
 from inference_engine.tensors import Quantization, Signature, TensorSpec
-from inference_engine.vision.decode import Decode, task_name
-from inference_engine.vision.preprocess import Preprocess
 
 _KEYS = (
     "model", "labels", "task", "preprocess", "decode", "inputs", "outputs", "name", "description",
@@ -33,7 +33,8 @@ _ALIASES = {
     "preprocessing": "preprocess", "input": "inputs", "output": "outputs", "colour": "color",
     "color_order": "color", "colour_order": "color", "channel_order": "color",
     "stddev": "std", "type": "dtype", "zeropoint": "zero_point", "dims": "shape",
-    "postprocess": "decode", "interpolation": "resample", "iou": "overlap", "conf": "threshold",
+    "normalise": "normalize", "postprocess": "decode",
+    "interpolation": "resample", "iou": "overlap", "conf": "threshold",
     "confidence": "threshold", "score_threshold": "threshold", "iou_threshold": "overlap",
 }  # fmt: skip
 _UNKNOWN_SIZES = ("?", "none", "null", "n", "batch")
@@ -52,11 +53,16 @@ class Descriptor:
     #: Itself and its label file, if it has one. The models have their own `paths`.
     files: tuple[str, ...] = ()
 
+    @property
+    def may_classify(self) -> bool:
+        """Whether it names no other task."""
+        return (self.task or KINDS.get(self.decode.kind or "", "classify")) == "classify"
+
 
 def read_described(path: str, formats: Sequence[Format], opener: Opener = hold_file) -> Source:
-    name, data = os.path.basename(path), read_file(path)
+    name, data = printable(os.path.basename(path)), read_file(path)
     if identify(path, data, formats):  # A model is told by its content, whatever it is called.
-        return Source(name, (make_model([path], [data], formats),))
+        return Source(name, (read_form([path], formats, opener),))
     root = yaml_nodes.parse(data, path)
     fields = root.fields(_KEYS, _ALIASES)
     if "model" not in fields or not fields["model"].items():
@@ -119,7 +125,7 @@ def _labels(value: Value, directory: str) -> tuple[tuple[str, ...], tuple[str, .
             by_index[index] = label.text()
         if max(by_index, default=0) > 100 * len(by_index) + 1000:
             raise value.error("has indices far beyond its number of labels.")
-        return tuple(by_index.get(index, "") for index in range(max(by_index, default=-1) + 1)), ()
+        return from_ids(by_index, "The descriptor"), ()
     path = _located(value, directory)
     try:
         return read_labels(path), (path,)
@@ -128,7 +134,7 @@ def _labels(value: Value, directory: str) -> tuple[tuple[str, ...], tuple[str, .
 
 
 def _preprocess(value: Value) -> Preprocess:
-    keys = ("size", "color", "mean", "std", "fit", "fill", "resample")
+    keys = ("size", "color", "mean", "std", "fit", "fill", "resample", "normalize", "bits")
     # People write both "resize: 224" and "resize: letterbox".
     fields = value.fields(keys, _ALIASES | {"resize": "fit" if _resize_is_fit(value) else "size"})
     color = fields["color"].text().lower() if "color" in fields else "rgb"
@@ -146,10 +152,10 @@ def _preprocess(value: Value) -> Preprocess:
         mean=numbers.get("mean"),
         std=numbers.get("std"),
     )
-    for word in fields.keys() & {"fit", "resample"}:
+    for word in fields.keys() & {"fit", "resample", "normalize"}:
         steps = _checked(fields[word], replace, steps, **{word: fields[word].text()})
-    if "fill" in fields:
-        steps = _checked(fields["fill"], replace, steps, fill=_number(fields["fill"]))
+    for word in fields.keys() & {"fill", "bits"}:
+        steps = _checked(fields[word], replace, steps, **{word: _number(fields[word])})
     return steps
 
 

@@ -1,7 +1,6 @@
 """Reads the files of a model."""
 
 import contextlib
-import functools
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -14,12 +13,20 @@ from inference_engine._util.contents import (
     is_sealed,
     sealed_file,
 )
-from inference_engine._util.files import CachePath, cache_directory
 from inference_engine._util.text import did_you_mean
+from inference_engine._util.version import VERSION
+from inference_engine.cache import Cache
 from inference_engine.errors import ModelError
+from inference_engine.runner import Model
 
 #: `hold_file` with its cache, or `peek_file`.
 Opener = Callable[[str], Contents]
+#: Given a large file's first bytes, its cache, and whether a runtime would map a copy there.
+Placing = Callable[[bytes], tuple[Cache, bool]]
+#: A smaller model is copied to memory in a few milliseconds, which is worth no wear of the flash.
+CACHED_FROM = 16 << 20
+#: As much of a file as tells the formats that we know.
+HEAD = 64
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -44,22 +51,21 @@ def read_file(path: str) -> bytes:
 
 
 def read_head(path: str) -> bytes:
-    """As much of a file as tells the formats that we know."""
     with _opened(path) as descriptor:
-        return os.pread(descriptor, 64, 0)
+        return os.pread(descriptor, HEAD, 0)
 
 
-def hold_file(path: str, cache: CachePath = None) -> Contents:
+def hold_file(path: str, placing: Placing | None = None) -> Contents:
     """A model's file as it is now, whatever happens to it later."""
     with _opened(path) as descriptor:
-        return _undisturbed(descriptor, lambda: _hold(descriptor, cache, trusted=True))
+        return _undisturbed(descriptor, lambda: _hold(descriptor, os.path.abspath(path), placing))
 
 
-def hold_descriptor(descriptor: int, cache: CachePath = None, name: str = "The model") -> Contents:
+def hold_descriptor(descriptor: int, name: str = "The model") -> Contents:
     """`hold_file` for a file that someone else opened. The descriptor stays the caller's."""
     with _explained(name):
         _check(os.fstat(descriptor))
-        return _undisturbed(descriptor, lambda: _hold(descriptor, cache, trusted=False))
+        return _undisturbed(descriptor, lambda: _hold(descriptor, "", None))
 
 
 def peek_file(path: str) -> Contents:
@@ -76,55 +82,70 @@ def peek_weights(path: str) -> Contents:
         return bytes(os.fstat(descriptor).st_size)
 
 
-def derived(original: Contents, name: str, make: Callable[[], bytes]) -> Contents:
-    """A rewrite of a held file, shared as that is. `name` tells it from the file's others."""
+def derived(model: Model, name: str, make: Callable[[], bytes]) -> Contents:
+    """A rewrite of a model's file, shared as that is. `name` tells it from the file's others."""
+    original = model.contents[0]
     if not isinstance(original, Mapped) or original.cache is None:
         return make()
-    from inference_engine import __version__
-    from inference_engine._util import store
+    from inference_engine.cache import entries
 
-    key = f"{original.digest}-{name}-{__version__}"
-    kept = store.find_or_add(key, len(original), make, original.cache, public=original.public)
-    return kept or make()
+    def write(descriptor: int) -> None:
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(make())
+
+    cache, key = Cache(original.cache), f"{original.digest}-{name}-{VERSION}"
+    return entries.find_or_make(cache, "models", key, len(original), write, model.origins) or make()
 
 
 def _undisturbed(descriptor: int, read: Callable[[], Contents]) -> Contents:
     """A file that is written while it is read would give a mixture of two models."""
     for _ in range(2):
         before, contents, after = os.fstat(descriptor), read(), os.fstat(descriptor)
-        if (before.st_size, before.st_mtime_ns) == (after.st_size, after.st_mtime_ns):
+        if _version(before) == _version(after):
             return contents
     raise ModelError("is being written. Load it when that is done.", transient=True)
 
 
-def _hold(descriptor: int, cache: CachePath, *, trusted: bool) -> Contents:
-    size = os.fstat(descriptor).st_size
-    if size < SHARED_FROM:
+def _version(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _hold(descriptor: int, path: str, placing: Placing | None) -> Contents:
+    if os.fstat(descriptor).st_size < SHARED_FROM:
         return _read(descriptor)
     try:
-        held = _mapped(descriptor, size, cache, trusted)
+        return _mapped(descriptor, path, placing)
     except ValueError:  # It was emptied meanwhile.
         return b""
     except OSError:
         return _read(descriptor)  # A limit on the size of files also holds for those in memory.
-    held.cache = cache_directory(root=cache)
+
+
+def _mapped(descriptor: int, path: str, placing: Placing | None) -> Mapped:
+    """The file itself if it cannot change, else a copy in the cache or in memory."""
+    from inference_engine.cache import stamps
+
+    status = os.fstat(descriptor)
+    unchanging = is_sealed(descriptor) or stamps.is_immutable(descriptor)
+    if placing is None or status.st_size < CACHED_FROM:
+        return Mapped(descriptor) if unchanging else _in_memory(descriptor)
+
+    from inference_engine.cache import entries
+
+    cache, runtime_maps = placing(os.pread(descriptor, HEAD, 0))
+    held = None
+    if runtime_maps and not unchanging:
+        held = entries.copy_of(cache, descriptor, [(path, status.st_ctime_ns)])
+    if held is None:
+        digest = entries.file_digest(cache, descriptor, path)
+        held = Mapped(descriptor, digest) if unchanging else _in_memory(descriptor, digest)
+    held.cache = cache.root if runtime_maps else None
     return held
 
 
-def _mapped(descriptor: int, size: int, cache: CachePath, trusted: bool) -> Mapped:
-    from inference_engine._util import digests, store
-
-    if is_sealed(descriptor):
-        return Mapped(descriptor)
-    if digests.is_immutable(descriptor):
-        return Mapped(descriptor, functools.partial(digests.file_digest, cache=cache))
-    if kept := store.snapshot(descriptor, cache):
-        return kept
-    before = digests.settled_stamp(descriptor) if trusted else None
-    digest = before and digests.file_digest(descriptor, cache)
-    with sealed_file(chunks(descriptor, size)) as copy:
-        known = digest if before == digests.stamp(descriptor) else None
-        return Mapped(copy, known)
+def _in_memory(descriptor: int, digest: str | None = None) -> Mapped:
+    with sealed_file(chunks(descriptor)) as copy:
+        return Mapped(copy, digest)
 
 
 def _read(descriptor: int) -> bytes:

@@ -47,14 +47,15 @@ KNOWN_FORMATS = (
 _FOREIGN = {
     b"\xff\xd8\xff": "a JPEG picture",
     b"\x89PNG": "a PNG picture",
-    b"BM": "a BMP picture",
     b"\x93NUMPY": "a NumPy array",
     b"\x89HDF": "an HDF5 (Keras) file",
     b"\x1f\x8b": "a gzip archive",
     b"PK\x03\x04": "a zip archive",
     b"\x7fELF": "a program or library",
     b"GGUF": "a GGUF file",
-    b"<": "a web page, perhaps from a failed download",
+    b"<!DOCTYPE": "a web page, perhaps from a failed download",
+    b"<!doctype": "a web page, perhaps from a failed download",
+    b"<html": "a web page, perhaps from a failed download",
 }
 
 

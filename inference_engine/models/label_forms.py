@@ -34,28 +34,28 @@ _INDICES = (
 #: For the parsers that are written in Python, or that build a syntax tree.
 _LARGEST_SLOW = 1 << 20
 _DELIMITERS = ",;\t|"
+#: How a list or a dict starts, unlike a label such as [PAD]. It may be assigned to a name.
+_LITERAL = re.compile(r"""(\w+ *= *[\[({]|[\[{])\s*(["'{]|\d+\s*:)""")
 
 
 def parse(text: str, name: str) -> Names | None:
     """None for a plain list of lines."""
+    start = re.sub(r"(?m)^#.*", "", text[:100_000]).lstrip()
+    if start.lower().startswith(("<?xml", "<!doctype", "<html")):
+        raise ModelError(f"{name} is XML or a web page, not labels. Download it again.")
+    if start.startswith("version https://git-lfs"):
+        raise ModelError(f"{name} is a Git LFS pointer, not labels. Fetch it with: git lfs pull")
     extension = os.path.splitext(name)[1].lower()
-    lines = (line[0].strip() for line in re.finditer(r".+", text))
-    head = list(itertools.islice((s for s in lines if s and not s.startswith("#")), 50))
-    start = "\n".join(head)
-    if re.match(r"(?i)<(\?xml|!doctype|html\b)|version https://git-lfs", start):
-        kind = "XML or a web page" if start[0] == "<" else "a Git LFS pointer"
-        raise ModelError(f"{name} is {kind}, not labels. Download it again, or save it as text.")
-    if re.match(r"""\w+ *= *[\[({]\s*["'\d]""", start):  # As it is pasted from a program.
-        return _from_data(parse_literal(re.sub(r"(?m)^\w+ *= *", "", text, count=1), name), name)
+    if extension in (".csv", ".tsv"):
+        return _from_table(text, name)
     if extension == ".pbtxt" or re.match(r"item\s*:?\s*\{", start):
         return _from_pbtxt(_small(text, name), name)
-    nested = re.search(rf"(?m)^(?:{'|'.join(_KEYS)}) *: *[\[{{]?$|^names *: *[\[{{]", start)
-    if extension in (".yaml", ".yml") or nested or (head and all(s[:2] == "- " for s in head)):
+    if extension in (".yaml", ".yml") or re.search(r"(?m)^names *: *([\[{]|$)", start):
         return _from_yaml(_small(text, name), name)
-    literal = r"""\[\s*["'{]\s*\S.*([,:\]]|["']\n)|\{\s*["'\d].*:"""
-    if extension == ".json" or re.match(literal, start[:999]):
-        return _from_data(parse_literal(text, name), name)
-    return _from_table(text, name, extension in (".csv", ".tsv"))
+    if extension in (".json", ".py") or _LITERAL.match(start):
+        unassigned = re.sub(r"(?m)^\w+ *= *(?=[\[({])", "", text, count=1)
+        return _from_data(parse_literal(unassigned, name), name)
+    return None
 
 
 def labels_key(keys: Iterable[Any]) -> Any:
@@ -63,8 +63,9 @@ def labels_key(keys: Iterable[Any]) -> Any:
     return _best(keys, _KEYS)
 
 
-def is_heading(line: str) -> bool:
-    return _bare(line) in _NAMES + _KEYS
+def is_header(line: str) -> bool:
+    """Whether a line holds only the titles of columns, as in `id name`."""
+    return all(_bare(word) in _NAMES + _INDICES for word in re.split(r"[\s,;|]+", line))
 
 
 def unquote(label: str) -> str:
@@ -237,8 +238,8 @@ def _rows(text: str, delimiter: str, most: int | None = None) -> list[list[str]]
     return [row for row in rows if any(row)]
 
 
-def _from_table(text: str, name: str, declared: bool) -> Names | None:
-    """Titles and notes may come before the header. In a .txt it must have two known titles."""
+def _from_table(text: str, name: str) -> Names | None:
+    """Titles and notes may come before the header."""
     text = re.sub(r"(?m)^#(?![,;\t|]).*\n?", "", text)
     headers = [
         (sum(_bare(cell) in _NAMES + _INDICES for cell in row if cell), len(row), -position, each)
@@ -247,8 +248,8 @@ def _from_table(text: str, name: str, declared: bool) -> Names | None:
         if _best(row, _NAMES) and not any(_index(cell) is not None for cell in row)
     ]
     known, _, position, delimiter = max(headers, default=(0, 0, 0, ","))
-    if known < (1 if declared else 2):
-        return _headless(text, name) if declared else None
+    if not known:
+        return _headless(text, name)
     header, *rows = _rows(text, delimiter)[-position:] or [[]]
     rows = [row for row in rows if row != header and not (row[0][:1] == "#" and len(row) > 1)]
     if len(header) == 1 or not rows:

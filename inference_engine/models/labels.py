@@ -5,46 +5,35 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
-from typing import Any
 
-from inference_engine._util.log import warn
-from inference_engine.config.syntax import decode
+from inference_engine._util.text import decode
 from inference_engine.errors import ModelError
 from inference_engine.models import label_forms as forms
 from inference_engine.models.files import read_file
-from inference_engine.tensors import TensorSpec
 
 LARGEST_FILE = 8 << 20
 _MOST_LINES = 500_000
-_LARGEST_INDEX = 1_000_000
-_NUMBERED = re.compile(r"(\d{1,9})(?:\.0)?(?:\s*[:,;=|]\s*|[.)]?\s+(?:-\s+)?)(\S.*)")
-_NUMBER_LAST = re.compile(r"(.{0,500}[^\s:,;=])[\s:,;=]{1,40}(\d{1,9})")
+_LARGEST_ID = 1_000_000
+_NUMBER_FIRST = re.compile(
+    r"(?P<id>\d{1,9})(?:\.0)?(?:\s*[:,;=|]\s*|[.)]?\s+(?:-\s+)?)(?P<name>\S.*)"
+)
+_NUMBER_LAST = re.compile(r"(?P<name>.{0,500}[^\s:,;=])[\s:,;=]{1,40}(?P<id>\d{1,9})")
 #: WordNet's synsets and Freebase's ids, before a name.
-_IDENTIFIED = re.compile(r"(?:n\d{8}|/[mgt]/\w+)[\s:,;]+(\S.*)")
+_SYNSET = re.compile(r"(?:n\d{8}|/[mgt]/\w+)[\s:,;]+(\S.*)")
+_QUOTE_THEM = 'If the numbers are part of the names, save them as a JSON list: ["1 euro", ...].'
 
 
 class Labels(tuple[str, ...]):
-    """Names by class. A class that has none has ""."""
+    """A file's names by class, with "" for a class that has none. `fit_labels` settles them."""
 
-    #: Every way to read the file, best first. The number of scores decides: see `fit_labels`.
-    readings: Sequence[tuple[str, ...]] = ()
-    #: Why the reading may be wrong, unless that number confirms it.
+    #: What a message calls the file.
+    origin = "The labels"
+    #: Itself, and what else the file means for other numbers of classes. No two are equally long.
+    readings: tuple[tuple[str, ...], ...] = ()
+    #: Why it cannot be read without that number, if it cannot.
     doubt = ""
-    #: Whether the file counts from 1, which leaves class 0 without a name.
+    #: Whether it has ids, of which the lowest is 1.
     from_one = False
-    _text = ""
-
-    @property
-    def released(self) -> tuple[str, ...]:
-        """What release 0.1.0 made of the same file. Its results files hold a digest of that."""
-        if not self._text:
-            return tuple(self)
-        lines = _lines(self._text)
-        rows = [re.fullmatch(r"(\d{1,9})(?:\s*[:,]\s*|\s+)(\S.*)", line) for line in lines if line]
-        names = {int(row[1]): row[2] for row in rows if row}
-        numbered = len(names) == len(rows) and min(names) == 0 and max(names) < _LARGEST_INDEX
-        return _spread(names) if numbered else tuple(lines)
 
 
 def read_labels(path: str) -> Labels:
@@ -53,64 +42,60 @@ def read_labels(path: str) -> Labels:
 
 
 def parse_labels(data: bytes, name: str) -> Labels:
-    """The form is told by the content, and by the extension of `name` where that is not enough."""
-    _check_size(len(data), name)
-    text = decode(data).removeprefix("\ufeff").rstrip("\x1a")
-    if "\0" in text:
-        raise ModelError(f"{name} is binary data, not labels. Save it as text, CSV, JSON or YAML.")
-    if max(text.count("\n"), text.count("\r")) > _MOST_LINES:
-        raise ModelError(f"{name} has over {_MOST_LINES:,} lines, too many for labels.")
-    plain = re.sub(r"\r+\n?", "\n", text.replace("\ufeff", ""))
-    names = forms.parse(plain, name) if plain.strip() else []
+    """The extension of `name` says which form the file has."""
+    text = _text(data, name)
+    names = forms.parse(text, name) if text.strip() else []
     if names is None:
-        labels = _from_lines(_lines(plain), name)
+        labels = _from_lines([line.strip() for line in text.rstrip().split("\n")], name)
+    elif isinstance(names, dict):
+        labels = from_ids(names, name)
     else:
-        labels = _indexed(names, name) if isinstance(names, dict) else _either(names)
+        labels = _labels(name, names)
     if not any(labels):
         raise ModelError(f"{name} holds no labels. Write one on each line.")
-    labels._text = text
     return labels
 
 
+def packed_labels(data: bytes, name: str) -> tuple[str, ...]:
+    """A file in TFLite Metadata: line N names class N, and nothing in a line is interpreted."""
+    text = _text(data, name).rstrip("\n")
+    return tuple(text.split("\n")) if text else ()
+
+
+def from_ids(names: Mapping[int, str], origin: str) -> Labels:
+    if _too_sparse(names):
+        raise ModelError(f"{origin} has the index {max(names)}, far beyond its number of labels.")
+    labels = _labels(origin, *_by_id(names))
+    labels.from_one = min(names, default=0) == 1
+    return labels
+
+
+def fits(labels: Sequence[str], count: int) -> bool:
+    return any(len(reading) == count for reading in readings_of(labels))
+
+
+def readings_of(labels: Sequence[str]) -> tuple[tuple[str, ...], ...]:
+    return labels.readings if isinstance(labels, Labels) else (tuple(labels),)
+
+
 def fit_labels(labels: Sequence[str], count: int | None) -> tuple[str, ...]:
-    """The reading of a file that has `count` classes. Without a count, a doubt is a warning."""
-    if not isinstance(labels, Labels):
+    """The names of a model's `count` classes, or a ModelError. None is a count that is unknown."""
+    if not labels or count is None:
+        if isinstance(labels, Labels) and labels.doubt:
+            raise ModelError(labels.doubt)
         return tuple(labels)
-    if count is None:
-        if labels.doubt:
-            warn(labels.doubt)
-            labels.doubt = ""
-        return labels
-    fitting = (reading for reading in labels.readings if len(reading) == count)
-    fitted = Labels(next(fitting, labels.readings[0]))
-    vars(fitted).update(vars(labels), doubt="", from_one=labels.from_one and not fitted[0])
-    return fitted
-
-
-def class_count(outputs: Sequence[TensorSpec]) -> int | None:
-    """The number of scores, where a model's one output is a row of them for each sample."""
-    shape = outputs[0].shape if len(outputs) == 1 else ()
-    if len(shape) > 1 and all(size == 1 for size in shape[2:]):  # As convolutions leave them.
-        shape = shape[:2]
-    is_row = shape and all(size == 1 for size in shape[1:-1]) and shape[-1] > 1
-    return shape[-1] if is_row and outputs[0].dtype.name not in ("int32", "int64") else None
-
-
-def label_mismatch(labels: Sequence[str], outputs: Sequence[TensorSpec]) -> str | None:
-    """A warning, where these labels do not fit a classifier's scores."""
-    count = class_count(outputs)
-    return None if count is None else count_mismatch(len(labels), count)
-
-
-def count_mismatch(labels: int, scores: int) -> str | None:
-    if labels in (0, scores):
-        return None
+    for reading in readings_of(labels):
+        if len(reading) == count:
+            return reading
     hints = {
-        1: ' Does the model have a "background" class first?',
-        -1: ' Do the labels start with a "background" class or a title?',
+        1: 'If the model has a "background" class first, add that to the labels.',
+        -1: 'If they start with a title, or a "background" class that the model lacks, remove it.',
     }
-    hint = hints.get(scores - labels, "")
-    return f"There are {labels} labels for {scores} scores, so they may be misplaced.{hint}"
+    origin = labels.origin if isinstance(labels, Labels) else Labels.origin
+    raise ModelError(
+        f"{origin}: there are {len(labels)} labels for {count} scores.",
+        advice=hints.get(count - len(labels), "Give the model's own labels, up to its last class."),
+    )
 
 
 def _check_size(size: int, name: str) -> None:
@@ -118,111 +103,116 @@ def _check_size(size: int, name: str) -> None:
         raise ModelError(f"{name} is over {LARGEST_FILE >> 20} MiB, too large for labels.")
 
 
-def _lines(text: str) -> list[str]:
-    return [line.strip() for line in re.split(r"\r\n|\r|\n", text.rstrip())]
+def _text(data: bytes, name: str) -> str:
+    _check_size(len(data), name)
+    try:
+        text = decode(data, "strict")
+    except UnicodeError as error:
+        raise ModelError(f"{name} is not UTF-8: {error}.", advice="Save it as UTF-8.") from None
+    if "\0" in text:
+        raise ModelError(f"{name} is binary data, not labels.", advice="Save it as UTF-8 text.")
+    if max(text.count("\n"), text.count("\r")) > _MOST_LINES:
+        raise ModelError(f"{name} has over {_MOST_LINES:,} lines, too many for labels.")
+    return re.sub(r"\r+\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a"))
 
 
-def _either(*readings: Sequence[str]) -> Labels:
-    """The first reading, with the others in reserve. Ids that come before every name go."""
-    named = []
-    for reading in filter(None, readings):
-        matches = [_IDENTIFIED.fullmatch(label) for label in reading]
-        if all(match or not label for match, label in zip(matches, reading, strict=True)):
-            reading = [forms.unquote(match[1]) if match else "" for match in matches]
-        named.append(tuple(label.replace("\xa0", " ") for label in reading))
-    labels = Labels(named[0] if named else ())
-    labels.readings = named
+def _labels(origin: str, *readings: Sequence[str]) -> Labels:
+    """Of two readings with one length, the first counts."""
+    by_length = {len(reading): _without_synsets(reading) for reading in reversed(readings)}
+    labels = Labels(by_length.pop(len(readings[0])))
+    labels.origin, labels.readings = origin, (tuple(labels), *by_length.values())
     return labels
 
 
-def _spread(names: Mapping[int, str]) -> tuple[str, ...]:
-    return tuple(names.get(index, "") for index in range(max(names, default=-1) + 1))
+def _without_synsets(names: Sequence[str]) -> tuple[str, ...]:
+    matches = [_SYNSET.fullmatch(name) for name in names]
+    if all(match or not name for match, name in zip(matches, names, strict=True)):
+        names = [forms.unquote(match[1]) if match else "" for match in matches]
+    return tuple(name.replace("\xa0", " ") for name in names)
 
 
-def _indexed(names: Mapping[int, str], name: str, *others: Sequence[str]) -> Labels:
-    if max(names, default=0) >= min(_LARGEST_INDEX, 1000 * len(names) + 30_000):
-        raise ModelError(f"{name} has the index {max(names)}, far beyond its number of labels.")
-    spread, from_one = _spread(names), min(names, default=0) == 1
-    # Trainers also close the gaps, as between COCO's 80 classes that are numbered up to 90.
-    packed = [names[index] for index in sorted(names)]
-    labels = _either(spread, spread[1:] if from_one else (), *others, packed)
-    labels.from_one = from_one
-    return labels
+def _too_sparse(names: Mapping[int, str]) -> bool:
+    return max(names, default=0) >= min(_LARGEST_ID, 1000 * len(names) + 30_000)
+
+
+def _by_id(names: Mapping[int, str]) -> list[list[str]]:
+    """With ids that start at 0, and unless one is 0, at 1."""
+    from_zero = [names.get(index, "") for index in range(max(names, default=-1) + 1)]
+    return [from_zero] if 0 in names else [from_zero, from_zero[1:]]
 
 
 def _from_lines(lines: list[str], name: str) -> Labels:
-    kept = _without_comments(lines)
-    if len(kept) > 2 and all(line.endswith((",", ";")) for line in kept[:-1] if line):
-        kept = [line.rstrip(",; ") for line in kept]  # A spreadsheet's empty columns.
-    filled = [forms.unquote(line) for line in kept if line]
-    for rows in (filled, filled[1:] if len(filled) > 2 else []):  # The first may be a header.
-        if names := _numbered(rows, name):
-            return _indexed(names, name, *([rows] if min(names) else []))
-    if len(filled) == 1 and len(cells := forms.split_row(max(kept))) > 1:
-        return _either(cells, filled)
-    if not filled:
-        return Labels()
-    headless = filled[1:] if forms.is_heading(filled[0]) else []
-    spaced = [forms.unquote(line) for line in kept]
-    literal = [line for line in lines if not line.startswith(("# ", "// "))]
-    sparse = _sparse(filled)
-    labels = _either(filled, spaced, literal, headless, sparse)
-    if headless:
-        labels.doubt = f'{name} starts with "{filled[0]}", which is class 0. Remove it if a title.'
-    if sparse:
+    lines = _without_comments(lines)
+    if len(lines) > 2 and all(line.endswith((",", ";")) for line in lines[:-1] if line):
+        lines = [line.rstrip(",; ") for line in lines]  # A spreadsheet's empty columns.
+    if sum(map(bool, lines)) == 1 and len(cells := forms.split_row(max(lines))) > 1:
+        return _labels(name, cells, [forms.unquote(max(lines))])
+    lines = list(map(forms.unquote, lines))
+    filled = list(filter(None, lines))
+    if (numbered := _from_numbered(filled, name)) is not None:
+        return numbered
+    labels = _labels(name, filled, lines)
+    if len(filled) < len(lines):
         labels.doubt = (
-            f'{name} has lines such as "{filled[0]}", which are taken as whole labels. If those '
-            'are class numbers, add a line for class 0, such as "0 background".'
-        )
-    if len(spaced) > len(filled) and not (len(filled) > 2 and spaced[::2] == filled):
-        # A blank line between labels is how some files leave out a class.
-        readings, first = labels.readings, next(i for i, line in enumerate(spaced) if line)
-        labels = _either(spaced[first:])
-        labels.readings = [*readings, tuple(labels)]
-        labels.doubt = (
-            f"{name} has blank lines. Those between labels count as classes without a name, and "
-            'those before the first do not. Remove them, or number the lines: "0 person".'
+            f"{name} has blank lines, and the model does not show whether they stand for classes. "
+            'Remove them, or number the lines: "0 person".'
         )
     return labels
 
 
-def _sparse(lines: Sequence[str]) -> tuple[str, ...]:
-    """Lines such as `3 car` and `8 truck` as a few of the classes, if they could be that."""
-    rows: list[Any] = list(takewhile(bool, map(_NUMBERED.fullmatch, lines)))
-    names = {int(row[1]): row[2] for row in rows}
-    return (
-        _spread(names) if 1 < len({*names.values()}) == len(lines) and max(names) < 30_000 else ()
-    )
-
-
 def _without_comments(lines: list[str]) -> list[str]:
-    """A blank line beside a comment goes with it. Labels may themselves be # or hashtags."""
+    """A blank line beside a comment goes with it. A lone # with no other comment is a label."""
     comments = [line.startswith(("#", "//", "```")) for line in lines]
-    marked = [line for line, comment in zip(lines, comments, strict=True) if comment]
-    if marked == ["#"] or len(marked) == sum(map(bool, lines)):
-        comments = [
-            comment and line.startswith("# ") for line, comment in zip(lines, comments, strict=True)
-        ]
-    return [
-        re.split(r"\s#\s", line, maxsplit=1)[0].rstrip()
-        for i, line in enumerate(lines)
-        if not (comments[i] if line else any(comments[max(i - 1, 0) : i + 2]))
-    ]
+    if sum(comments) == 1 and "#" in lines:
+        return lines
+    kept = []
+    for index, line in enumerate(lines):
+        beside_comment = any(comments[max(index - 1, 0) : index + 2])
+        if not comments[index] and (line or not beside_comment):
+            kept.append(re.split(r"\s#\s", line, maxsplit=1)[0].rstrip())
+    return kept
 
 
-def _numbered(lines: Sequence[str], name: str) -> dict[int, str] | None:
-    """Lines such as `0 person` or `person,0`, as opposed to `20 km/h` or `class 1`."""
-    for pattern, index, label in ((_NUMBERED, 1, 2), (_NUMBER_LAST, 2, 1)):
-        rows: list[Any] = list(takewhile(bool, (pattern.fullmatch(line) for line in lines)))
-        if not rows or len(rows) < len(lines):
-            continue
-        pairs = [(int(row[index]), forms.unquote(row[label])) for row in rows]
-        names = dict(pairs)
-        first, dense = min(names), max(names) <= 1.25 * len(names)
-        distinct = len(set(names.values())) > 0.8 * len(names)
-        units = len(names) > 1 and len(set(names.values())) == 1  # 0 degrees, 90 degrees
-        if (first <= 1 and dense and distinct) or (
-            first == 0 and pattern is _NUMBERED and len(names) == len(pairs) and not units
-        ):
-            return forms.by_index(pairs, name)
-    return None
+def _from_numbered(lines: list[str], name: str) -> Labels | None:
+    """Lines such as `0 person` or `person,0`. None where they are not all so."""
+    pairs = _numbered(lines)
+    if not pairs and len(lines) > 2 and (below := _numbered(lines[1:])):
+        has_title = min(below)[0] == 0 or forms.is_header(lines[0])
+        pairs, lines = (below, lines[1:]) if has_title else ([], lines)
+    if not pairs:
+        return None
+    ids = [number for number, _ in pairs]
+    # Then the numbers are likelier to be part of the names: 0 degrees, 90 degrees.
+    names_repeat = len({label for _, label in pairs}) <= 0.8 * len(pairs)
+    if len(set(ids)) < len(ids) and (names_repeat or min(ids) > 0):
+        return None
+    names = forms.by_index(pairs, name)
+    if _too_sparse(names):
+        return None
+    if names_repeat:
+        return _labels(name, lines, *_by_id(names))
+    if ids != sorted(ids) and lines == sorted(lines) and len(lines) > max(ids) - min(ids):
+        raise ModelError(
+            f'{name} has numbered lines that are sorted as text, with "10" before "2", as folders '
+            "are. So a class could go by its number or by its line.",
+            advice=f"If by its number, sort the lines by it. {_QUOTE_THEM}",
+        )
+    labels = _labels(name, *_by_id(names), lines)
+    labels.from_one = min(ids) == 1
+    if min(ids) > 1:
+        labels.doubt = (
+            f'{name} has lines such as "{lines[0]}", and the model does not show whether those are '
+            f'class numbers. If they are, add a line such as "0 background". {_QUOTE_THEM}'
+        )
+    return labels
+
+
+def _numbered(lines: Sequence[str]) -> list[tuple[int, str]]:
+    """The id and the name in each line, or nothing unless every line has both."""
+    for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
+        if lines and all(map(pattern.fullmatch, lines)):
+            matches = filter(None, map(pattern.fullmatch, lines))
+            pairs = [(int(match["id"]), forms.unquote(match["name"])) for match in matches]
+            if pattern is _NUMBER_FIRST or min(pairs)[0] <= 1:  # Not Boeing 737, Airbus 320.
+                return pairs
+    return []

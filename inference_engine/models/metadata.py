@@ -10,11 +10,9 @@ from inference_engine._util.log import warn
 from inference_engine.errors import ModelError
 from inference_engine.models import onnx
 from inference_engine.runner import Model
-from inference_engine.tensors import TensorSpec
 
 if TYPE_CHECKING:
     from inference_engine.models.source import Package
-    from inference_engine.vision.preprocess import Preprocess
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,25 +52,8 @@ class Metadata:
     outputs: tuple[TensorMetadata, ...] = ()
     labels: tuple[str, ...] = field(default=(), repr=False)
     properties: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
-
-    def normalizing(self, steps: Preprocess, index: int, spec: TensorSpec) -> Preprocess:
-        """`steps` with the mean and std of an input. They stay the same object if those are unused.
-
-        Steps that have their own keep them. A uint8 input takes pixels as they are: its mean and
-        std only say what its quantisation already does.
-        """
-        given = steps.mean is not None or steps.std is not None
-        holds_reals = spec.dtype.kind == "f" or (spec.quantization and spec.dtype != "uint8")
-        if given or not holds_reals or index >= len(self.inputs):
-            return steps
-        mean, std = self.inputs[index].mean, self.inputs[index].std
-        if (
-            mean is None
-            or std is None
-            or (spec.dtype.kind == "f" and {*mean} == {0} and {*std} == {1})
-        ):
-            return steps
-        return replace(steps, mean=mean, std=std)
+    #: Why the file's metadata could not be read, if it could not.
+    damage: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""
@@ -80,28 +61,21 @@ class Metadata:
 
 
 def read_metadata(model: Model | Package) -> Metadata:
-    """Empty where there is none. Damaged metadata is a warning, since the model runs without it."""
+    """Empty where there is none. A model with damaged metadata still runs on tensors."""
     if not isinstance(model, Model) or model.signature is None:
         return Metadata()
     try:
         if model.format in ("tflite", "circle"):
             from inference_engine.models.tflite.metadata import read
 
-            metadata = read(model)
-        elif model.format == "onnx":
+            return read(model)
+        if model.format == "onnx":
             metadata = from_properties(onnx.properties(model.buffer))
-        else:
-            return Metadata()
+            return replace(metadata, labels=metadata.labels or onnx.class_names(model.buffer))
     except ModelError as error:
         warn(f"The metadata of {model.name} is damaged, so it is not used: {error}")
-        return Metadata()
-    if not metadata.labels:
-        return metadata
-    from inference_engine.models.labels import class_count, fit_labels
-
-    if count := class_count(model.signature.outputs):
-        return replace(metadata, labels=fit_labels(metadata.labels, count))
-    return metadata
+        return Metadata(damage=str(error))
+    return Metadata()
 
 
 def from_properties(properties: Mapping[str, str]) -> Metadata:

@@ -21,12 +21,11 @@ from inference_engine._util.text import listing
 from inference_engine.errors import ModelError
 from inference_engine.models.files import Opener, check_fits, hold_file, read_file
 from inference_engine.models.formats import make_model
-from inference_engine.models.source import Package, Port
+from inference_engine.models.source import MANIFEST, Package, Port
 from inference_engine.plugin import Format
 from inference_engine.runner import Model
 from inference_engine.tensors import Signature, TensorSpec
 
-MANIFEST = "metadata/MANIFEST"
 MAX_MANIFEST_BYTES = 1 << 20
 MAX_MODELS = 256
 #: A zip may unpack to this much, or to MAX_EXPANSION times its own size where that is more.

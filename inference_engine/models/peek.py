@@ -11,7 +11,7 @@ from typing import Any
 
 from inference_engine.errors import ModelError
 from inference_engine.models.onnx.read import sniff
-from inference_engine.models.onnx.wire import _read_varint
+from inference_engine.models.onnx.wire import read_varint
 from inference_engine.models.tflite.flatbuffer import RepeatedError, Table, TruncatedError
 
 #: Anything smaller is read, since it may be a shape.
@@ -77,10 +77,10 @@ def _onnx_weights(file: _Slices, at: int, end: int, kind: str = "model") -> Iter
     """None for each other field, so that they can be counted."""
     while at < end:
         head = memoryview(file[at : at + 20])
-        key, used = _read_varint(head, 0)
+        key, used = read_varint(head, 0)
         size = {1: 8, 5: 4}.get(key & 7, 0)
         if not size:
-            value, used = _read_varint(head, used)
+            value, used = read_varint(head, used)
             size = value if key & 7 == 2 else 0
         start, at = at + used, at + used + size
         if size < _LARGE or at > end or key >> 3 not in _ONNX[kind]:

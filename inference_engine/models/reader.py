@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 
+from inference_engine.errors import printable
 from inference_engine.models.files import Opener, hold_file
 from inference_engine.models.formats import make_model
 from inference_engine.models.forms import read_form
@@ -26,18 +26,29 @@ def read_source(
 ) -> Source:
     """The model as it is now, with `signature`, or the default one, as its main graph."""
     source = choose(read_files(model, formats, opener), signature)
-    if source.descriptor and source.descriptor.labels:
-        labels = fitted_labels(source.descriptor.labels, source)
-        return source._replace(descriptor=replace(source.descriptor, labels=labels))
+    check_labels(source)
     return source
 
 
-def fitted_labels(labels: Sequence[str], source: Source) -> tuple[str, ...]:
-    """Labels from a file, read so that they fit this model's scores where they can."""
-    from inference_engine.models.labels import class_count, fit_labels
+def check_labels(source: Source) -> None:
+    """Refuse a classifier whose descriptor has too many labels, or too few."""
+    descriptor = source.descriptor
+    if descriptor is None or not descriptor.labels or not descriptor.may_classify:
+        return
+    from inference_engine.models.labels import fit_labels
+    from inference_engine.models.scores import class_count
 
-    known = (form.signature for form in source.forms if isinstance(form, Model) and form.signature)
-    return fit_labels(labels, next((class_count(each.outputs) for each in known), None))
+    for form in source.forms:
+        tensors = form.signature if isinstance(form, Model) else None
+        if tensors and (count := class_count(tensors.inputs, tensors.outputs)):
+            fit_labels(descriptor.labels, count)
+
+
+def name_of(model: ModelPath) -> str:
+    """What messages, and the INI's [model …] sections, call it."""
+    if isinstance(model, bytes | bytearray | memoryview):
+        return UNNAMED
+    return printable(os.path.basename(os.path.normpath(as_paths(model)[0])))
 
 
 def read_files(
@@ -47,12 +58,11 @@ def read_files(
     if isinstance(model, bytes | bytearray | memoryview):
         return Source(UNNAMED, (_from_bytes(bytes(model), formats),))
     paths = as_paths(model)
-    name = os.path.basename(os.path.normpath(paths[0]))
     if len(paths) == 1 and paths[0].lower().endswith((".yaml", ".yml")):
         from inference_engine.models.descriptor import read_described
 
         return read_described(paths[0], formats, opener)
-    return Source(name, (read_form(paths, formats, opener),))
+    return Source(name_of(model), (read_form(paths, formats, opener),))
 
 
 def _from_bytes(data: bytes, formats: Sequence[Format]) -> Model | Package:

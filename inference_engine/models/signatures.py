@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
-from inference_engine._util.log import warn
 from inference_engine._util.text import did_you_mean, listing
-from inference_engine.errors import ModelError
+from inference_engine.errors import InputError, ModelError
 from inference_engine.models.files import derived
 from inference_engine.models.source import Package, Source
 from inference_engine.models.tflite.read import read_signature
 from inference_engine.runner import Model
-from inference_engine.tensors import EntryPoint, TensorSpec
+from inference_engine.tensors import EntryPoint
 
 DEFAULT = "serving_default"
 
@@ -22,16 +21,6 @@ def entry_points(form: Model | Package) -> dict[str, EntryPoint]:
     """A form's signatures, by name."""
     signature = form.signature if isinstance(form, Model) else None
     return {entry.name: entry for entry in signature.entry_points} if signature else {}
-
-
-def entry_for(source: Source, inputs: Sequence[TensorSpec]) -> EntryPoint | None:
-    """The chosen signature of the form that has these inputs, as the one that a session runs."""
-    names = [spec.name for spec in inputs]
-    for form in source.forms:
-        signature = form.signature if isinstance(form, Model) else None
-        if signature and [spec.name for spec in signature.inputs] == names:
-            return signature.main
-    return None
 
 
 def find_entry(entries: Mapping[str, EntryPoint], name: object, model: str) -> EntryPoint:
@@ -55,7 +44,19 @@ def choose(source: Source, name: str | None) -> Source:
         # Another form would run something else in its place, so it cannot be a fallback.
         forms = tuple(form for form in forms if name in entry_points(form)) or forms[:1]
     chosen = tuple(_choose(form, name, source.name) for form in forms)
-    return source._replace(forms=chosen, files=forms)
+    entries = entry_points(forms[0])
+    open_choice = name is None and len(entries) > 1 and DEFAULT not in entries
+    return source._replace(forms=chosen, files=forms, needs_signature=open_choice)
+
+
+def check_chosen(source: Source) -> None:
+    """Refuse to run a model of several signatures, of which none is named or the default."""
+    if source.needs_signature:
+        raise InputError(
+            f"{source.name} has the signatures {_listed(entry_points(source.forms[0]))}, and none "
+            f'is "{DEFAULT}".',
+            advice="Choose one with signature= or --signature.",
+        )
 
 
 def _choose(form: Model | Package, name: str | None, title: str) -> Model | Package:
@@ -64,11 +65,6 @@ def _choose(form: Model | Package, name: str | None, title: str) -> Model | Pack
         return form
     if name is None:
         name = DEFAULT if DEFAULT in entries else min(entries, key=lambda n: entries[n].graph)
-        if name != DEFAULT and len(entries) > 1:
-            warn(
-                f'{title} has the signatures {_listed(entries)}, and none is "{DEFAULT}", so '
-                f'"{name}" runs. Choose one with signature= or --signature.'
-            )
     entry = find_entry(entries, name, title)
     assert isinstance(form, Model) and form.signature is not None
     if entry.name == form.signature.entry:
@@ -77,14 +73,12 @@ def _choose(form: Model | Package, name: str | None, title: str) -> Model | Pack
         return replace(form, signature=replace(form.signature, entry=name))
     from inference_engine.models.tflite.promote import promote
 
-    data = derived(
-        form.contents[0], f"graph{entry.graph}", partial(promote, form.buffer, entry.graph)
-    )
+    data = derived(form, f"graph{entry.graph}", partial(promote, form.buffer, entry.graph))
     try:
         signature = replace(read_signature(data), entry=name)
     except ModelError as error:
         raise ModelError(f"{title} {error}") from None
-    return Model(format=form.format, data=data, paths=form.paths, signature=signature)
+    return replace(form, contents=(data,), signature=signature)
 
 
 def _listed(entries: Mapping[str, EntryPoint]) -> str:

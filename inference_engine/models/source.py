@@ -9,7 +9,10 @@ from inference_engine.runner import Model
 
 if TYPE_CHECKING:
     from inference_engine.models.descriptor import Descriptor
+    from inference_engine.pictures.preprocess import Preprocess
 
+#: Within an nnpackage.
+MANIFEST = "metadata/MANIFEST"
 ModelPath = (
     str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | bytes | bytearray | memoryview
 )
@@ -43,6 +46,22 @@ class Source(NamedTuple):
     forms: tuple[Model | Package, ...]
     descriptor: "Descriptor | None" = None
     files: tuple[Model | Package, ...] = ()
+    #: Whether it has several signatures, of which none was chosen or is the default.
+    needs_signature: bool = False
+
+    @property
+    def preprocess(self) -> "Preprocess":
+        """Its descriptor's preprocessing, or the default."""
+        from inference_engine.pictures.preprocess import Preprocess
+
+        return self.descriptor.preprocess if self.descriptor else Preprocess()
+
+    @property
+    def paths(self) -> list[str]:
+        """Every file that it was read from."""
+        models = (model for form in self.files or self.forms for model in models_of(form))
+        origins = [path for model in models for path, _ in model.origins]
+        return [*origins, *(self.descriptor.files if self.descriptor else ())]
 
 
 def models_of(form: Model | Package) -> tuple[Model, ...]:

@@ -12,8 +12,14 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import yaml
 
-from inference_engine._util.text import did_you_mean, listing
-from inference_engine.config.syntax import decode, normal_key, unquote
+from inference_engine._util.text import (
+    UNDECODED,
+    decode,
+    did_you_mean,
+    listing,
+    normal_key,
+    unquote,
+)
 from inference_engine.errors import ModelError
 
 MAX_BYTES = 1 << 20
@@ -47,6 +53,8 @@ class Value:
             raise self.error("must be a single value, not a list or a mapping.")
         if not self._node.value.strip():
             raise self.error("has no value. Give it one, or remove it.")
+        if UNDECODED in self._node.value:
+            raise self.error("is not UTF-8. Save the file as UTF-8.")
         return unquote(self._node.value) if self._node.style is None else str(self._node.value)
 
     def items(self) -> list[Value]:
@@ -113,7 +121,7 @@ class Value:
 def parse(data: bytes, path: str) -> Value:
     if len(data) > MAX_BYTES:
         raise ModelError(f"{path} is over 1 MiB, too large for a descriptor.")
-    text = re.sub("[\ufeff\x1a]", "", decode(data)).replace("\xa0", " ").expandtabs(8)
+    text = re.sub("[\ufeff\x1a]", "", decode(data, "replace")).replace("\xa0", " ").expandtabs(8)
     try:
         node = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from inference_engine.dispatch import table
+from inference_engine.config import table
 from inference_engine.errors import BackendCrashError, ModelError
 from inference_engine.models.tflite.cut import write_part
 from inference_engine.models.tflite.graph import Graph

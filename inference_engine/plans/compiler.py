@@ -8,10 +8,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from inference_engine._util import cache
 from inference_engine._util.frozen import FrozenDict
 from inference_engine._util.text import listing
-from inference_engine.dispatch.binding import Binding
+from inference_engine.cache import findings
 from inference_engine.errors import (
     BackendCrashError,
     BackendUnavailableError,
@@ -19,6 +18,7 @@ from inference_engine.errors import (
     InferenceEngineError,
     ModelError,
 )
+from inference_engine.isolation.binding import Binding
 from inference_engine.models.source import Package, models_of
 from inference_engine.models.tflite.graph import Graph, ranges
 from inference_engine.models.tflite.irregular import GRAPH_FORMATS, irregularities
@@ -31,7 +31,7 @@ from inference_engine.plans.package import EDGE, add_package
 from inference_engine.plans.pins import resolve_pins
 from inference_engine.plans.plan import Move
 from inference_engine.plans.probing import Prober, patience
-from inference_engine.runner import Model, Runner, cache_directory
+from inference_engine.runner import Model, Runner
 from inference_engine.verification.faults import retried
 from inference_engine.verification.reference import Reference
 from inference_engine.verification.verify import Finding, fingerprint, model_key, open_verified
@@ -44,7 +44,7 @@ class _Member:
 
     def __init__(self, model: Model, binding: Binding) -> None:
         self.model, self.binding, self.label = model, binding, binding.label
-        self._cache = cache_directory("plans", root=binding.route.options["cache"])
+        self._cache = binding.cache.path("plans")
         self.irregular = [] if binding.backend.takes_irregular_graphs else irregularities(model)
         self.lowering = Lowering()
         #: What the runtimes said of themselves when a remembered lowering was found, by label.
@@ -192,14 +192,14 @@ class Compiler:
             return
         pins = [(key, self._label(entry)) for key, entry in self._options["op_backends"]]
         fallbacks = self._fallbacks
-        name = cache.key(
+        name = findings.key(
             *model_key(model, self._reference),
             [[*fingerprint(b), b.route.options["verify"] == "no"] for b in self._bindings.values()],
             chosen,
             patience(binding.route.options),
         )
-        root = self._options["cache"]
-        entry = cache.read("plans", name, root=root) if use_cache else None
+        cache = self._binding.cache
+        entry = findings.read(cache, "plans", name) if use_cache else None
         if entry:
             member.lowering, member.remembered = Lowering.from_json(entry[0]), entry[1]
         else:
@@ -217,12 +217,12 @@ class Compiler:
             member.lowering = start._replace(idle=idle)
             verify = any(self._bindings[label].route.options["verify"] != "no" for label in used)
             if passes.live_units(member.graph) and (fallbacks or verify):
-                lowering, keeps, identities = retried(lambda: self._probe(member, start))
+                lowering, seconds, identities = retried(lambda: self._probe(member, start))
                 member.lowering = lowering._replace(idle=idle or lowering.idle)
                 # A refusal opens nothing, so nothing would show that its runtime had changed.
                 refused = member.lowering.refusal or member.lowering.idle
                 if self._versioned or not refused:
-                    cache.write("plans", name, [member.lowering, identities], keeps, root=root)
+                    findings.write(cache, "plans", name, [member.lowering, identities], seconds)
         if member.lowering.refusal:
             raise self._refusal(member, member.lowering.refusal)
         if (finding := member.lowering.finding) and not member.lowering.idle:
@@ -237,7 +237,7 @@ class Compiler:
             return *lower(prober, start, member.label, self._fallbacks), prober.hosts.identities
 
     def _refusal(self, member: _Member, why: str) -> ModelError:
-        return ModelError("\n".join([member.cite(why), *self._notes]))
+        return ModelError(member.cite(why), details=self._notes)
 
     def _label(self, entry: str) -> str:
         if isinstance(binding := self._entries[entry], InferenceEngineError):

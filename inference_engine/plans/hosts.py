@@ -6,11 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from inference_engine.dispatch.binding import Binding
+from inference_engine.isolation.binding import Binding
 from inference_engine.runner import Model, Runner, open_runner
 
 if TYPE_CHECKING:
-    from inference_engine.worker.supervisor import Worker
+    from inference_engine.isolation.supervisor import Worker
 
 
 class Hosts:
@@ -45,7 +45,7 @@ class Hosts:
     def succeeded(self) -> None:
         """Only a whole run clears a worker's failures, or an earlier segment's success would."""
         for worker in self._workers.values():
-            worker.recovery.succeeded()
+            worker.health.succeeded()
 
     def release(self, label: str) -> None:
         """End a backend's worker, if it has one."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from inference_engine.dispatch import table
+from inference_engine.config import table
 from inference_engine.errors import ModelError
 from inference_engine.models.tflite.graph import Graph
 from inference_engine.plans.passes import working_units
@@ -61,11 +61,13 @@ def lower(
     except ModelError as error:
         if error.transient:
             raise
-        return Lowering(refusal=str(error)), prober.keeps
+        return Lowering(refusal=str(error)), prober.lifetime
     idle = placement.idle()
     # A plan that works stays right, whatever made a run fail and its operator move.
-    keeps = prober.keeps if idle or not prober.keeps else prober.reference_keeps
-    return Lowering(placement.moves(), prober.finding, "", idle), keeps
+    # Where the chosen backend keeps some operators, a move that a crash caused need not expire.
+    settled = not idle and prober.lifetime > 0
+    seconds = prober.reference_lifetime if settled else prober.lifetime
+    return Lowering(placement.moves(), prober.finding, "", idle), seconds
 
 
 class _Placement:
@@ -126,7 +128,7 @@ class _Placement:
             hint = "" if self._fallbacks else moving
             raise ModelError(
                 f"{labels} {fault.kind} {self._graph.model.name} in its trial run: {fault.detail}."
-                f"\nAsk for another backend{hint}."
+                f" Ask for another backend{hint}."
             )
         blamed, fault = self._prober.blame(backends, fault)
         # An error can also build up, and pass the limit at an operator that is not to blame.
@@ -146,7 +148,7 @@ class _Placement:
         fault = self._faults[failed[0]][self._chosen]
         return (
             f"{self._chosen} can take no operator of {self._graph.model.name}. For one, it "
-            f"{fault.kind} {self._graph.describe(failed[0])}: {fault.detail}.\n"
+            f"{fault.kind} {self._graph.describe(failed[0])}: {fault.detail}. "
             "Ask for another backend, or declare a fallback for the whole model."
         )
 
@@ -154,5 +156,5 @@ class _Placement:
         causes = (f"- {label} {f.kind} it: {f.detail}." for label, f in self._faults[unit].items())
         what = f"{self._graph.describe(unit)} of {self._graph.model.name}"
         return ModelError(
-            "\n".join([f"No backend can run {what}:", *causes, "Add one that can to op fallback."])
+            f"No backend can run {what}:", details=[*causes, "Add one that can to op fallback."]
         )

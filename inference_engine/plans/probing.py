@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from inference_engine.config.options import WORKER_TIMEOUT
-from inference_engine.dispatch.binding import Binding
 from inference_engine.errors import (
     BackendCrashError,
     BackendUnavailableError,
     InferenceEngineError,
     InferenceTimeoutError,
 )
+from inference_engine.inputs.patterns import Size, seeded_inputs
+from inference_engine.isolation.binding import Binding
 from inference_engine.models.tflite.graph import Graph
 from inference_engine.models.tflite.irregular import irregularities
 from inference_engine.plans import passes
@@ -25,9 +26,8 @@ from inference_engine.plans.executor import PlanRunner
 from inference_engine.plans.hosts import Hosts
 from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
-from inference_engine.verification.faults import is_passing, keeps
+from inference_engine.verification.faults import is_passing, lifetime
 from inference_engine.verification.judge import Verdict, judge
-from inference_engine.verification.patterns import Size, seeded_inputs
 from inference_engine.verification.reference import Reference, check_room, error_like
 from inference_engine.verification.search import SIZES
 from inference_engine.verification.tolerance import Tolerance, tolerance_for
@@ -92,7 +92,7 @@ class Prober:
         #: Why the reference has no answer for the whole model, or None where it has.
         self.uncompared: str | None = None
         #: For how many seconds what was found may be reused: all of it, and the reference's part.
-        self.keeps = self.reference_keeps = math.inf
+        self.lifetime = self.reference_lifetime = math.inf
         self._live = {index for unit in self.units for index in unit}
         self._foldable = passes.foldable(graph)
         label, chosen = next(iter(bindings.items()))
@@ -216,7 +216,7 @@ class Prober:
             return reference.answer(model, [list(inputs)], self._tolerance)
         except InferenceEngineError as error:
             self.uncompared = reference.excuse(model, error)
-            self.keeps = self.reference_keeps = keeps(error)
+            self.lifetime = self.reference_lifetime = lifetime(error)
         if inputs is not None:
             return [Trial(list(inputs))]
         sizes = [*[SIZES[0]] * _UNIT_TRIALS, Size()]
@@ -310,12 +310,12 @@ class Prober:
         if is_passing(error) or (late and not limit):
             reason = f"Trying the operators of {self.graph.model.name} failed: {error.reason}"
             raise error_like(error, reason, error.advice or "Load it again.") from None
-        self.keeps = min(self.keeps, keeps(error))
+        self.lifetime = min(self.lifetime, lifetime(error))
         if late:
             return Fault(HANGS, f"no result within {limit:.3g} s")
         # Advice is out of place once an operator has moved. Only its output explains a crash.
         crashed = isinstance(error, BackendCrashError)
-        text = error.reason + error.printed if crashed else error.reason.partition("\n")[0]
+        text = error.reason + error.printed if crashed else error.reason
         detail = " ".join(text.split())
         if len(detail) > _DETAIL:
             detail = detail[: _DETAIL - 1] + "…"

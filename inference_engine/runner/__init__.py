@@ -7,28 +7,27 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from inference_engine._util.contents import Mapped
 from inference_engine._util.files import (
-    CachePath,
-    cache_directory,
     find_library,
     locked_directory,
     replacing,
     scratch_directory,
 )
-from inference_engine._util.records import record
 from inference_engine._util.stderr import captured_stderr
+from inference_engine.cache import Cache, CachePath, cache_directory
+from inference_engine.contract import deliver
 from inference_engine.errors import (
     BackendUnavailableError,
     InferenceEngineError,
     InputError,
     ModelError,
 )
-from inference_engine.runner._model import Model
-from inference_engine.tensors import Array, TensorSpec, describe
+from inference_engine.runner.model import Model
+from inference_engine.tensors import Array, TensorSpec
 
 if TYPE_CHECKING:
     from typing import Self
@@ -38,6 +37,7 @@ __all__ = [
     "Runner",
     "RunnerSpec",
     "cache_directory",
+    "cached_directory",
     "cached_weights",
     "captured_stderr",
     "deliver",
@@ -77,7 +77,7 @@ class Runner:
     #: A runner that survives faults calls it with each event's name and cause, from any thread.
     reporter: Callable[[str, str], object] | None = None
     #: It copies its inputs, so the usual call need not see that they are aligned and contiguous.
-    _takes_any_layout = False
+    takes_any_layout = False
 
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         if model.signature is not None:
@@ -93,7 +93,16 @@ class Runner:
         raise NotImplementedError
 
     def run_entry(self, name: str, inputs: Sequence[Array]) -> list[Array]:
-        """Run another of the model's entry points, which shares its variables with the main one."""
+        """Run another of the model's entry points, which shares its variables with the main one.
+
+        A `name` that is a JSON list stands for the main one, with those of the signature's
+        `optional` inputs after the others.
+        """
+        if name.startswith("["):
+            raise InputError(
+                f"This route cannot replace the default values of {name}.",
+                advice="Leave them out, or ask for another backend.",
+            )
         raise ModelError(
             f'This route cannot run the signature "{name}" beside the one that it loaded.',
             advice=f"Load the model with signature={name!r}.",
@@ -131,7 +140,7 @@ class Runner:
         self.close()
 
 
-@record(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RunnerSpec:
     """What to open, as plain data. `runner` is an import string: `package.module:Name`."""
 
@@ -171,25 +180,24 @@ def cached_weights(
     """What a runtime makes of a model's weights, as an intact, read-only file in the cache.
 
     It has an open `descriptor`. `variant` names whatever else it depends on. Where it is missing,
-    `make` writes about `size` bytes to an empty descriptor. None if the cache cannot take it.
+    `make` writes about `size` bytes to an empty descriptor. None if the cache cannot take it, as
+    for a model that came from no file: an entry stays only as long as its source does.
     """
-    from inference_engine._util import store
+    import resource
 
-    held = model.contents[0]  # Whoever may not read the model may not read its weights either.
-    public = isinstance(held, Mapped) and held.public
-    return store.find_or_make(f"{model.digest}-{variant}", size, make, root, public=public)
+    from inference_engine.cache import entries
+
+    # Past a limit on the size of files, the kernel would end the process that writes them.
+    unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
+    key, origins = f"{model.digest}-{variant}", model.origins if unlimited else ()
+    return entries.find_or_make(Cache.at(root), "weights", key, size, make, origins)
 
 
-def deliver(results: list[Array], out: Sequence[Array] | None) -> list[Array]:
-    """Return `results`, or copy them into `out` where the caller gave that."""
-    if out is None:
-        return results
-    for index, target in enumerate(out):
-        if (result := results[index]).shape != target.shape:
-            raise InputError(
-                f"out[{index}] must be {describe(result.dtype, result.shape)} for this input, "
-                f"got {describe(target.dtype, target.shape)}."
-            )
-    for index, target in enumerate(out):
-        target[...] = results[index]
-    return list(out)
+def cached_directory(model: Model, variant: str, root: CachePath = None) -> str:
+    """A path in the cache for a folder of what a driver makes of a model, such as a compiled graph.
+
+    Only those who may read the model can reach it, and it goes when the model does.
+    """
+    from inference_engine.cache import entries
+
+    return entries.directory_for(Cache.at(root), f"{model.digest}-{variant}", model.origins)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 from inference_engine.errors import InferenceError, InputError
-from inference_engine.service import wire
+from inference_engine.isolation import channel
 from inference_engine.service.scheduler import QUEUE_FULL
 
 #: A body up to this size is always taken, or a few large ones could shut everyone out.
@@ -31,7 +31,7 @@ class Bodies:
         self, headers: Headers, receive: Callable[[], Awaitable[Any]], limit: int
     ) -> bytes:
         if (announced := number(headers, b"content-length", 0)) > limit:
-            raise wire.too_large(InputError, "body", announced, limit)
+            raise channel.too_large(InputError, "body", announced, limit)
         inflater = None
         if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
             if encoding not in (b"gzip", b"deflate"):
@@ -45,7 +45,7 @@ class Bodies:
                 data, more = message["body"], message["more_body"]
                 for piece in (data,) if inflater is None else _inflated(inflater, data):
                     if size + len(piece) > limit:
-                        raise wire.too_large(InputError, "body", size + len(piece), limit)
+                        raise channel.too_large(InputError, "body", size + len(piece), limit)
                     self.hold(len(piece), limit, earlier=size)
                     size += len(piece)
                     pieces.append(piece)

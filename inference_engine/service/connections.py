@@ -11,24 +11,25 @@ import select
 import socket
 import stat
 import struct
+import threading
+import time
 from collections.abc import Callable, Collection
 
 from inference_engine._util import contents
 from inference_engine._util.memory_file import memory_file
-from inference_engine._util.text import printable
 from inference_engine.errors import (
     BackendUnavailableError,
     ConfigError,
     InferenceEngineError,
-    InferenceError,
     InputError,
+    printable,
 )
-from inference_engine.service import intake, wire
-from inference_engine.service.acceptor import Acceptor
+from inference_engine.isolation import channel
+from inference_engine.isolation.deadline import Deadline
+from inference_engine.isolation.service import GREETING
+from inference_engine.service import intake
 from inference_engine.service.leases import Client, Lease, Loaded
 from inference_engine.service.store import Store
-from inference_engine.tensors import Array
-from inference_engine.worker import channel
 
 #: How long a new connection has to say what it wants.
 _HANDSHAKE = 10.0
@@ -41,20 +42,35 @@ _NONSENSE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError
 _log = logging.getLogger("inference_engine.service")
 
 
-class Listener(Acceptor[Client]):
-    """`status` makes the answer to that request."""
+class Listener:
+    """Each connection has a thread. `status` makes the answer to that request."""
 
-    def __init__(self, store: Store, status: Callable[[], wire.Message]) -> None:
+    def __init__(self, store: Store, status: Callable[[], channel.Message]) -> None:
         self.path = store.settings.socket
-        super().__init__(_bind(self.path, store.settings.socket_mode))
+        self._listener = _bind(self.path, store.settings.socket_mode)
+        self._changed = threading.Condition()
+        self._peers: dict[socket.socket, Client] = {}
+        self._stopping = False
         self._store, self._status = store, status
         #: A session has no lease until its model has loaded.
         self._sessions: dict[socket.socket, Lease | None] = {}
 
+    def start(self) -> None:
+        threading.Thread(target=self._accept, name="accept", daemon=True).start()
+
     def stop(self) -> None:
+        """Take no more connections or calls. Calls that were sent are still answered."""
         with contextlib.suppress(OSError):
             os.unlink(self.path)
-        super().stop()
+        with self._changed:
+            self._stopping = True
+            for each in (self._listener, *self._peers):
+                with contextlib.suppress(OSError):
+                    each.shutdown(socket.SHUT_RD)
+
+    def wait(self, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._peers, seconds)
 
     def notice_hang_ups(self) -> None:
         """A session's own thread cannot, while it is in a call."""
@@ -66,25 +82,47 @@ class Listener(Acceptor[Client]):
             for descriptor, _ in poll.poll(0):
                 leases[descriptor].abandoned = True
 
-    def _admit(self, connection: socket.socket) -> Client:
-        client = _peer(connection)
-        self._check_room(client, list(self._peers), _SPARE)
-        return client
+    def _accept(self) -> None:
+        with self._listener:
+            while not self._stopping:
+                try:
+                    self._take(self._listener.accept()[0])
+                except OSError:  # Out of descriptors, for now.
+                    time.sleep(0.05)
+
+    def _take(self, connection: socket.socket) -> None:
+        try:
+            with self._changed:
+                if self._stopping:
+                    raise ConnectionAbortedError("the service is stopping")
+                peer = _peer(connection)
+                self._check_room(peer, list(self._peers), _SPARE)
+                threading.Thread(target=self._run, args=(connection, peer), daemon=True).start()
+                self._peers[connection] = peer
+        except Exception as error:
+            with connection, contextlib.suppress(OSError):
+                connection.setblocking(False)
+                self._refuse(connection, error)
+
+    def _run(self, connection: socket.socket, peer: Client) -> None:
+        try:
+            self._serve(connection, peer)
+        finally:
+            with self._changed:
+                del self._peers[connection]
+                connection.close()
+                self._changed.notify_all()
 
     def _refuse(self, connection: socket.socket, error: Exception) -> None:
         if not isinstance(error, InferenceEngineError):
             error = BackendUnavailableError(
                 f"The service takes no session: {error}.", transient=True
             )
-        wire.send(connection, channel.encode_error(error))
-
-    def _wind_down(self, connection: socket.socket, peer: Client) -> None:
-        with contextlib.suppress(OSError):
-            connection.shutdown(socket.SHUT_RD)
+        channel.send(connection, channel.encode_error(error))
 
     def _serve(self, connection: socket.socket, peer: Client) -> None:
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(setattr, self._store, "littered", True)
+            cleanup.callback(setattr, self._store, "has_garbage", True)
             try:
                 if lease := self._open(connection, peer):
                     cleanup.callback(lease.close)
@@ -96,7 +134,7 @@ class Listener(Acceptor[Client]):
             except Exception as error:
                 with contextlib.suppress(OSError):
                     connection.settimeout(_HANDSHAKE)
-                    wire.send(connection, _report(error))
+                    channel.send(connection, _report(error))
             with self._changed:  # Before the unloading, which may be slow.
                 self._sessions.pop(connection, None)
 
@@ -104,17 +142,19 @@ class Listener(Acceptor[Client]):
         descriptors: list[int] = []
         try:
             connection.settimeout(_HANDSHAKE)
-            wire.send(connection, {"ready": True})
-            message = wire.receive(connection, descriptors, wire.LONGEST_REQUEST)
+            channel.send(connection, GREETING)
+            message = channel.receive(
+                connection, channel.receive_start(connection, descriptors), intake.LONGEST_REQUEST
+            )
             if message["do"] == "status":
-                wire.send(connection, self._status())
+                channel.send(connection, self._status())
                 return None
             with self._changed:
                 self._check_room(client, self._sessions, 0)
                 self._sessions[connection] = None
             request = intake.read_request(message, descriptors, self._store.loader)
         finally:
-            wire.close_all(descriptors)
+            channel.close_all(descriptors)
         limit = float(message["timeout"] or math.inf)
         return self._store.open(request, client, limit if limit > 0 else math.inf)
 
@@ -145,72 +185,56 @@ class _Calls:
         contents.seal(self._memory, _FIXED_SIZE)
         if not contents.is_sealed(self._memory, _FIXED_SIZE):
             raise BackendUnavailableError("The service needs memfd_create, from Linux 3.17 on.")
-        self._region = channel.Region(self._memory)
-        (self._extension,), _ = self._region.views(wire.EXTENSION)
-        self._inputs: list[Array] | None = None
-        self._inputs_end = 0
-        self._outputs: list[Array] | None = None
+        region = channel.Region(self._memory)
+        self._tensors = channel.Callee(region, self._room)
+        self._deadline = Deadline(region)
         self._told: tuple[object, ...] = ()
 
     def serve(self) -> None:
         connection, lease = self._connection, self._lease
         opened = {"tensors": lease.model.tensors.to_dict(), "room": self._room}
-        wire.send(connection, opened | self._news(lease.model), [self._memory])
+        channel.send(connection, opened | self._news(lease.model), [self._memory])
         connection.settimeout(None)
         # A descriptor that comes with these bytes is closed by the kernel.
         while start := connection.recv(8):
             message = (
                 {}
                 if start == channel.DONE
-                else wire.finish(connection, start, wire.LONGEST_REQUEST)
+                else channel.receive(connection, start, intake.LONGEST_REQUEST)
             )
             if reply := self._answer(message):
-                wire.send(connection, reply)
+                channel.send(connection, reply)
             else:
                 connection.send(channel.DONE, socket.MSG_NOSIGNAL)
-            self._extension[0] = 0.0
+            self._deadline.restart()
 
-    def _answer(self, message: wire.Message) -> wire.Message:
+    def _answer(self, message: channel.Message) -> channel.Message:
         lease, model = self._lease, None
         try:
-            model = lease.pin(self._extension)
+            model = lease.pin(self._deadline)
             reply = self._run(model, message)
         except Exception as error:
-            self._inputs = self._outputs = None
+            self._tensors.forget()
             reply = _report(error)
         finally:
             if model is not None:
                 lease.unpin(model)
         return reply | news if (news := self._news(lease.model)) else reply
 
-    def _run(self, model: Loaded, message: wire.Message) -> wire.Message:
-        inputs = self._inputs
-        if message:
-            self._inputs = self._outputs = None
-            if message["do"] == "reset":
-                if model.session.stateful:
-                    model.session.reset()
-                return {}
-            layout = intake.read_layout(message, self._room)
-            self._inputs, self._inputs_end = self._region.views(layout, wire.TENSORS)
-            inputs = channel.unpack_strings(self._inputs, message["strings"])
-        elif inputs is None:
-            raise ValueError("no inputs have been laid out")
-        lease, entry = self._lease, message.get("entry")
-        results = lease.run(model, inputs, lease.client, entry=entry, extension=self._extension)
-        if channel.refill(self._outputs, results):
+    def _run(self, model: Loaded, message: channel.Message) -> channel.Message:
+        if not message:
+            if (inputs := self._tensors.inputs) is None:
+                raise ValueError("no inputs have been laid out")
+        elif message["do"] == "reset":
+            if model.session.stateful:
+                model.session.reset()
             return {}
-        results, strings = channel.pack_strings(results)
-        if (nbytes := sum(result.nbytes for result in results)) > self._room:
-            raise wire.too_large(InferenceError, "outputs", nbytes, self._room)
-        layout = channel.layout_of(results)
-        views, _ = self._region.views(layout, self._inputs_end)
-        for view, result in zip(views, results, strict=True):
-            view[...] = result
-        self._outputs = None if strings else views
-        return {"layout": layout, "strings": strings}
+        else:
+            inputs = self._tensors.take(intake.read_layout(message, self._room), message["strings"])
+        lease, entry = self._lease, message.get("entry")
+        return self._tensors.give(lease.run(model, inputs, lease.client, self._deadline, entry))
 
-    def _news(self, model: Loaded) -> wire.Message:
+    def _news(self, model: Loaded) -> channel.Message:
         """The route and its workers, if they have changed since the client was told."""
         route, pids = model.session.route, model.session.worker_pids
         if (route, pids) == self._told:
@@ -226,7 +250,7 @@ class _Calls:
         }
 
 
-def _report(error: Exception) -> wire.Message:
+def _report(error: Exception) -> channel.Message:
     if isinstance(error, _NONSENSE):
         error = InputError(f"The service cannot read this request: {error!r:.200}.")
     elif not isinstance(error, InferenceEngineError | OSError | MemoryError):

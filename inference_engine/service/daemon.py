@@ -18,7 +18,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import inference_engine
+from inference_engine._util.version import VERSION
 from inference_engine.config.reader import (
     ENVIRONMENT_VARIABLE,
     SYSTEM_PATH,
@@ -98,7 +98,7 @@ class Daemon:
             models = [self._describe(model) for model in store.models]
         problems = {name: entry.problem for name, entry in entries.items() if entry.problem}
         return {
-            "version": inference_engine.__version__,
+            "version": VERSION,
             "pid": os.getpid(),
             "uptime": time.monotonic() - self._started,
             "config": store.loader.config.title,
@@ -166,9 +166,9 @@ class Daemon:
         self._repository.update()
         self._listener.notice_hang_ups()
         self._store.sweep()
-        if self._store.littered:
+        if self._store.has_garbage:
             # An error's traceback holds mappings in a cycle, and a quiet daemon seldom collects.
-            self._store.littered = False
+            self._store.has_garbage = False
             gc.collect()
 
     def _reload(self, afresh: bool) -> None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import json
 import logging
-import re
 import threading
 import traceback
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,9 +19,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-import inference_engine
 from inference_engine._util.json_data import plain
 from inference_engine._util.text import did_you_mean
+from inference_engine._util.version import VERSION
 from inference_engine.errors import (
     BackendUnavailableError,
     InferenceEngineError,
@@ -29,14 +30,17 @@ from inference_engine.errors import (
     ModelError,
     RouteGivenUpError,
 )
+from inference_engine.isolation import channel
+from inference_engine.isolation.deadline import Deadline
 from inference_engine.models.source import formats_of
-from inference_engine.service import bodies, kserve, metrics, wire
+from inference_engine.service import bodies, kserve, metrics
 from inference_engine.service.bodies import Headers
 from inference_engine.service.codec import Codec
 from inference_engine.service.leases import Lease, Loaded
 from inference_engine.service.repository import Entry, Repository
 from inference_engine.service.scheduler import QUEUE_FULL
 from inference_engine.service.store import Store
+from inference_engine.tensors import Array
 
 if TYPE_CHECKING:
     from inference_engine.models.descriptor import Descriptor
@@ -49,19 +53,50 @@ _AT_ONCE = contextlib.nullcontext()
 #: A small file can be a picture that takes 0.5 GB, so only this many are decoded at once.
 _PICTURES = 2
 _JSON_LENGTH = b"inference-header-content-length"
-_CALL = re.compile("/v2/models/([^/]+)/(infer|predict)")
+
+
+class _Call(NamedTuple):
+    name: str
+    lease: Lease
+    peer: str
+    headers: Headers
+    body: bytes
+    deadline: Deadline
+
+    def run(self, model: Loaded, inputs: Sequence[Array], entry: str | None = None) -> list[Array]:
+        return self.lease.run(model, inputs, self.peer, self.deadline, entry, afresh=True)
+
+
+class _LargeResponse(Response):
+    """It counts among the bodies in hand until the client has read it."""
+
+    def __init__(self, response: Response, held: bodies.Bodies) -> None:
+        super().__init__(response.body, response.status_code)
+        self.raw_headers, self._held = response.raw_headers, held
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            head = {"status": self.status_code, "headers": self.raw_headers}
+            await send({"type": "http.response.start", **head})
+            await send({"type": "http.response.body", "body": self.body, "more_body": True})
+            await send({"type": "http.response.body"})  # It waits for the buffer to drain.
+        finally:
+            self._held.release(len(self.body))
 
 
 class Endpoints:
-    """Each connection has a thread and an event loop to itself, so an endpoint may block."""
+    """Each call waits and runs on one of `threads`, so that none holds up the event loop."""
 
-    def __init__(self, store: Store, repository: Repository) -> None:
+    def __init__(self, store: Store, repository: Repository, threads: int) -> None:
         self._store, self._repository = store, repository
         self._metrics = metrics.Metrics(store)
         self._decoding = threading.Semaphore(_PICTURES)
         self._bodies, self._converting = bodies.Bodies(), threading.Lock()
+        self._threads = ThreadPoolExecutor(threads, "http-call")
         model = "/v2/models/{name}"
         routes = [
+            Route(f"{model}/infer", self._infer, methods=["POST"]),
+            Route(f"{model}/predict", self._predict, methods=["POST"]),
             Route(f"{model}/ready", self._model_ready),
             Route(f"{model}/versions/{{rest:path}}", self._versioned, methods=["GET", "POST"]),
             Route(model, self._model),
@@ -73,25 +108,8 @@ class Endpoints:
             Route("/metrics", self._scrape),
         ]
         handlers = dict.fromkeys([HTTPException, InferenceEngineError, Exception], _handle)
-        self._app = Starlette(routes=routes, exception_handlers=handlers)
-        self._app.router.redirect_slashes = False
-
-    async def __call__(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
-        """Calls skip Starlette's routing and middleware, which took half of a small one's time."""
-        if not (call := _CALL.fullmatch(scope["path"])):
-            return await self._app(scope, receive, send)
-        try:
-            if scope["method"] != "POST":
-                raise HTTPException(405, headers={"allow": "POST"})
-            if (picture := call[2] == "predict") and scope["query_string"]:
-                raise HTTPException(400, "predict takes no query. Put settings in a descriptor.")
-            peer = (scope["client"] or [""])[0]
-            response = await self._call(call[1], picture, peer, headers, receive)
-            if len(response.body) > bodies.SMALL:
-                return await self._send_large(response, send)
-        except Exception as error:
-            response = _failure(error)
-        return await response(scope, receive, send)
+        self.app = Starlette(routes=routes, exception_handlers=handlers)
+        self.app.router.redirect_slashes = False
 
     async def _live(self, request: Request) -> Response:
         return answer({"live": True})
@@ -101,7 +119,7 @@ class Endpoints:
         return answer({"live": True, "ready": ready}, 200 if ready else 503)
 
     async def _server(self, request: Request) -> Response:
-        version, extensions = inference_engine.__version__, ["binary_tensor_data"]
+        version, extensions = VERSION, ["binary_tensor_data"]
         return answer({"name": "inference-engine", "version": version, "extensions": extensions})
 
     async def _scrape(self, request: Request) -> Response:
@@ -140,29 +158,41 @@ class Endpoints:
             }
         )
 
-    async def _call(
-        self, name: str, picture: bool, peer: str, headers: Headers, receive: Receive
-    ) -> Response:
-        lease, room = self._lease(name), self._store.settings.max_request_size
-        if picture and headers.get(b"content-type", b"").startswith(b"multipart/"):
+    async def _infer(self, request: Request) -> Response:
+        return await self._call(request, self._run_tensors)
+
+    async def _predict(self, request: Request) -> Response:
+        if request.url.query:
+            raise HTTPException(400, "predict takes no query. Put settings in a descriptor.")
+        if request.headers.get("content-type", "").startswith("multipart/"):
             raise HTTPException(415, "Send the picture as the whole body: curl --data-binary @FILE")
+        return await self._call(request, self._run_picture)
+
+    async def _call(self, request: Request, run: Callable[[_Call, Loaded], Response]) -> Response:
+        name, headers = request.path_params["name"], dict(request.scope["headers"])
+        lease, room = self._lease(name), self._store.settings.max_request_size
+        peer = request.client.host if request.client else ""
         lease.check_room(peer)
-        body = await self._bodies.read(headers, receive, room)
+        body = await self._bodies.read(headers, request.receive, room)
+        call = _Call(name, lease, peer, headers, body, Deadline())
         try:
-            model = lease.pin()
-            try:
-                if picture:
-                    return self._predict(name, body, lease, model, peer)
-                if (codec := model.derived.get(("codec", name))) is None:
-                    codec = model.derived["codec", name] = Codec(name, model)
-                with self._converting if len(body) > _LIGHT else _AT_ONCE:
-                    asked = codec.read(body, bodies.number(headers, _JSON_LENGTH, len(body)), room)
-                results = lease.run(model, asked.inputs, peer, entry=asked.signature, afresh=True)
-            finally:
-                lease.unpin(model)
+            loop = asyncio.get_running_loop()
+            response = await loop.run_in_executor(self._threads, _pinned, run, call)
         finally:
             self._bodies.release(len(body))
-        with self._converting if sum([each.nbytes for each in results]) > _LIGHT else _AT_ONCE:
+        if len(response.body) <= bodies.SMALL:
+            return response
+        self._bodies.hold(len(response.body), room)
+        return _LargeResponse(response, self._bodies)
+
+    def _run_tensors(self, call: _Call, model: Loaded) -> Response:
+        body, room = call.body, self._store.settings.max_request_size
+        if (codec := model.derived.get(("codec", call.name))) is None:
+            codec = model.derived["codec", call.name] = Codec(call.name, model)
+        with self._converting if len(body) > _LIGHT else _AT_ONCE:
+            asked = codec.read(body, bodies.number(call.headers, _JSON_LENGTH, len(body)), room)
+        results = call.run(model, asked.inputs, asked.signature)
+        with self._converting if sum(each.nbytes for each in results) > _LIGHT else _AT_ONCE:
             body, json_length = codec.write(asked, results, room)
         if json_length is None:
             return Response(body, media_type="application/json")
@@ -170,28 +200,17 @@ class Endpoints:
         response.raw_headers.append((_JSON_LENGTH, b"%d" % json_length))
         return response
 
-    def _predict(self, name: str, body: bytes, lease: Lease, model: Loaded, peer: str) -> Response:
+    def _run_picture(self, call: _Call, model: Loaded) -> Response:
         with self._decoding:
-            descriptor, made = model.descriptors[lease], model.derived.get(("predictor", name))
-            if made is None or made[0] is not descriptor:
-                made = descriptor, _predictor(model.session, descriptor)
-                model.derived["predictor", name] = made
-            predictor = made[1]
-            inputs, origin = predictor.prepare(body)
-        outputs = lease.run(model, inputs, peer, afresh=True)
+            descriptor, key = model.descriptors[call.lease], ("predictor", call.name)
+            made_for, predictor = model.derived.get(key, (None, None))
+            if predictor is None or made_for is not descriptor:
+                predictor = _predictor(model.session, descriptor)
+                model.derived[key] = descriptor, predictor
+            inputs, origin = predictor.prepare(call.body)
+        outputs = call.run(model, inputs)
         with self._decoding:  # A mask is as large as the picture.
             return answer(predictor.finish(outputs, origin).to_dict())
-
-    async def _send_large(self, response: Response, send: Send) -> None:
-        """It counts among the bodies in hand until the client has read it."""
-        self._bodies.hold(len(response.body), self._store.settings.max_request_size)
-        try:
-            head = {"status": response.status_code, "headers": response.raw_headers}
-            await send({"type": "http.response.start", **head})
-            await send({"type": "http.response.body", "body": response.body, "more_body": True})
-            await send({"type": "http.response.body"})  # It waits for the buffer to drain.
-        finally:
-            self._bodies.release(len(response.body))
 
     def _entry(self, name: str) -> Entry:
         if name not in (entries := self._repository.entries):
@@ -203,6 +222,14 @@ class Endpoints:
         if (entry := self._entry(name)).lease is None:
             raise HTTPException(503, f"{name} is not loaded: {_reason(entry)}")
         return entry.lease
+
+
+def _pinned(run: Callable[[_Call, Loaded], Response], call: _Call) -> Response:
+    model = call.lease.pin(call.deadline)
+    try:
+        return run(call, model)
+    finally:
+        call.lease.unpin(model)
 
 
 def _predictor(session: Session, descriptor: Descriptor | None) -> Predictor:
@@ -224,10 +251,6 @@ def answer(data: Any, status: int = 200, headers: Mapping[str, str] | None = Non
 
 
 async def _handle(request: Request, error: Exception) -> Response:
-    return _failure(error)
-
-
-def _failure(error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return answer({"error": error.detail}, error.status_code, error.headers)
     if not isinstance(error, InferenceEngineError):
@@ -237,7 +260,7 @@ def _failure(error: Exception) -> Response:
     if error.code == QUEUE_FULL:
         return answer({"error": str(error)}, 503, {"retry-after": "1"})
     statuses = {
-        InputError: {wire.TOO_LARGE: 413, bodies.UNSUPPORTED: 415}.get(error.code or "", 400),
+        InputError: {channel.TOO_LARGE: 413, bodies.UNSUPPORTED: 415}.get(error.code or "", 400),
         ModelError: 400,
         InferenceTimeoutError: 504,
         RouteGivenUpError: 503,

@@ -11,32 +11,30 @@ from typing import Any
 
 import numpy as np
 
-from inference_engine._util.text import listing, printable
-from inference_engine.config.options import spelled
+from inference_engine._util.text import listing
+from inference_engine.config.options import CORE, spelled
 from inference_engine.config.service import service_settings
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.route import Route
-from inference_engine.errors import ConfigError, InputError, ModelError
+from inference_engine.errors import ConfigError, InputError, ModelError, printable
+from inference_engine.isolation import channel
+from inference_engine.isolation.channel import Layout
 from inference_engine.models.files import hold_descriptor
 from inference_engine.models.formats import make_model
 from inference_engine.models.source import Package, Port, Source
+from inference_engine.plugin import Option
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
 from inference_engine.runner import Model
-from inference_engine.service import wire
-from inference_engine.worker.channel import Layout
+from inference_engine.session.loader import Loader
 
-#: The core's options that name no file and loosen none of a worker's limits.
-_HARMLESS = {
-    "api_framework", "fallback", "give_up_after", "load_timeout", "op_backends", "op_fallback",
-    "retry_after", "service_priority", "spot_check", "threads", "timeout", "verify",
-}  # fmt: skip
 #: Never `object`, whose items would be addresses of the client's choosing.
 _DTYPES = {np.dtype(code).name: np.dtype(code).itemsize for code in "?bBhHiIqQefdFD"}
+LONGEST_REQUEST = 1 << 20
+MOST_AXES = 32
 _MOST_MODELS = 64
 _MOST_TENSORS = 1024
 
 
-def read_request(message: wire.Message, descriptors: Sequence[int], loader: Loader) -> Request:
+def read_request(message: channel.Message, descriptors: Sequence[int], loader: Loader) -> Request:
     """A malformed message raises ValueError, LookupError, TypeError or AttributeError."""
     source = _source(message, list(descriptors), loader)
     options = {key.lower(): str(text) for key, text in message["options"].items()}
@@ -53,18 +51,17 @@ def read_request(message: wire.Message, descriptors: Sequence[int], loader: Load
     return request
 
 
-def read_layout(message: wire.Message, room: int) -> Layout:
+def read_layout(message: channel.Message, room: int) -> Layout:
     """Where a call's inputs lie, checked before anything is mapped."""
     if len(message["layout"]) > _MOST_TENSORS:
         raise ValueError("there are too many tensors")
     layout = [(dtype, checked_shape(shape, room)) for dtype, shape in message["layout"]]
     if (nbytes := sum(math.prod(shape) * _DTYPES[dtype] for dtype, shape in layout)) > room:
-        raise wire.too_large(InputError, "inputs", nbytes, room)
+        raise channel.too_large(InputError, "inputs", nbytes, room)
     for _, shape in message["strings"]:
         checked_shape(shape, room)
-    if len({position for position, _ in message["strings"]} & {*range(len(layout))}) != len(
-        message["strings"]
-    ):
+    positions = [position for position, _ in message["strings"]]
+    if len(set(positions) & set(range(len(layout)))) != len(positions):
         raise ValueError("its strings are not among its tensors")
     return layout
 
@@ -73,22 +70,27 @@ def checked_shape(shape: Any, room: int) -> tuple[int, ...]:
     """An axis of 0 does not excuse the others, since a runtime may allocate by them."""
     if not (
         isinstance(shape, list)
-        and len(shape) <= wire.MOST_AXES
+        and len(shape) <= MOST_AXES
         and all(type(size) is int and 0 <= size < 1 << 63 for size in shape)
     ):
         raise InputError(
-            f"A shape is a list of up to {wire.MOST_AXES} whole numbers from 0, not {shape!r:.80}."
+            f"A shape is a list of up to {MOST_AXES} whole numbers from 0, not {shape!r:.80}."
         )
     if (count := math.prod(size or 1 for size in shape)) > room:
-        raise wire.too_large(InputError, "inputs", count, room)
+        raise channel.too_large(InputError, "inputs", count, room)
     return tuple(shape)
 
 
 def _harmless(key: str, loader: Loader) -> bool:
-    """A plugin's option is so if it is a number, a switch or a choice. Text could be a path."""
-    own = loader.registry.options_named(key, *loader.registry.names)
-    plain = all(not each.path and (each.choices or each.type in (bool, int, float)) for each in own)
-    return plain and (key in _HARMLESS or bool(own))
+    registry = loader.registry
+    options = [CORE[key]] if key in CORE else registry.options_named(key, *registry.names)
+    return bool(options) and all(map(_client_may_set, options))
+
+
+def _client_may_set(option: Option) -> bool:
+    if option.client_may_set is not None:
+        return option.client_may_set
+    return not option.path and (bool(option.choices) or option.type in (bool, int, float))
 
 
 def _settings(loader: Loader, request: Request) -> list[object]:
@@ -96,7 +98,7 @@ def _settings(loader: Loader, request: Request) -> list[object]:
     return [outcome.options for outcome in outcomes if isinstance(outcome, Route)]
 
 
-def _source(message: wire.Message, descriptors: list[int], loader: Loader) -> Source:
+def _source(message: channel.Message, descriptors: list[int], loader: Loader) -> Source:
     name = _name(message["name"])
     size = sum(os.fstat(descriptor).st_size for descriptor in descriptors)
     if size > (most := service_settings(loader.config).max_model_size or math.inf):
@@ -129,11 +131,12 @@ def _source(message: wire.Message, descriptors: list[int], loader: Loader) -> So
     return Source(name, tuple(forms), files=tuple(forms))
 
 
-def _model(fields: wire.Message, descriptors: list[int], name: str, loader: Loader) -> Model | None:
+def _model(
+    fields: channel.Message, descriptors: list[int], name: str, loader: Loader
+) -> Model | None:
     """None for one with native code. Its format, tensors and digest are worked out anew."""
-    cache = loader.config.settings().get("cache")
-    hold = functools.partial(hold_descriptor, cache=cache and cache.value, name=name)
-    sent = Model.from_shared(fields, descriptors, hold)
+    hold = functools.partial(hold_descriptor, name=name)
+    sent = Model.from_shared({**fields, "origins": ()}, descriptors, hold)
     paths = list(map(_name, sent.paths))
     if any(each[:4] == b"\x7fELF" for each in (*sent.contents, *sent.external.values())) or any(
         path.lower().endswith(".so") for path in paths[1:]
@@ -144,7 +147,7 @@ def _model(fields: wire.Message, descriptors: list[int], name: str, loader: Load
     return model if model.signature else replace(model, signature=sent.signature)
 
 
-def _package(wiring: wire.Message, models: tuple[Model, ...]) -> Package:
+def _package(wiring: channel.Message, models: tuple[Model, ...]) -> Package:
     def ports(pairs: Any) -> tuple[Port, ...]:
         return tuple(Port(range(len(models)).index(model), int(index)) for model, index in pairs)
 

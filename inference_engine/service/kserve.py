@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from inference_engine import contract
 from inference_engine._util.json_data import plain
 from inference_engine._util.text import did_you_mean, listing
 from inference_engine.errors import InferenceError, InputError
+from inference_engine.isolation import channel
 from inference_engine.models.signatures import find_entry
-from inference_engine.service import wire
 from inference_engine.service.intake import checked_shape
-from inference_engine.session import checks
 from inference_engine.session.session import Session
 from inference_engine.tensors import STRING, Array, EntryPoint, TensorSpec
 
@@ -51,13 +51,12 @@ class Inference(NamedTuple):
 
 def tensors_of(session: Session) -> EntryPoint:
     """The main graph's tensors, by the names that `session.infer` takes and gives."""
-    main = session._main
-    names = list(main.inputs) if main else [spec.name for spec in session.inputs]
+    names = list(session.input_names) or [spec.name for spec in session.inputs]
     if not all(names) or len(set(names)) < len(names):
         names = [f"x{index}" for index in range(len(names))]
-    results = checks.output_names(session.outputs, main.outputs if main else ())
+    results = contract.output_names(session.outputs, session.output_names)
     return EntryPoint(
-        name=main.name if main else "",
+        name="",
         inputs=dict(zip(names, session.inputs, strict=True)),
         outputs=dict(zip(results, session.outputs, strict=True)),
     )
@@ -83,7 +82,7 @@ def read_json(text: bytes, room: int) -> dict[str, Any]:
             f"The request has {len(text):,} bytes of JSON, and the service allows "
             f"{room // JSON_SHARE:,}.",
             advice="Send the tensors as binary data, or raise [service] max request size.",
-            code=wire.TOO_LARGE,
+            code=channel.TOO_LARGE,
         )
     try:
         request = json.loads(text)
@@ -120,7 +119,7 @@ def read_inference(
         spec = tensors.inputs[name]
         shape = _checked(given, name, spec, room)
         if (nbytes := nbytes + math.prod(shape) * spec.dtype.itemsize) > room:
-            raise wire.too_large(InputError, "inputs", nbytes, room)
+            raise channel.too_large(InputError, "inputs", nbytes, room)
         size = _field(_parameters(given), "binary_data_size", int, None)
         if size is None:
             arrays[name] = _from_json(_field(given, "data", list), name, spec.dtype, shape)
@@ -163,7 +162,7 @@ def write_inference(
             raise InputError(f'Output "{name}" is {array.dtype.name}, which the protocol lacks.')
         output = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
         if (nbytes := nbytes + array.nbytes) > room:
-            raise wire.too_large(InferenceError, "outputs", nbytes, room)
+            raise channel.too_large(InferenceError, "outputs", nbytes, room)
         if binary:
             blobs.append(_to_binary(array))
             outputs.append(_dumps({**output, "parameters": {"binary_data_size": len(blobs[-1])}}))

@@ -9,18 +9,19 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from inference_engine._util.text import printable
-from inference_engine.dispatch.request import Request
 from inference_engine.errors import (
     BackendCrashError,
     InferenceError,
     InferenceTimeoutError,
+    printable,
 )
-from inference_engine.models.signatures import find_entry
+from inference_engine.isolation.deadline import Deadline
+from inference_engine.isolation.health import Health
 from inference_engine.models.source import Source
+from inference_engine.routing.request import Request
 from inference_engine.service.scheduler import WAITED, Scheduler
 from inference_engine.session.session import Session
 from inference_engine.tensors import Array, Signature
@@ -68,7 +69,8 @@ class Loaded:
         self.turned_away = 0
         #: Whether the next run can begin at once, unless its worker has died meanwhile.
         self.settled = False
-        self.strikes = 0
+        #: Its crashes and timeouts in a row.
+        self.health = Health(self.name, _STRIKES, retry_after=None)
         self.left_to: Client | None = None
         #: What a front end has worked out about it.
         self.derived: dict[Hashable, Any] = {}
@@ -108,10 +110,11 @@ class Lease:
     def timeout(self) -> float:
         return min(self.limit, self.model.session.route.options["timeout"] or math.inf)
 
-    def pin(self, extension: Any = None) -> Loaded:
-        """The copy that serves now, which stays loaded until `unpin`. See `run` for `extension`."""
+    def pin(self, deadline: Deadline) -> Loaded:
+        """The copy that serves now, which stays loaded until `unpin`."""
         if self.model.left_to is not None and self.displaced:
-            _untimed(lambda: self._store.renew(self), extension)
+            with deadline.paused():
+                self._store.renew(self)
         with self._store.lock:
             model = self.model
             model.pins.append(self)
@@ -135,42 +138,42 @@ class Lease:
         model: Loaded,
         inputs: Sequence[Array],
         caller: Hashable,
-        *,
+        deadline: Deadline,
         entry: str | None = None,
+        *,
         afresh: bool = False,
-        extension: Any = None,
     ) -> list[Array]:
-        """Wait for the turn, and run a pinned copy. `afresh` resets a stateful one first.
-
-        `extension[0]` is infinite while it loads again, and then has the time that this took.
-        """
+        """Wait for the turn, and run a pinned copy. `afresh` resets a stateful one first."""
         # This path is tuned: the model's run has emptied the caches, so each step shows.
         session, start, scheduler = model.session, time.monotonic(), None
         held: list[threading.RLock] = []
         try:
-            if model.strikes and not session.stateful:
+            if model.health.failures and not session.stateful:
                 # Before its turn, or a pause or a move to its fallback would hold up the NPU.
-                _untimed(session._ready, extension)
+                with deadline.paused():
+                    session.ready()
             if not (queue := self._store.scheduler_of(model)).take():
-                self._wait(model, queue, caller, extension)
+                self._wait(model, queue, caller, deadline)
             scheduler = queue
             # Only a run that ends well says so again.
             settled, model.settled = model.settled, False
             if not settled or queue is not model.scheduler or _a_worker_has_died():
-                settled = self._prepare(model, queue, afresh, held, extension)
+                settled = self._prepare(model, queue, afresh, held, deadline)
             results = session.run(*inputs) if entry is None else _run_entry(model, entry, inputs)
-            model.strikes, model.settled = 0, settled
+            model.settled = settled
+            if model.health.failures:
+                model.health.succeeded()
             return results
         except (BackendCrashError, InferenceTimeoutError) as error:
             if error.code == WAITED:
                 raise
-            model.strikes += 1
-            if model.strikes == _STRIKES and model.left_to is None:
+            model.health.failed(error)
+            if model.health.given_up and model.left_to is None:
                 self._store.withdraw(model, self.client)
             if isinstance(error, BackendCrashError) and error.printed:
                 # It goes back to before this call, so it may tell of other clients' tensors.
                 _log.warning("%s: %s", model.source.name, error.printed.strip())
-                printed = "\nThe service's log has what the runtime printed."
+                printed = "\n  The service's log has what the runtime printed."
                 raise error.reworded(error.reason, printed=printed) from None
             raise
         finally:
@@ -182,10 +185,10 @@ class Lease:
                 model.seconds += seconds
                 scheduler.leave()
 
-    def _wait(self, model: Loaded, queue: Scheduler, caller: Hashable, extension: Any) -> None:
+    def _wait(self, model: Loaded, queue: Scheduler, caller: Hashable, deadline: Deadline) -> None:
         room = self._store.settings.max_waiting
         try:
-            queue.enter(model, caller, self.priority, self.timeout, room, extension)
+            queue.enter(model, caller, self.priority, self.timeout, room, deadline)
         except InferenceError:
             model.turned_away += 1
             raise
@@ -196,26 +199,19 @@ class Lease:
         queue: Scheduler,
         afresh: bool,
         held: list[threading.RLock],
-        extension: Any,
+        deadline: Deadline,
     ) -> bool:
         """Wait out any load that a run would meet. Returns whether later calls can skip this."""
         session = model.session
-
-        def prepare() -> None:
+        with queue.paused(), deadline.paused():
             if queue is not model.scheduler:
                 # So that no other model begins to load. A session takes them in this order too.
-                for lock in (session._lock, self._store.npu.turn):
+                for lock in (session.turn, self._store.npu.turn):
                     lock.acquire()
                     held.append(lock)
             if afresh and session.stateful:
                 session.reset()
-            session._ready()
-
-        queue.pause()
-        try:
-            _untimed(prepare, extension)
-        finally:
-            queue.resume()
+            session.ready()
         # A plan may have a part in the NPU's worker, which another model's fault replaces.
         options = session.route.options
         return not (session.stateful or options["op_fallback"] or options["op_backends"])
@@ -240,17 +236,9 @@ def _a_worker_has_died() -> bool:
         return True
 
 
-def _untimed(load: Callable[[], object], extension: Any) -> None:
-    if extension is None:
-        load()
-        return
-    spent, start = extension[0], time.monotonic()
-    extension[0] = math.inf
-    load()
-    extension[0] = spent + time.monotonic() - start
-
-
 def _run_entry(model: Loaded, name: str, inputs: Sequence[Array]) -> list[Array]:
-    entry = find_entry(model.session.signatures, name, model.source.name)
-    given = dict(zip(entry.inputs, inputs, strict=True))
-    return list(model.session.infer(given, signature=name).values())
+    session = model.session
+    given = dict(zip(session.entry_point(name).inputs, inputs, strict=True))
+    if name not in session.signatures:  # It only replaces default values.
+        return session.run(given)
+    return list(session.infer(given, signature=name).values())

@@ -8,13 +8,16 @@ import os
 import time
 from collections import defaultdict
 
-from inference_engine._util.text import printable
-from inference_engine.dispatch.request import Request
-from inference_engine.errors import BackendUnavailableError, InferenceEngineError, ModelError
+from inference_engine.errors import (
+    BackendUnavailableError,
+    InferenceEngineError,
+    ModelError,
+    printable,
+)
 from inference_engine.models.formats import KNOWN_FORMATS
 from inference_engine.models.metadata import read_metadata
-from inference_engine.models.nnpackage import MANIFEST
-from inference_engine.models.source import Source, models_of
+from inference_engine.models.source import MANIFEST, Source, models_of
+from inference_engine.routing.request import Request
 from inference_engine.runner import Model
 from inference_engine.service.leases import Client, Lease
 from inference_engine.service.store import Store

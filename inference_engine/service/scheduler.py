@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from inference_engine.errors import InferenceError, InferenceTimeoutError
+from inference_engine.isolation.deadline import Deadline
 
 PRIORITIES = ("high", "normal", "low")
 #: A priority that has been passed over this often in a row gets the next turn.
@@ -16,7 +18,7 @@ PATIENCE = 8
 #: The `code`s of the errors for a call that finds its queue full, and one that times out in it.
 QUEUE_FULL, WAITED = "queue-full", "waited"
 #: The least that a waiting call sleeps before it looks at the clock again.
-_GLANCE = 0.01
+_SHORTEST_SLEEP = 0.01
 
 
 class _Call(NamedTuple):
@@ -52,11 +54,11 @@ class Scheduler:
         priority: str,
         seconds: float,
         room: int,
-        extension: Any = None,
+        deadline: Deadline | None = None,
     ) -> None:
         """Wait for the turn, which `leave` gives up. A client may have `room` calls waiting.
 
-        Pauses do not count against `seconds`, and their length is added to `extension[0]`.
+        Pauses do not count against `seconds`, and their length extends the client's `deadline`.
         """
         with self._lock:
             if not self._busy:
@@ -68,7 +70,7 @@ class Scheduler:
             call = _Call(threading.Lock(), model)
             call.turn.acquire()
             calls.append(call)
-        if self._wait(call, seconds, extension):
+        if self._wait(call, seconds, deadline or Deadline()):
             return
         with self._lock:
             if call not in calls:  # It came at the last moment.
@@ -85,12 +87,14 @@ class Scheduler:
             limit="timeout",
         )
 
-    def pause(self) -> None:
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
         """Stop the waiting calls' clocks while a model loads. Only the turn's holder may."""
         self._pauses = self._pauses[0], time.monotonic()
-
-    def resume(self) -> None:
-        self._pauses = self._paused(), None
+        try:
+            yield
+        finally:
+            self._pauses = self._time_paused(), None
 
     def check_room(self, client: Hashable, priority: str, room: int) -> None:
         if len(self._queues[priority].get(client, ())) >= room:
@@ -123,20 +127,19 @@ class Scheduler:
             clients = [calls for queue in self._queues.values() for calls in queue.values()]
             return sum(call.model is model for calls in clients for call in calls)
 
-    def _wait(self, call: _Call, seconds: float, extension: Any) -> bool:
-        left, counted = seconds, self._paused()
-        deadline = time.monotonic() + seconds
+    def _wait(self, call: _Call, seconds: float, deadline: Deadline) -> bool:
+        left, counted = seconds, self._time_paused()
+        end = time.monotonic() + seconds
         while left > 0:
-            came = call.turn.acquire(timeout=min(max(left, _GLANCE), threading.TIMEOUT_MAX))
-            more = self._paused() - counted
-            counted, deadline = counted + more, deadline + more
-            if extension is not None:
-                extension[0] += more
+            came = call.turn.acquire(timeout=min(max(left, _SHORTEST_SLEEP), threading.TIMEOUT_MAX))
+            more = self._time_paused() - counted
+            counted, end = counted + more, end + more
+            deadline.extend(more)
             if came:
                 return True
-            left = deadline - time.monotonic()
+            left = end - time.monotonic()
         return False
 
-    def _paused(self) -> float:
+    def _time_paused(self) -> float:
         earlier, since = self._pauses
         return earlier if since is None else earlier + time.monotonic() - since

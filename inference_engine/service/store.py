@@ -12,11 +12,7 @@ from dataclasses import replace
 
 from inference_engine.config.reader import Config
 from inference_engine.config.service import service_settings
-from inference_engine.dispatch.binding import Binding
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.route import Route
-from inference_engine.dispatch.routing import Candidate
+from inference_engine.contract import changed_meaning
 from inference_engine.errors import (
     BackendCrashError,
     InferenceEngineError,
@@ -24,19 +20,22 @@ from inference_engine.errors import (
     InferenceTimeoutError,
     ModelError,
 )
+from inference_engine.inputs.patterns import USUAL_SIZE, seeded_inputs
+from inference_engine.isolation.binding import Binding
+from inference_engine.isolation.deadline import Deadline
+from inference_engine.isolation.sharing import SharedProcess
 from inference_engine.models.source import Package, models_of
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
+from inference_engine.routing.router import Candidate
 from inference_engine.service.leases import Client, Lease, Loaded
 from inference_engine.service.scheduler import Scheduler
-from inference_engine.session.checks import changed_meaning
+from inference_engine.session.loader import Loader
 from inference_engine.session.session import Session
 from inference_engine.tensors import Array
-from inference_engine.verification.patterns import Size, seeded_inputs
-from inference_engine.worker.sharing import SharedProcess
 
 #: How many models that nobody uses are kept at most, whatever `unload after` says.
 MOST_IDLE = 8
-#: What a trial run makes of dynamic dimensions.
-_TRIAL = Size(1, 64, 64, (1, 64))
 
 _log = logging.getLogger("inference_engine.service")
 
@@ -68,7 +67,7 @@ class Store:
         self.npu, self._npu_scheduler = SharedProcess(), Scheduler()
         self._closed = False
         #: Whether a copy or a connection has ended since the daemon last collected garbage.
-        self.littered = False
+        self.has_garbage = False
         self._generation = 0
         self.configure(config)
 
@@ -125,7 +124,7 @@ class Store:
                 self._retire(model)
         for model in gone:
             _close(model)
-            self.littered = True
+            self.has_garbage = True
         return bool(gone)
 
     def close(self) -> None:
@@ -243,23 +242,25 @@ def _close(model: Loaded) -> None:
 
 def _try_out(session: Session, lease: Lease, old: Loaded, room: int) -> None:
     """Made-up inputs may be invalid, so a mere error counts only where the old copy has none."""
-    pairs = zip(session.inputs, _TRIAL.shapes(session.inputs), strict=True)
+    pairs = zip(session.inputs, USUAL_SIZE.shapes(session.inputs), strict=True)
     if sum(math.prod(shape) * spec.dtype.itemsize for spec, shape in pairs) > room:
         return
-    inputs = seeded_inputs(session.inputs, size=_TRIAL)
     try:
-        session.run(*inputs)
-    except InferenceEngineError as error:
-        if isinstance(error, BackendCrashError | InferenceTimeoutError) or (
-            session.inputs == old.session.inputs and _runs(lease, old, inputs)
-        ):
-            raise error.reworded(f"Its trial run failed. {error.reason}") from None
-    session.reset()
+        error = session.try_out()
+    except InferenceEngineError as failure:
+        error = failure
+    if error is None:
+        return
+    comparable = session.inputs == old.session.inputs
+    if isinstance(error, BackendCrashError | InferenceTimeoutError) or (
+        comparable and _runs(lease, old, seeded_inputs(session.inputs))
+    ):
+        raise error.reworded(f"Its trial run failed. {error.reason}") from None
 
 
 def _runs(lease: Lease, model: Loaded, inputs: Sequence[Array]) -> bool:
     try:
-        lease.run(model, inputs, lease.client, afresh=True)
+        lease.run(model, inputs, lease.client, Deadline(), afresh=True)
     except InferenceEngineError:
         return False
     return True

@@ -5,18 +5,19 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterable
+from logging import ERROR, INFO, WARNING
 from typing import TYPE_CHECKING, NamedTuple
 
-from inference_engine._util.log import ERROR, INFO, WARNING, write
-from inference_engine._util.text import printable
+from inference_engine._util.log import logger
 from inference_engine.errors import (
     BackendCrashError,
     InferenceTimeoutError,
     RouteGivenUpError,
+    printable,
 )
 
 if TYPE_CHECKING:
-    from inference_engine.dispatch.route import Route
+    from inference_engine.routing.route import Route
 
 #: Of one event of one model, this many are logged at once, and then one in each interval.
 BURST, INTERVAL = 10, 10.0
@@ -80,7 +81,7 @@ class FaultLog:
         elif allowed < 2:
             text += f" (Further ones are logged once in {INTERVAL:g} s.)"
         fields = {"event": event, "model": model, "route": str(route), "cause": cause}
-        write(level, printable(text), {**fields, "suppressed": left_out})
+        logger.log(level, "%s", printable(text), extra={**fields, "suppressed": left_out})
 
 
 class Faults:

@@ -11,17 +11,15 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, overload
 
 import numpy as np
 
-from inference_engine.dispatch.loader import ConfigSource, Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.route import Route
+from inference_engine.contract import check_inputs, check_is_dict, narrowest
 from inference_engine.errors import ConfigError, InputError, ModelError
+from inference_engine.models.info import ModelInfo
 from inference_engine.models.source import ModelPath, Source
-from inference_engine.session.calls import check_is_dict
-from inference_engine.session.checks import check_inputs, narrowest
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
+from inference_engine.session.executor import Executor
 from inference_engine.session.faults import Stats, total
-from inference_engine.session.jobs import FutureJob
-from inference_engine.session.loaded import Loaded
-from inference_engine.session.members import Crew
+from inference_engine.session.loader import ConfigSource, Loader
 from inference_engine.session.session import Session
 from inference_engine.tensors import Array
 
@@ -31,7 +29,7 @@ if TYPE_CHECKING:
 _LARGEST_DEFAULT_SIZE = 4
 
 
-class Pool(Loaded):
+class Pool(ModelInfo):
     """Runs many inputs at once: whichever member is free takes the next.
 
     It takes the arguments of `load`, and one of two more. `size` is how many like members it has,
@@ -57,7 +55,7 @@ class Pool(Loaded):
     ) -> None:
         members = _members(size, members)
         loader = Loader(config)
-        source = loader.read(model, signature, options)
+        source = loader.read(model, signature, Request(backend, device, options))
         loaders = []
         for member in members:
             own = {"backend": backend, "device": device, "profiler": profiler, **options, **member}
@@ -65,24 +63,25 @@ class Pool(Loaded):
             asked = own.pop("backend"), own.pop("device")
             watcher = own.pop("profiler")
             loaders.append(partial(load, Request(*asked, own, source), watcher))
-        self._crew = Crew(loaders)
-        weakref.finalize(self, self._crew.dismiss).atexit = False
-        sessions = [member.session for member in self._crew.members]
+        self.executor = Executor(loaders)
+        weakref.finalize(self, self.executor.dismiss).atexit = False
+        sessions = [member.session for member in self.executor.members]
+        first = sessions[0]
+        super().__init__(first.source, first.stored_inputs, first.outputs, first.float_io)
         self.inputs = tuple(map(narrowest, *(session.inputs for session in sessions)))
-        self.outputs, self.stored_inputs = sessions[0].outputs, sessions[0].stored_inputs
         self._refused = 0
-        super().__init__(sessions[0]._source, sessions[0].route.options["float_io"])
-        self._check_labels()
 
     @property
     def stats(self) -> Stats:
         """As `Session.stats`, for all members together."""
-        return total([self._crew.stats, Stats(errors=self._refused)])
+        return total([self.executor.stats, Stats(errors=self._refused)])
 
     @property
     def routes(self) -> tuple[Route, ...]:
         """What serves each member now, and why. One that has lost its route is left out."""
-        return tuple(member.session.route for member in self._crew.members if not member.trouble)
+        return tuple(
+            member.session.route for member in self.executor.members if not member.health.given_up
+        )
 
     def submit(self, *inputs: Any) -> Future[list[Array]]:
         """Queue one call of `Session.run`. Its error, even an InputError, comes in the Future."""
@@ -91,11 +90,12 @@ class Pool(Loaded):
     def infer(self, inputs: Mapping[str, Any], *, signature: str | None = None) -> dict[str, Array]:
         """`Session.infer` on whichever member is free. It waits for the result."""
         check_is_dict(inputs)
-        if self._other_entry(signature) is None:  # By position: members may differ in their names.
-            return self._by_name(self.submit(inputs).result())
-        job = FutureJob(partial(_infer, signature), inputs)
-        self._crew.put(job)
-        outputs: dict[str, Array] = job.future.result()
+        if signature is None:  # By position: members may differ in their names.
+            return self.by_name(self.submit(inputs).result())
+        self.entry_point(signature)
+        outputs: dict[str, Array] = self.executor.submit(
+            partial(_infer, signature), inputs
+        ).result()
         return outputs
 
     def run_async(self, *inputs: Any) -> Coroutine[Any, Any, list[Array]]:
@@ -127,11 +127,12 @@ class Pool(Loaded):
         It reads a bounded number of inputs ahead, so they may be endless. A failed input raises in
         its turn, which ends the iteration; with `return_exceptions` its error is yielded instead.
         """
-        self._crew.check_open()
+        self.executor.check_open()
         if not iterables:
             raise InputError("map needs an iterable for each of the model's inputs.")
         taken = map(self._take, zip(*iterables, strict=False))
-        return self._crew.map(_run, taken, return_exceptions)
+        may_pause = not all(isinstance(each, list | tuple | np.ndarray) for each in iterables)
+        return self.executor.map(_run, taken, return_exceptions, may_pause=may_pause)
 
     def close(self, *, cancel: bool = False) -> None:
         """Finish what was submitted, and free everything. Twice is harmless.
@@ -139,7 +140,8 @@ class Pool(Loaded):
         With `cancel`, inputs that wait are cancelled and runs in workers are ended. A `with` block
         that is left by an exception closes that way.
         """
-        self._crew.close(cancel=cancel)
+        self.executor.close(cancel=cancel)
+        self._free_model()
 
     def __enter__(self) -> Self:
         return self
@@ -153,7 +155,7 @@ class Pool(Loaded):
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Pool cannot be copied or pickled. Make it where it is used.")
 
-    def _take(self, given: Sequence[Any]) -> list[Array] | InputError:
+    def _take(self, given: Sequence[Any]) -> list[Any] | InputError:
         """Copies that the caller cannot reach, or the error that is this input's outcome."""
         if len(given) == len(self.inputs) == 1:
             array, spec = given[0], self.inputs[0]
@@ -164,18 +166,20 @@ class Pool(Loaded):
             ):
                 return [array.copy()]
         try:
-            return [array.copy() for array in check_inputs(given, self.inputs, self._input_names)]
+            if entry := self.entry_for_call(given):  # It replaces default values.
+                specs = self.entry_point(entry).inputs
+                arrays = check_inputs(given, list(specs.values()))
+                return [{name: array.copy() for name, array in zip(specs, arrays, strict=True)}]
+            return [array.copy() for array in check_inputs(given, self.inputs, self.input_names)]
         except InputError as error:
             self._refused += 1
             return error
 
-    def _submit(self, taken: list[Array] | InputError) -> Future[list[Array]]:
-        job = FutureJob(_run, taken)
-        self._crew.put(job)
-        return job.future
+    def _submit(self, taken: list[Any] | InputError) -> Future[list[Array]]:
+        return self.executor.submit(_run, taken)
 
 
-def _run(session: Session, taken: list[Array] | InputError) -> list[Array] | InputError:
+def _run(session: Session, taken: list[Any] | InputError) -> list[Any] | InputError:
     return session.run(*taken) if isinstance(taken, list) else taken
 
 

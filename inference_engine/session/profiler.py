@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from inference_engine._util.text import printable
-from inference_engine.errors import InferenceEngineError
+from inference_engine.errors import InferenceEngineError, printable
 
 if TYPE_CHECKING:
-    from inference_engine.dispatch.route import Route
+    from inference_engine.routing.route import Route
     from inference_engine.runner import Runner
+    from inference_engine.session.failover import FailoverRunner
     from inference_engine.tensors import Array
 
 #: The trace keeps this many of the latest events. The statistics cover all of them.
@@ -80,7 +80,8 @@ class Profiler:
             maxlen=100
         )
         self._events = collections.deque[tuple[str, float, float, int]](maxlen=TRACE_EVENTS)
-        self._subject: dict[str, Any] = {}
+        self._model = ""
+        self._route: Route | None = None
         self._next_sample = 0.0
 
     @contextlib.contextmanager
@@ -105,11 +106,11 @@ class Profiler:
             self._events.append((name, start, end, threading.get_native_id()))
 
     def watch(
-        self, run: Callable[..., list[Array]], runner: Runner, route: Route, model: str
+        self, run: Callable[..., list[Array]], runner: FailoverRunner, model: str
     ) -> Callable[..., list[Array]]:
         """A session calls this for the function that it then runs in place of `run`."""
         with self._lock:
-            self._subject = {"model": model, "route": route.to_dict(), "summary": str(route)}
+            self._model, self._route = model, runner.route
             if "load" in self._steps:
                 self._steps["load"].memory.setdefault("workers_kib", memory_kib(runner.pids))
 
@@ -121,6 +122,7 @@ class Profiler:
             finally:
                 end = time.perf_counter()
                 self.record(step, start, end)
+                self._route = runner.route
                 if step == "run" and end > self._next_sample:
                     self._next_sample = end + _SAMPLING_INTERVAL
                     self._sample(runner)
@@ -130,7 +132,11 @@ class Profiler:
     def to_dict(self) -> dict[str, Any]:
         """The model, the route, and each step's times in ms and resident memory in KiB."""
         with self._lock:
-            return {**self._subject, "steps": {k: v.to_dict() for k, v in self._steps.items()}}
+            steps = {name: step.to_dict() for name, step in self._steps.items()}
+        if (route := self._route) is None:
+            return {"steps": steps}
+        subject = {"model": self._model, "route": route.to_dict(), "summary": str(route)}
+        return subject | {"steps": steps}
 
     def markdown(self) -> str:
         report = self.to_dict()

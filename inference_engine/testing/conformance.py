@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pytest
 
-from inference_engine.dispatch.registry import discover
+from inference_engine.config.registry import discover
 from inference_engine.errors import InferenceError, InputError, ModelError
 from inference_engine.session.session import Session
 from inference_engine.tensors import Array
@@ -23,7 +23,7 @@ from inference_engine.testing.subject import Subject
 _SUBJECT = pytest.StashKey[Subject]()
 
 _DECLARE = """
-from inference_engine.dispatch import registry
+from inference_engine.config import registry
 point, name, options = given()
 before = set(sys.modules)
 registry.register([point]).probe(name, options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import os
 import pickle
 import shutil
@@ -12,13 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from inference_engine.config.reader import Config
-from inference_engine.dispatch import entry_points
-from inference_engine.dispatch.binding import Binding
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.registry import register
-from inference_engine.dispatch.request import Request
+from inference_engine.isolation.binding import Binding
 from inference_engine.models.source import as_paths
+from inference_engine.routing.request import Request
 from inference_engine.runner import Model
+from inference_engine.session.loader import Loader
 from inference_engine.session.session import Session
 from inference_engine.testing.cases import Case
 
@@ -62,7 +61,7 @@ class Subject:
 
     def load(self, model: Any, **options: Any) -> Session:
         loader, request = self._request(options)
-        return loader.load(request.on(loader.read(model)))
+        return loader.load(request.on(loader.read(model, request=request)))
 
     def session(self, name: str) -> Session:
         """A bare session that the tests share, as it was when loaded."""
@@ -80,10 +79,9 @@ class Subject:
         assert isinstance(model, Model), "a case must be one model, not a package of several"
         return model
 
-    def entry_point(self) -> entry_points.EntryPoint:
-        points = entry_points.scan(sys.path)
-        name = self.binding().backend.name.lower()
-        return next(point for point in points if name in register([point]).backends)
+    def entry_point(self) -> importlib.metadata.EntryPoint:
+        loader, _ = self._request({})
+        return loader.registry.entry_points[self.binding().backend.name.lower()]
 
     def apart(self, program: str, given: Any) -> subprocess.CompletedProcess[str]:
         """Run a program in a new interpreter, where `given()` returns that value."""

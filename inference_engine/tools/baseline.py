@@ -7,24 +7,25 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from inference_engine.batch.inputs import Inputs, read_inputs
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
+from inference_engine._util.text import listing
 from inference_engine.errors import (
     InferenceEngineError,
     InferenceTimeoutError,
     InputError,
     ModelError,
 )
-from inference_engine.models.metadata import read_metadata
-from inference_engine.models.signatures import entry_for
+from inference_engine.inputs.files import read_inputs
+from inference_engine.models.info import ModelInfo
+from inference_engine.models.signatures import check_chosen
 from inference_engine.models.source import Source, formats_of
+from inference_engine.pictures.preprocess import Preprocess
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.tensors import Array
 from inference_engine.tools.routes import UNAIDED, Contender, choices, reads, status_of
 from inference_engine.verification.reference import Reference
 from inference_engine.verification.search import choose_trials
 from inference_engine.verification.trials import Trial, answer
-from inference_engine.vision.preprocess import Preprocess
 
 #: How many runs it takes to measure one input's rounding noise.
 _RUNS_FOR_NOISE = 6
@@ -47,14 +48,21 @@ class Baseline:
         return f"{self.choice}, the first route that runs this model, as no reference does"
 
     @functools.cached_property
-    def read(self) -> Callable[..., Inputs]:
-        """Given files and the preprocessing, it makes the inputs that `run` would."""
-        source, specs = self.choice.source, self.runner.inputs
-        assert source is not None
-        entry, metadata = entry_for(source, specs), read_metadata(source.forms[0])
-        return lambda files, preprocess: read_inputs(
-            files, specs, preprocess, names=entry.inputs if entry else (), metadata=metadata
-        )
+    def _model(self) -> ModelInfo:
+        assert self.choice.source is not None
+        return ModelInfo(self.choice.source, self.runner.inputs, self.runner.outputs)
+
+    def read(
+        self, files: Sequence[str], preprocess: Preprocess | None
+    ) -> tuple[list[Array], list[str]]:
+        """The inputs that `run` would make, and how they were made."""
+        arrays, notes, optional = read_inputs(files, self._model, preprocess)
+        if optional:
+            raise InputError(
+                f"Routes are compared with the model's own value for {listing(optional)}.",
+                advice="Leave it out of the file.",
+            )
+        return arrays, notes
 
     def given(self, files: Sequence[str], preprocess: Preprocess | None) -> list[Trial]:
         arrays, notes = self.read(files, preprocess)
@@ -89,6 +97,7 @@ def open_baseline(
     Its trials are made from `files`, or are seeded where that is empty, within about `seconds`.
     With None there are no trials. `limit` gives the seconds for a route's load and for each run.
     """
+    check_chosen(source)
     reference = Reference(loader.config, loader.registry)
     plain = Loader(reference.config)
     names = (reference.name(format) for form in source.forms for format in formats_of(form))
@@ -125,9 +134,11 @@ def open_baseline(
                         f"The baseline, {choice}, did not finish {source.name} in time. Allow more "
                         "with --timeout, or for tune with --budget."
                     ) from None
-                causes.append(f"- {choice} {status_of(error)}: {error}".partition("\n")[0])
+                causes.append(
+                    f"- {choice} {status_of(error)}: {error.reason} {error.advice}".strip()
+                )
                 continue
             yield baseline
             return
     causes = causes or ["- No installed plugin reads its format."]
-    raise ModelError("\n".join([f"No route can run {source.name}:", *causes]))
+    raise ModelError(f"No route can run {source.name}:", details=causes)

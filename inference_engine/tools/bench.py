@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from collections.abc import Sequence
@@ -10,41 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from inference_engine.batch.inputs import read_inputs
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.models.signatures import entry_for
-from inference_engine.models.source import ModelPath
+from inference_engine.inputs.files import read_inputs
+from inference_engine.pictures.preprocess import Preprocess
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.session.profiler import Profiler, memory_kib
 
 
 def bench(
     loader: Loader,
-    model: ModelPath,
     request: Request,
+    read_seconds: float,
     *,
-    signature: str | None = None,
+    preprocess: Preprocess | None = None,
     inputs: Sequence[str] = (),
     runs: int,
     warmup: int,
     profiler: Profiler | None = None,
 ) -> dict[str, Any]:
     """Times in ms, warm-up left out, and peak resident memory in KiB."""
-    start = time.perf_counter()
-    with profiler.phase("read") if profiler else contextlib.nullcontext():
-        source = loader.read(model, signature, request.options)
     read = time.perf_counter()
-    with loader.load(request.on(source), profiler) as session:
+    with loader.load(request, profiler) as session:
         prepared = time.perf_counter()
-        preprocess = source.descriptor.preprocess if source.descriptor else None
-        entry = entry_for(source, session.inputs)
-        arrays, notes = read_inputs(
-            inputs,
-            session.inputs,
-            preprocess,
-            names=entry.inputs if entry else (),
-            metadata=session.metadata if inputs else None,
-        )
+        given = read_inputs(inputs, session, preprocess)
+        arrays, notes = given.arguments(session), given.notes
         session.profiler = None
         for _ in range(warmup):
             session.run(*arrays)
@@ -65,7 +53,7 @@ def bench(
         "preprocessing": notes,
         "runs": runs,
         "warmup": warmup,
-        "model_load_ms": 1e3 * (read - start),
+        "model_load_ms": 1e3 * read_seconds,
         "prepare_ms": 1e3 * (prepared - read),
         "execute_ms": {name: float(value) for name, value in execute.items()},
         "peak_memory_kib": memory,

@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from inference_engine.batch.samples import samples
-from inference_engine.batch.scores import is_scores
 from inference_engine.config.options import WORKER_TIMEOUT
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.route import Route
 from inference_engine.errors import InferenceEngineError, InferenceError, InputError
+from inference_engine.inputs.samples import samples
+from inference_engine.models.scores import find_scores
 from inference_engine.models.source import Source
+from inference_engine.pictures.preprocess import Preprocess
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
+from inference_engine.session.loader import Loader
 from inference_engine.tensors import Array
 from inference_engine.tools.baseline import Baseline, open_baseline
 from inference_engine.tools.routes import (
@@ -35,7 +36,6 @@ from inference_engine.verification.faults import is_refusal
 from inference_engine.verification.judge import judge
 from inference_engine.verification.tolerance import largest_difference
 from inference_engine.verification.trials import Trial, shapes_of
-from inference_engine.vision.preprocess import Preprocess
 
 #: A route gets no further input once its runs have taken this long, and so many times as long as
 #: the baseline's. Over a folder, a slow route therefore sees an evenly spread share.
@@ -219,7 +219,8 @@ class _Tally:
         row.largest_difference = max(
             row.largest_difference or 0.0, largest_difference(expected, outputs)
         )
-        if expected and is_scores(expected[0]) and expected[0].size > 1:
+        scores = find_scores(runner.outputs[:1], expected[:1])
+        if scores is not None and expected[0].size == max(expected[0].shape, default=1) > 1:
             row.same_top1 = (row.same_top1 or 0) + _same_top1(expected[0], outputs)
         if fault:
             row.status, row.detail = "disagrees", row.detail or f"On {name}, {fault}."
@@ -282,7 +283,7 @@ def _stream(
                 tally.check(name, Trial(arrays, expected), refine)
     if not report.inputs:
         raise InputError(
-            "\n".join([f"{folder} holds no sample that fits {report.model}.", *report.skip_reasons])
+            f"{folder} holds no sample that fits {report.model}.", details=report.skip_reasons
         )
     for tally in tallies:
         tally.finish()

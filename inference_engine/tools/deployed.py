@@ -8,15 +8,15 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
 from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
+from inference_engine.isolation.supervisor import Worker
 from inference_engine.models.formats import KNOWN_FORMATS
-from inference_engine.models.nnpackage import MANIFEST
+from inference_engine.models.scores import class_count
+from inference_engine.models.source import MANIFEST
+from inference_engine.routing.request import Request
 from inference_engine.runner import Runner
+from inference_engine.session.loader import Loader
 from inference_engine.tools.routes import status_of
-from inference_engine.verification.verify import first_refusal, takes_any_values
-from inference_engine.worker.supervisor import Worker
 
 FELL_BACK = "fell back"
 
@@ -84,7 +84,7 @@ def check_model(loader: Loader, path: str, request: Request, timeout: float) -> 
         with worker.host(path, factory, pickle.dumps((loader.config, path, request))) as app:
             return ModelCheck(path, **app.info)
     except InferenceEngineError as error:
-        late = error.limit and worker.recovery.failures
+        late = error.limit and worker.health.failures
         detail = f"It took over {timeout:g} s. Raise --timeout." if late else str(error)
         return ModelCheck(path, status_of(error), detail)
 
@@ -95,17 +95,17 @@ class _App(Runner):
     def __init__(self, pickled: bytes) -> None:
         config, path, request = pickle.loads(pickled)
         loader, start = Loader(config), time.perf_counter()
-        request = replace(request, source=loader.read(path, options=request.options))
+        request = replace(request, source=loader.read(path, request=request))
         first = next(loader.candidates(request))
         if getattr(first.outcome, "isolation", None) == "service":
             loader = Loader(config, serving=True)  # No service runs while an image is built.
-        runner, route = loader.open(request)
-        with runner:
+        with loader.load(request) as session:
+            route = session.route
             info = {"route": str(route), "load_ms": 1e3 * (time.perf_counter() - start)}
-            if refusal := first_refusal(runner):
-                if takes_any_values(runner.inputs):
-                    raise refusal
+            if refusal := session.try_out():
                 info["detail"] = f"It loads, but took no seeded input: {refusal.reason}"
+            if class_count(session.inputs, session.outputs):
+                _ = session.labels  # Those in its metadata must fit too.
         if getattr(first.outcome, "label", None) != route.label:
             info |= {"status": FELL_BACK, "detail": route.reasons[0]}
         self.info = info

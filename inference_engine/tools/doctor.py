@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import inference_engine
 from inference_engine._util.frozen import FrozenDict
-from inference_engine._util.text import listing
+from inference_engine._util.text import decode, listing
+from inference_engine._util.version import VERSION
 from inference_engine.config import syntax, tizen_lint
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.config.reader import (
@@ -22,24 +22,23 @@ from inference_engine.config.reader import (
     MAX_BYTES,
     SYSTEM_PATH,
 )
-from inference_engine.dispatch.binding import NOT_INSTALLED
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.registry import discover
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.route import Route
+from inference_engine.config.registry import discover
 from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
+from inference_engine.inputs.patterns import seeded_inputs
+from inference_engine.isolation.binding import NOT_INSTALLED
 from inference_engine.models.source import ModelPath, Source
 from inference_engine.models.tflite.irregular import GRAPH_FORMATS
 from inference_engine.plugin import Backend
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
 from inference_engine.runner import Model
+from inference_engine.session.loader import Loader
 from inference_engine.tools.baseline import open_baseline
 from inference_engine.tools.deployed import FELL_BACK, ModelCheck, check_model, find_models
 from inference_engine.tools.ini_routes import named_routes
 from inference_engine.tools.known_answers import tiny_models
 from inference_engine.tools.routes import UNAIDED, Contender, choices, matches, served_by, status_of
 from inference_engine.verification.judge import judge
-from inference_engine.verification.patterns import seeded_inputs
-from inference_engine.verification.search import SIZES
 from inference_engine.verification.trials import Trial
 
 #: The seconds after which a slow route gets no further input, and those for choosing the inputs.
@@ -120,7 +119,7 @@ def doctor(
     Each model in `folders` is loaded as an app would load it. `lint` loads nothing at all.
     `strict` also fails a warning, a line that Tizen reads otherwise, and any broken route.
     """
-    versions = {"inference-engine": inference_engine.__version__}
+    versions = {"inference-engine": VERSION}
     versions |= {"Python": platform.python_version(), "NumPy": np.__version__}
     report = Diagnosis(None, versions | {platform.system(): platform.machine()})
     report.plugin_problems = [problem.reason for problem in discover().problems]
@@ -136,7 +135,7 @@ def doctor(
     report.drop_ins = [path for path in loader.config.files if path != report.config]
     paths = [path for folder in folders for path in find_models(folder, loader)]
 
-    source = loader.read(model, signature, options) if model else None
+    source = loader.read(model, signature, Request(options=options)) if model else None
     own = source and _own_exercise(loader, source, options, timeout)
     named = named_routes(loader)
     for subject in dict.fromkeys([*choices(loader, redirected=True), *named]):
@@ -155,6 +154,7 @@ def doctor(
         request = Request(backend or "auto", device, options)
         report.models.append(check_model(loader, path, request, timeout))
     report.failures = list(_failures(report, own, strict))
+    report.failures += loader.config.near_misses
     if folders and not paths:
         report.failures.append(f"There is no model in {listing(folders, 'or')}.")
     return report
@@ -186,7 +186,7 @@ def _lint(path: str) -> list[tizen_lint.Finding]:
         data = file.read(MAX_BYTES)
     statements = None
     with contextlib.suppress(ConfigError):
-        statements = syntax.parse(syntax.decode(data), path)
+        statements = syntax.parse(decode(data, "replace"), path)
     return tizen_lint.lint(data, statements)
 
 
@@ -286,7 +286,7 @@ class _Examination:
         check = self._check
         with self._open(exercise.source) as runner:
             check.route = runner.route
-            trials = exercise.trials or [Trial(seeded_inputs(runner.inputs, size=SIZES[0]))]
+            trials = exercise.trials or [Trial(seeded_inputs(runner.inputs))]
             in_time = itertools.takewhile(lambda _: runner.spent <= _PATIENCE, trials)
             fault = judge(runner, in_time, runner.tolerance).fault
         if fault:

@@ -6,12 +6,12 @@ from dataclasses import replace
 from importlib import resources
 from typing import Any, NamedTuple
 
-from inference_engine.dispatch import table
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.route import Route, with_reasons
-from inference_engine.dispatch.routing import Candidate
+from inference_engine.config import table
 from inference_engine.errors import ConfigError, InferenceEngineError
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route, with_reasons
+from inference_engine.routing.router import Candidate
+from inference_engine.session.loader import Loader
 
 
 class Explanation(NamedTuple):

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from inference_engine.config.reader import MODEL_PREFIX, NPU_SECTION, Setting
 from inference_engine.config.settings import DEFAULT_SECTION, SERVICE_SECTION
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.tools.routes import choices, is_offered
 
 

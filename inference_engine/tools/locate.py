@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
+from inference_engine import contract
 from inference_engine.errors import ModelError
 from inference_engine.models.tflite.graph import Graph
 from inference_engine.models.tflite.irregular import GRAPH_FORMATS
 from inference_engine.plans.assembly import input_specs
 from inference_engine.plans.probing import Fault, Prober
+from inference_engine.routing.request import Request
 from inference_engine.runner import Model
-from inference_engine.session import checks
+from inference_engine.session.loader import Loader
 from inference_engine.verification.reference import Reference
 
 
@@ -59,7 +59,7 @@ def locate(
         )
     binding = loader.bind(request.on(source._replace(forms=(model,))))
     label, graph = binding.label, Graph(model)
-    arrays = None if inputs is None else checks.check_inputs(inputs, input_specs(model))
+    arrays = None if inputs is None else contract.check_inputs(inputs, input_specs(model))
 
     def departure(unit: range, fault: Fault, alone: bool) -> Departure:
         return Departure(label, unit[0], graph.operations[unit[0]].type, *fault, alone)

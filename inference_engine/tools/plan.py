@@ -6,14 +6,14 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from inference_engine._util.text import printable
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.route import Route
+from inference_engine.errors import printable
 from inference_engine.models.tflite.graph import ranges
 from inference_engine.plans.executor import PlanRunner
 from inference_engine.plans.plan import Move
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
 from inference_engine.runner import Runner
+from inference_engine.session.loader import Loader
 from inference_engine.tensors import TensorSpec
 
 _COLOURS = ("lightblue", "khaki", "palegreen", "lightpink", "plum", "lightgrey")
@@ -84,8 +84,8 @@ class Report(NamedTuple):
 
 def plan(loader: Loader, request: Request) -> Report:
     """Load the model as `load` would, probing if that is due, and say what was built."""
-    runner, route = loader.open(request)
-    with runner:
+    with loader.open(request) as failover:
+        runner, route = failover.serving.runner, failover.route
         if not isinstance(runner, PlanRunner):
             return _whole(runner, route, request.source.name if request.source else "")
         built = runner.plan

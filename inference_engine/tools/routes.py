@@ -12,14 +12,14 @@ import numpy as np
 
 from inference_engine import errors
 from inference_engine._util.frozen import FrozenDict
+from inference_engine.config import table
 from inference_engine.config.reader import NPU_SECTION
 from inference_engine.config.settings import serving
-from inference_engine.dispatch import table
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.route import Route
 from inference_engine.models.source import Source, models_of
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
 from inference_engine.runner import Runner, deliver
+from inference_engine.session.loader import Loader
 from inference_engine.session.session import Session
 from inference_engine.tensors import Array
 from inference_engine.tools.timing import TimedSession, timed_runs

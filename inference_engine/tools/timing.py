@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from inference_engine.dispatch.loader import Loader
 from inference_engine.runner import Runner
+from inference_engine.session.loader import Loader
 from inference_engine.session.session import Session
 from inference_engine.tensors import Array
 

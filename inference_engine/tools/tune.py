@@ -12,20 +12,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from inference_engine.config import table
 from inference_engine.config.options import core_options, spelled
 from inference_engine.config.reader import MODEL_PREFIX, Setting
-from inference_engine.dispatch import table
-from inference_engine.dispatch.layers import from_call
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.route import Route
+from inference_engine.config.settings import backend_sections, safeguards, stricter
 from inference_engine.errors import InferenceEngineError, InferenceTimeoutError
 from inference_engine.models.source import Source
+from inference_engine.pictures.preprocess import Preprocess
+from inference_engine.routing.layers import from_call
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
+from inference_engine.session.loader import Loader
 from inference_engine.tools.baseline import open_baseline
 from inference_engine.tools.routes import Contender, choices, runs_in, status_of
 from inference_engine.verification.judge import judge
 from inference_engine.verification.trials import Trial, shapes_of
-from inference_engine.vision.preprocess import Preprocess
 
 BUDGET = 60.0
 
@@ -166,6 +167,24 @@ def pick(entries: Sequence[Entry], stored: tuple[Request, int | None] | None) ->
         if behind <= min(max(noise, _NOISE_RANGE[0]), _NOISE_RANGE[1]):
             tied.append(entry)
     return min(tied, key=lambda entry: (entry.threads or 1, entry.seconds))
+
+
+def carried_safeguards(loader: Loader, source: Source, winner: Request) -> dict[str, str | None]:
+    """The keys that keep for the winner the safeguards of the backend that `auto` means now."""
+    config, registry = loader.config, loader.registry
+    present = next(loader.candidates(Request(source=source))).outcome
+    if not isinstance(present, Route):
+        return {}
+    left = backend_sections(config, registry, present.backend, present.device)
+    joined = backend_sections(config, registry, winner.backend, str(winner.device))
+    if left == joined:
+        return {}
+    carried = stricter(safeguards(config.layered(*left)), than=config.layered(*joined))
+    own = config.model_section(source.name)
+    if "locked" in own and "locked" in carried:
+        locks = dict.fromkeys(own.pop("locked").value + carried["locked"].value)
+        carried["locked"] = carried["locked"]._replace(text=", ".join(map(spelled, locks)))
+    return {spelled(k): s.text or s.value for k, s in carried.items() if k not in (*own, *_KEYS)}
 
 
 def thread_counts() -> list[int]:

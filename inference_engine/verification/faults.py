@@ -45,7 +45,7 @@ def is_refusal(error: InferenceEngineError) -> bool:
     return isinstance(error, InferenceError | InputError) and error.code != DAMAGED
 
 
-def keeps(error: InferenceEngineError) -> float:
+def lifetime(error: InferenceEngineError) -> float:
     """For how many seconds what was concluded from this error may be reused."""
     if is_passing(error) or isinstance(error, BackendUnavailableError):
         return 0.0

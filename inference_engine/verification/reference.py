@@ -9,11 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from inference_engine.config.reader import Config
-from inference_engine.dispatch.binding import NOT_INSTALLED, Binding
-from inference_engine.dispatch.registry import Registry
-from inference_engine.dispatch.request import Request
-from inference_engine.dispatch.route import Route
-from inference_engine.dispatch.routing import Router
+from inference_engine.config.registry import Registry
 from inference_engine.errors import (
     BackendCrashError,
     BackendUnavailableError,
@@ -21,7 +17,11 @@ from inference_engine.errors import (
     InferenceTimeoutError,
     ModelError,
 )
+from inference_engine.isolation.binding import NOT_INSTALLED, Binding
 from inference_engine.models.files import check_fits
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
+from inference_engine.routing.router import Router
 from inference_engine.runner import Model, Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import DAMAGED, is_passing
@@ -116,7 +116,7 @@ class Reference:
 
     def excuse(self, model: Model, error: InferenceEngineError) -> str:
         """Why the reference can never answer. Any other cause of its failure is a ModelError."""
-        name, why = self.name(model.format), error.reason.partition("\n")[0][:200].rstrip(".")
+        name, why = self.name(model.format), error.reason[:200].rstrip(".")
         if error.code == DAMAGED:
             raise ModelError(
                 f"{model.name} is damaged, as the reference ({name}) finds: {why}.",

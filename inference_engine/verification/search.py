@@ -17,17 +17,18 @@ from typing import NamedTuple
 import numpy as np
 
 from inference_engine.errors import BackendCrashError, InferenceEngineError, ModelError
-from inference_engine.runner import Runner
-from inference_engine.tensors import Array, TensorSpec
-from inference_engine.verification.faults import is_passing, is_refusal
-from inference_engine.verification.patterns import (
+from inference_engine.inputs.patterns import (
     LARGEST_HALF,
+    USUAL_SIZE,
     Size,
     Span,
     guess,
     may_steer,
     pattern,
 )
+from inference_engine.runner import Runner
+from inference_engine.tensors import Array, TensorSpec
+from inference_engine.verification.faults import is_passing, is_refusal
 from inference_engine.verification.tolerance import Tolerance, visible
 from inference_engine.verification.trials import JITTERS, NOISE_BYTES, Trial, answer, shapes_of
 
@@ -35,7 +36,7 @@ COUNT = 4
 #: The first two that the reference takes are tried. The second is odd, oblong and a batch; the
 #: others suit models that want multiples of 32, a large picture, or all dimensions equal.
 SIZES = (
-    Size(1, 64, 64, (1, 64)),
+    USUAL_SIZE,
     Size(3, 37, 45, (3, 37, 45)),
     Size(2, 96, 96, (2, 4)),
     Size(1, 96, 96, (1, 96, 96, 3)),
@@ -47,7 +48,7 @@ SIZES = (
 #: The `code` of the error that says that no input was found which the reference takes.
 NO_TRIAL = "no-trial"
 
-_CANDIDATES, _GUESSES, _CRASHES = 24, 1500, 4
+_CANDIDATES, _GUESSES, _CRASHES = 24, 16, 4
 _IDS = ((0, 9), (0, 99), (0, 999), (0, 19_999))
 _SKETCH = 4096
 #: An output with a smaller range counts as saturated.

@@ -11,12 +11,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from inference_engine._util.log import warn
-from inference_engine.dispatch.route import Route
 from inference_engine.errors import InferenceEngineError, ModelError, RouteGivenUpError
+from inference_engine.isolation.health import DISAGREEMENT, Health
 from inference_engine.models.source import Package
+from inference_engine.routing.route import Route
 from inference_engine.runner import Model, Runner
 from inference_engine.tensors import Array
-from inference_engine.verification.faults import is_refusal, keeps
+from inference_engine.verification.faults import is_refusal, lifetime
 from inference_engine.verification.reference import Reference
 from inference_engine.verification.tolerance import Tolerance
 from inference_engine.verification.trials import Trial, answer
@@ -63,13 +64,12 @@ class _Checker:
         self.reporter: Callable[[str, str], object] | None = None
         #: Whether it is free for a call. Only the caller clears this, and only the thread sets it.
         self.idle = True
-        #: Why the route has ended, once it has.
-        self.ending: str | None = None
+        #: The route's disagreements. Nothing clears them.
+        self.health = Health(route.label, route.options["give_up_after"], retry_after=None)
         self._model, self._route, self._reference = model, route, reference
         self._tolerance = tolerance
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._runner: Runner | None = None
-        self._faults: list[str] = []
         self._answered = self._stopped = self._warned = False
         self._thread = threading.Thread(
             target=self._serve, name="inference-engine-spot-checks", daemon=True
@@ -82,6 +82,14 @@ class _Checker:
     def submit(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         self.idle = False
         self._calls.put(([array.copy() for array in inputs], [array.copy() for array in outputs]))
+
+    def refusal(self) -> RouteGivenUpError:
+        count = len(self.health.failures)
+        return self.health.refusal(DISAGREEMENT).reworded(
+            f"{self._route.label} was given up after {count} wrong "
+            f"{'answers' if count > 1 else 'answer'} in spot checks.",
+            advice="Ask for another backend, or declare a fallback.",
+        )
 
     def stop(self) -> None:
         self._stopped = True
@@ -102,9 +110,9 @@ class _Checker:
                     if not (self._warned or self._stopped):
                         warn(f"A spot check of {self._model.name} could not be made: {error}")
                     self._warned = True
-                    if isinstance(error, ModelError) and keeps(error) == math.inf:
+                    if isinstance(error, ModelError) and lifetime(error) == math.inf:
                         return  # The reference will never load this model.
-                if self.ending:
+                if self.health.given_up:
                     return
                 del call
                 self.idle = True
@@ -135,18 +143,10 @@ class _Checker:
         self._report("spot check", "")
 
     def _disagreed(self, fault: str) -> None:
-        self._faults.append(fault)
-        count = len(self._faults)
-        if count >= (self._route.options["give_up_after"] or math.inf):
-            history = "".join(f"\n  {n}. {text}" for n, text in enumerate(self._faults, 1))
-            self.ending = (
-                f"{self._route.label} was given up after {count} wrong "
-                f"{'answers' if count > 1 else 'answer'} in spot checks. Ask for another backend, "
-                f"or declare a fallback.{history}"
-            )
+        self.health.failed(ModelError(fault), for_good=True)
         self._report("disagreement", fault)
-        if self.ending:
-            self._report("give-up", self.ending.partition(". ")[0] + ".")
+        if self.health.given_up:
+            self._report("give-up", self.refusal().reason)
 
     def _report(self, event: str, cause: str) -> None:
         if self.reporter is not None:
@@ -163,8 +163,8 @@ class _Watched(Runner):
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
         checker = self._checker
-        if checker.ending:
-            raise RouteGivenUpError(checker.ending, code="disagreement")
+        if checker.health.given_up:
+            raise checker.refusal()
         outputs = self._run(inputs, out)
         self._left -= 1
         if not self._left:
@@ -174,8 +174,8 @@ class _Watched(Runner):
         return outputs
 
     def run_entry(self, name: str, inputs: Sequence[Array]) -> list[Array]:
-        if self._checker.ending:
-            raise RouteGivenUpError(self._checker.ending, code="disagreement")
+        if self._checker.health.given_up:
+            raise self._checker.refusal()
         return self._runner.run_entry(name, inputs)
 
     def ready(self) -> None:

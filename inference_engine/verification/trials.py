@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from inference_engine.errors import InferenceEngineError
+from inference_engine.inputs.patterns import may_steer
 from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_refusal
-from inference_engine.verification.patterns import may_steer
 from inference_engine.verification.tolerance import (
     NOISE_MARGIN,
     Noise,

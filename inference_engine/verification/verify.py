@@ -8,12 +8,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from inference_engine._util import cache
 from inference_engine._util.log import warn
 from inference_engine._util.text import listing
-from inference_engine.dispatch import table
-from inference_engine.dispatch.binding import Binding
-from inference_engine.dispatch.route import Route
+from inference_engine.cache import findings
+from inference_engine.config import table
+from inference_engine.config.options import CORE
 from inference_engine.errors import (
     BackendCrashError,
     InferenceEngineError,
@@ -22,27 +21,22 @@ from inference_engine.errors import (
     InputError,
     ModelError,
 )
-from inference_engine.runner import Model, Runner, cache_directory
+from inference_engine.isolation.binding import Binding
+from inference_engine.routing.route import Route
+from inference_engine.runner import Model, Runner
 from inference_engine.tensors import TensorSpec
-from inference_engine.verification.faults import is_passing, is_refusal, keeps, retried
+from inference_engine.verification.faults import is_passing, lifetime, retried
 from inference_engine.verification.judge import judge
-from inference_engine.verification.patterns import seeded_inputs
 from inference_engine.verification.reference import (
     Reference,
     UnderLoadTimeout,
     check_room,
     error_like,
 )
-from inference_engine.verification.search import NO_TRIAL, SIZES, choose_trials
+from inference_engine.verification.search import NO_TRIAL
+from inference_engine.verification.smoke import smoke_test
 from inference_engine.verification.tolerance import Tolerance, tolerance_for
 from inference_engine.verification.trials import Trial
-
-#: Options that cannot change what a runtime computes.
-_IRRELEVANT = {
-    "cache", "cpus", "fallback", "float_io", "give_up_after", "isolation", "load_timeout", "nice",
-    "retry_after", "service_priority", "spot_check", "timeout", "timeout_is_default", "verify",
-    "weight_cache",
-}  # fmt: skip
 
 
 class Finding(NamedTuple):
@@ -81,7 +75,11 @@ def open_verified(binding: Binding, model: Model, reference: Reference) -> tuple
 def fingerprint(binding: Binding) -> list[Any]:
     """The parts of a cache key that say which route ran."""
     route = binding.route
-    options = {key: value for key, value in route.options.items() if key not in _IRRELEVANT}
+    declared = CORE | {option.name: option for option in binding.options}
+    options = {key: route.options[key] for key, each in declared.items() if each.affects_results}
+    # Neither reaches the runtime. Its kernels may differ with the threads, and fail for memory.
+    del options["fallback"], options["float_io"]
+    options |= {key: route.options[key] for key in ("threads", "memory_limit")}
     return [route.runtime, route.device, binding.python, binding.probe.version, options]
 
 
@@ -129,20 +127,20 @@ def agreement(
 def _verified(binding: Binding, model: Model, reference: Reference) -> tuple[Runner | None, str]:
     """With the runner, where the route wants one in a worker."""
     route, spec = binding.route, binding.spec(model)
-    in_worker, root = route.isolation == "process", route.options["cache"]
+    in_worker, cache = route.isolation == "process", binding.cache
     with contextlib.ExitStack() as stack:
         runner, identity = None, None
         if in_worker or binding.probe.version is None:
             runner = stack.enter_context(binding.worker().open(spec, owner=True))
             identity = [runner.info.get(key) for key in ("version", "provider", "notes")]
-        name = cache.key(*model_key(model, reference), *fingerprint(binding), identity)
-        if entry := cache.read("verdicts", name, root=root):
-            cited = f"{entry[0]} (This verdict is from the cache in {cache_directory(root=root)}.)"
+        name = findings.key(*model_key(model, reference), *fingerprint(binding), identity)
+        if entry := findings.read(cache, "verdicts", name):
+            cited = f"{entry[0]} (This verdict is from the cache in {cache.root}.)"
             finding = Finding(cited, *entry[1:])
         else:
             runner = runner or stack.enter_context(binding.worker().open(spec, owner=True))
             finding, seconds = _try_out(runner, model, route, reference)
-            cache.write("verdicts", name, finding, seconds, root=root)
+            findings.write(cache, "verdicts", name, finding, seconds)
         finding.admit(model, binding.label, route.options["verify"] == "strict")
         if in_worker:
             stack.pop_all()
@@ -159,7 +157,7 @@ def _try_out(
     try:
         trials = reference.trials(model, tolerance, runner.inputs)
     except InferenceEngineError as error:
-        finding, lasts = uncompared(reference.excuse(model, error)), keeps(error)
+        finding, lasts = uncompared(reference.excuse(model, error)), lifetime(error)
         in_vain = error.code == NO_TRIAL
 
     @functools.cache
@@ -178,12 +176,11 @@ def _try_out(
             if verdict.fault:
                 where = f"on trial input {len(verdict.trials)}, where {verdict.fault}"
                 return Finding(f"it disagrees with {name} {where}.", False), lasts
-        else:
-            if (refusal := first_refusal(limited)) is not None:
-                # Where the reference too refuses them all, the inputs may be at fault.
-                if not in_vain or takes_any_values(runner.inputs):
-                    raise refusal
-                finding = Finding(f"It was not tried, as {name} too refuses every trial input.")
+        elif refusal := smoke_test(limited):
+            # Only where the reference too refuses them all may the inputs be at fault.
+            if not in_vain:
+                raise refusal
+            finding = Finding(f"It was not tried, as {name} too refuses every trial input.")
         runner.reset()
     except (InferenceError, InputError, ModelError) as error:
         late = isinstance(error, InferenceTimeoutError)
@@ -195,26 +192,5 @@ def _try_out(
             raise error_like(error, reason, "Raise that." if late else "Load it again.") from None
         if isinstance(error, BackendCrashError) and error.printed:  # Only this explains a crash.
             text += f" {' '.join(error.printed.split()).rstrip('.')}."
-        return Finding(text, False), min(lasts, keeps(error))
+        return Finding(text, False), min(lasts, lifetime(error))
     return finding, lasts
-
-
-def takes_any_values(inputs: Sequence[TensorSpec]) -> bool:
-    """Whether a refusal of seeded inputs cannot be put down to their sizes, axes or indices."""
-    return all(not s.dynamic and (s.dtype.kind == "f" or s.quantization) for s in inputs)
-
-
-def first_refusal(runner: Runner) -> InferenceEngineError | None:
-    """None once any seeded input has run. Without a reference, nothing says which are valid."""
-    try:
-        runner.run(seeded_inputs(runner.inputs, size=SIZES[0]))
-    except InferenceEngineError as error:
-        if not is_refusal(error):
-            raise
-        try:  # It may take only other sizes, axes or indices.
-            choose_trials(runner, Tolerance(), seconds=0)
-        except ModelError as failure:
-            if failure.code != NO_TRIAL:
-                raise
-            return error
-    return None

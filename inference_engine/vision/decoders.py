@@ -8,15 +8,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from inference_engine._util.text import listing
+from inference_engine.models.decode import KINDS, TASKS
+from inference_engine.models.scores import DEFAULT_TOP, best_classes, holds_reals
+from inference_engine.pictures.fitter import Origin
+from inference_engine.pictures.pixels import opencv
 from inference_engine.tensors import Array
 from inference_engine.vision import detectors, yolo
-from inference_engine.vision.decode import KINDS, TASKS
-from inference_engine.vision.fitting import opencv
-from inference_engine.vision.frames import Origin
 from inference_engine.vision.outputs import Decoder, Facts, Output
 from inference_engine.vision.results import Classification, Keypoints, Segmentation
 
-_TOP = 5
 _MOST_CLASSES = 1 << 16
 _BY_HAND = "Use session.run, and decode them yourself."
 
@@ -30,13 +30,14 @@ class Scores(Decoder):
         decode = facts.decode
         self._output, self.classes = output, math.prod(output.shape)
         self._softmax, self._threshold = decode.kind == "logits", decode.threshold
-        self._top, self._background = decode.top or _TOP, decode.background
+        self._top, self._background = decode.top or DEFAULT_TOP, decode.background
         self.steps = f"{'softmax, ' if self._softmax else ''}best {self._top} of {self.classes}"
         self.steps += "" if self._threshold is None else f", threshold {self._threshold:g}"
 
     @staticmethod
     def _is_row(output: Output) -> bool:
-        return math.prod(output.shape) == max(output.shape, default=1) > 0
+        is_one_row = math.prod(output.shape) == max(output.shape, default=1) > 0
+        return is_one_row and holds_reals(output.spec)
 
     @classmethod
     def fits(cls, facts: Facts) -> bool:
@@ -55,16 +56,7 @@ class Scores(Decoder):
     def __call__(self, outputs: Sequence[Array], origin: Origin) -> Classification:
         output, top = self._output, self._top + (self._background is not None)
         row = output.stored(outputs).ravel()
-        if (
-            row.dtype.kind != "f"
-        ):  # Inverting the bits reverses the order of either kind of integer.
-            best = (~row).argsort(kind="stable")[:top]
-        else:
-            largest = np.partition(row, -min(top, len(row)))[-top:]
-            if math.isnan(largest.max()):
-                output.broken()
-            best = (row >= largest[0]).nonzero()[0]
-            best = best[(-row[best]).argsort(kind="stable")[:top]]
+        best = best_classes(row, top)
         scores = output.real(row[best])
         if self._softmax:
             others = np.exp(output.real(row) - scores[0]).sum() if len(row) > 1 else None

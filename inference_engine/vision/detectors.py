@@ -10,14 +10,15 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from inference_engine._util.text import listing
+from inference_engine.models.decode import BOX_ORDERS
+from inference_engine.models.labels import fit_labels, fits
 from inference_engine.models.metadata import BoxFormat
 from inference_engine.models.tflite.flatbuffer import Table
 from inference_engine.models.tflite.read import read_outline
+from inference_engine.pictures.fitter import Origin
+from inference_engine.pictures.pixels import opencv
 from inference_engine.runner import Model
 from inference_engine.tensors import Array
-from inference_engine.vision.decode import BOX_ORDERS
-from inference_engine.vision.fitting import opencv
-from inference_engine.vision.frames import Origin
 from inference_engine.vision.outputs import Decoder, Facts, Output
 from inference_engine.vision.results import Detections
 
@@ -247,11 +248,15 @@ class Ssd(_Listed):
         self.steps += ", classes from 1" if self._from_one else ""
 
     def name_classes(self, labels: Sequence[str]) -> None:
-        super().name_classes(labels)
+        # The operator leaves the background out and counts from 0. Label maps count it as 0.
+        has_background = bool(labels) and labels[0].strip("_").lower() in _NO_CLASS
+        if self.classes and has_background and not fits(labels, self.classes):
+            self.names = fit_labels(labels, self.classes + 1)
+        else:
+            super().name_classes(labels)
         if not self.names or self._background is not None:
             return
-        # The operator leaves the background out and counts from 0. Label maps count it as 0.
-        if self.names[0].strip("_").lower() in _NO_CLASS and len(self.names) != self.classes:
+        if has_background and len(self.names) != self.classes:
             self.names = self.names[1:]
         if self._from_one:
             self.names = ("", *self.names)

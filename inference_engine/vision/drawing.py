@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from inference_engine._util.text import printable
-from inference_engine.errors import InputError
+from inference_engine.errors import InputError, printable
+from inference_engine.pictures.fitting import Size
+from inference_engine.pictures.frames import frame_color, read_frame
+from inference_engine.pictures.pixels import converted, opencv
+from inference_engine.pictures.reading import read_picture
 from inference_engine.tensors import Array
-from inference_engine.vision.fitting import Size, opencv
-from inference_engine.vision.frames import converted, frame_color, read_frame
-from inference_engine.vision.pictures import read_picture
 
 #: Pairs of COCO's 17 keypoints: the face, the arms, the trunk and the legs.
 _BONES = (
@@ -30,14 +30,14 @@ Caption = tuple[int, str]
 
 
 class Canvas:
-    def __init__(self, picture: Any, color: str, size: Size) -> None:
+    def __init__(self, picture: Any, color: str, size: Size, bits: int | None) -> None:
         self._cv2 = opencv()
         if isinstance(picture, np.ndarray):
             color = frame_color(color)
             pixels, order = read_frame(picture, color)
         else:
-            pixels, order, color = np.asarray(read_picture(picture, 3).image), "rgb", "rgb"
-        wanted = "bgr" if color == "bgr" else "rgb"
+            (pixels, order, *_), color = read_picture(picture, bits=bits), "rgb"
+        wanted = "bgr" if color in ("bgr", "bgra") else "rgb"
         self.pixels = pixels.copy() if order == wanted else converted(pixels, order, wanted)
         if (own := self.pixels.shape[1::-1]) != size:
             raise InputError(

@@ -10,13 +10,13 @@ import numpy as np
 
 from inference_engine._util.text import listing
 from inference_engine.errors import InferenceError, ModelError
-from inference_engine.models.labels import fit_labels
+from inference_engine.models.decode import Decode
+from inference_engine.models.labels import fit_labels, fits
 from inference_engine.models.metadata import Metadata
+from inference_engine.pictures.fitter import Origin
+from inference_engine.pictures.fitting import Size
 from inference_engine.runner import Model
 from inference_engine.tensors import Array, TensorSpec, describe
-from inference_engine.vision.decode import Decode
-from inference_engine.vision.fitting import Size
-from inference_engine.vision.frames import Origin
 from inference_engine.vision.results import Result
 
 
@@ -73,16 +73,13 @@ class Facts:
 
     def has_labels_for(self, classes: int) -> bool:
         """A label file may be read in several ways, as when it counts from 1."""
-        return bool(self.labels) and len(fit_labels(self.labels, classes)) == classes
+        return bool(self.labels) and fits(self.labels, classes)
 
-    def only(self, fits: Callable[[Output], object]) -> Output | None:
+    def only(self, suits: Callable[[Output], object]) -> Output | None:
         """The one output that fits. Among several, it is the one with a size for each label."""
-        found = [o for o in self.outputs if o.spec.dtype.kind in "biuf" and fits(o)]
-        found = (
-            found
-            if len(found) < 2
-            else [o for o in found if any(map(self.has_labels_for, o.shape))]
-        )
+        found = [o for o in self.outputs if o.spec.dtype.kind in "biuf" and suits(o)]
+        if len(found) > 1:
+            found = [o for o in found if any(map(self.has_labels_for, o.shape))]
         return found[0] if len(found) == 1 else None
 
     def misfit(self, problem: str, advice: str) -> ModelError:

@@ -6,25 +6,23 @@ import functools
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from inference_engine._util.log import warn
 from inference_engine._util.text import did_you_mean, listing
 from inference_engine.errors import InferenceEngineError, InputError, ModelError
-from inference_engine.models.labels import Labels, count_mismatch, parse_labels, read_labels
+from inference_engine.models.decode import KINDS, TASKS, Decode, task_name
+from inference_engine.models.labels import Labels, parse_labels, read_labels
+from inference_engine.pictures.fitter import Fitter, Origin
+from inference_engine.pictures.frames import frame_color
+from inference_engine.pictures.pixels import raise_if_too_large
+from inference_engine.pictures.preprocess import Geometry, Preprocess
 from inference_engine.runner import Model
 from inference_engine.session.session import Session
 from inference_engine.tensors import Array, TensorSpec
-from inference_engine.vision.decode import KINDS, TASKS, Decode, task_name
 from inference_engine.vision.decoders import choose
-from inference_engine.vision.fitting import opencv, out_of_room
-from inference_engine.vision.frames import Fitter, Origin, frame_color
 from inference_engine.vision.outputs import Facts, Output
-from inference_engine.vision.preprocess import Geometry, Preprocess
-from inference_engine.vision.yolo import as_trained
 
 if TYPE_CHECKING:
     from inference_engine.models.metadata import Metadata
@@ -66,9 +64,7 @@ class Predictor:
             )
         self._session, descriptor, metadata = session, session.descriptor, session.metadata
         self._run = session.run if isinstance(session, Session) else self._run_on_pool
-        steps = _section(
-            descriptor.preprocess if descriptor else Preprocess(), preprocess, settings
-        )
+        steps = _section(session.source.preprocess, preprocess, settings)
         decode = _section(descriptor.decode if descriptor else Decode(), decode, settings)
         if unknown := next(iter(settings), None):
             known = ["task", "labels", *vars(steps), *vars(decode)]
@@ -77,9 +73,13 @@ class Predictor:
                 f"They are {listing(known)}."
             )
         spec = _picture_input(session.stored_inputs)
-        completed = _completed(steps, spec, metadata)
-        self._fitter = Fitter(completed, spec, real=session.inputs[0].dtype != spec.dtype)
-        names = session.labels if labels is None else _names(labels)
+        self._fitter = fitter = session.fitter(0, steps)
+        if -1 in fitter.canvas:
+            raise ModelError(
+                f'Input "{spec.name}" is {spec}, so its size is open.',
+                advice="Add a size to its descriptor, such as `preprocess: {size: 640x480}`.",
+            )
+        names = session.given_labels if labels is None else _names(labels)
         trial = functools.cache(self._run_blank)
         shapes = [output.shape for output in session.outputs]
         if any(output.dynamic for output in session.outputs):
@@ -90,7 +90,7 @@ class Predictor:
             channels_first=Geometry.of(spec).layout.endswith("CHW"),
             labels=names,
             metadata=metadata,
-            model=next((form for form in session._source.forms if isinstance(form, Model)), None),
+            model=next((form for form in session.source.forms if isinstance(form, Model)), None),
             task=_task(task or (descriptor and descriptor.task) or None, decode, metadata),
             decode=decode,
             trial=trial,
@@ -98,21 +98,14 @@ class Predictor:
         self.task, self._decoder = choose(facts)
         self._decoder.name_classes(names)
         self.labels = tuple(self._decoder.names)
-        # The session has warned of its own labels for a row of scores.
-        unwarned = self._decoder.classes if labels is not None or self.task != "classify" else None
-        if unwarned and (mismatch := count_mismatch(len(self.labels), unwarned)):
-            warn(mismatch)
-        source = "" if completed == steps else " (from the model's metadata)"
-        self.description = (
-            f"{self.task}: {', '.join(self._fitter.steps)}{source}; {self._decoder.steps}"
-        )
+        self.description = f"{self.task}: {_described(fitter, steps)}; {self._decoder.steps}"
         if isinstance(session, Session) and session.stateful:
             self.description += "; each picture leaves state for the next, until session.reset()"
 
     def __call__(self, picture: Any, color: str = "rgb") -> Any:
         """The result for a path, encoded bytes, a PIL image, or uint8 pixels in this `color`.
 
-        `color` is rgb, bgr, grey or nv12.
+        `color` is rgb, bgr, rgba, bgra, grey or nv12.
         """
         inputs, origin = self.prepare(picture, color)
         return self.finish(self._run(inputs[0]), origin)
@@ -129,24 +122,25 @@ class Predictor:
             raise InputError("map needs an iterable of pictures, such as a list, and not one.")
         if isinstance(self._session, Session):
             return self._map_in_turn(pictures, color, return_exceptions)
-        crew = self._session._crew
-        crew.check_open()
-        return crew.map(self._work, (self._take(p, color) for p in pictures), return_exceptions)
+        executor, may_pause = self._session.executor, not isinstance(pictures, list | tuple)
+        executor.check_open()
+        taken = (self._take(picture, color) for picture in pictures)
+        return executor.map(self._work, taken, return_exceptions, may_pause=may_pause)
 
     def prepare(self, picture: Any, color: str = "rgb") -> tuple[list[Array], Origin]:
         """The first half of a call: the model's inputs, and what `finish` needs of the picture."""
-        try:
-            array, origin = self._fitter(picture, color)
-        except (MemoryError, opencv().error) as error:
-            raise out_of_room(error) from error
+        array, origin = self._fitter(picture, color)
         return [array], origin
 
     def finish(self, outputs: Sequence[Array], origin: Origin) -> Any:
         """The second half: the result, from what the model gave for the inputs of `prepare`."""
         try:
-            return self._decoder(outputs, origin)
-        except (MemoryError, opencv().error) as error:
-            raise out_of_room(error) from error
+            result = self._decoder(outputs, origin)
+        except Exception as error:
+            raise_if_too_large(error)
+            raise
+        result.bits = self._fitter.steps.bits
+        return result
 
     def __str__(self) -> str:
         return self.description
@@ -198,7 +192,18 @@ def _section(base: _Section, given: object, settings: dict[str, Any]) -> _Sectio
         name = type(base).__name__.lower()
         raise InputError(f"{name} must be a dict of {listing(vars(base), 'or')}, not {given!r}.")
     own = {name: settings.pop(name) for name in vars(base) if name in settings}
-    return replace(base, **{**(given or {}), **own})
+    changes = {**(given or {}), **own}
+    return base.updated(**changes)
+
+
+def _described(fitter: Fitter, given: Preprocess) -> str:
+    steps = fitter.steps
+    fill = f", fill {steps.fill}" if steps.fit == "letterbox" else ""
+    fitting = "{} to {}x{} ({}{})".format(steps.fit, *fitter.canvas, steps.resample, fill)
+    refitted = steps.fit != (given.fit or "stretch")
+    from_metadata = refitted or steps.is_normalizing != given.is_normalizing
+    source = " (from the model's metadata)" if from_metadata else ""
+    return f"{fitting}, {fitter.description}{source}"
 
 
 def _is_one_picture(given: object) -> bool:
@@ -226,25 +231,6 @@ def _picture_input(specs: Sequence[TensorSpec]) -> TensorSpec:
             advice="Use session.run.",
         )
     return specs[0]
-
-
-def _completed(steps: Preprocess, spec: TensorSpec, metadata: Metadata) -> Preprocess:
-    """With what the metadata adds. Only an 8-bit input shows by its type what a pixel becomes."""
-    steps = as_trained(metadata.normalizing(steps, 0, spec), spec, metadata.properties)
-    if steps.size is None and -1 in Geometry.of(spec)[:2]:
-        raise ModelError(
-            f'Input "{spec.name}" is {spec}, so its size is open.',
-            advice="Add a size to its descriptor, such as `preprocess: {size: 640x480}`.",
-        )
-    stated = steps.mean or steps.std or (metadata.inputs and metadata.inputs[0].std)
-    holds_reals = spec.dtype.kind == "f" or (spec.quantization and spec.dtype.itemsize > 1)
-    if holds_reals and not stated:
-        raise ModelError(
-            f'Input "{spec.name}" is {spec}, and nothing says how its pixels are normalised.',
-            advice="Add `preprocess: {mean: M, std: S}` to its descriptor, or pass mean and std: "
-            "0 and 255 for values of 0 to 1, 127.5 and 127.5 for -1 to 1, 0 and 1 for raw pixels.",
-        )
-    return steps
 
 
 def _task(given: str | None, decode: Decode, metadata: Metadata) -> str | None:

@@ -19,10 +19,12 @@ class Result:
     size: tuple[int, int]
     #: The `color` of the frame that it was found in.
     color: str = field(default="rgb", repr=False)
+    #: How many bits a 16-bit picture was said to use.
+    bits: int | None = field(default=None, repr=False)
 
     def draw(self, picture: Any, color: str | None = None) -> Array:
         """A copy of the picture with this drawn on it: BGR for a BGR frame, and otherwise RGB."""
-        canvas = Canvas(picture, color or self.color, self.size)
+        canvas = Canvas(picture, color or self.color, self.size, self.bits)
         self._draw(canvas)
         return canvas.pixels
 

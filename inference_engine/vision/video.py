@@ -1,20 +1,29 @@
-"""Reads the frames of a video file or a camera, and writes a video, through OpenCV."""
+"""Reads the frames of a video file or a camera, and writes a video.
+
+Files go through PyAV, since OpenCV reports neither a lost frame nor a failed write.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any, NamedTuple
 
-from inference_engine._util.log import warn
-from inference_engine._util.text import listing
-from inference_engine.errors import InferenceEngineError, InputError
-from inference_engine.tensors import Array
-from inference_engine.vision.fitting import opencv
-from inference_engine.vision.pictures import check_size
+import numpy as np
 
-#: The codec for each kind of file that OpenCV's wheels can write.
-CODECS = {".mp4": "mp4v", ".mov": "mp4v", ".mkv": "mp4v", ".avi": "MJPG"}
+from inference_engine._util.text import listing
+from inference_engine.errors import BackendUnavailableError, InferenceEngineError, InputError
+from inference_engine.pictures.pixels import opencv
+from inference_engine.pictures.reading import check_size
+from inference_engine.tensors import Array
+
+#: The codec and the pixel format for each kind of file that can be written.
+CODECS = dict.fromkeys((".mp4", ".mov", ".mkv"), ("mpeg4", "yuv420p")) | {
+    ".avi": ("mjpeg", "yuvj420p")
+}
+_USUAL_RATE = 30.0
 
 
 class Frame(NamedTuple):
@@ -23,81 +32,172 @@ class Frame(NamedTuple):
     seconds: float
 
 
-class Video:
+def open_video(source: str | int) -> Camera | VideoFile:
     """A file, or a camera by its number or its path under /dev."""
+    is_file = isinstance(source, str) and os.path.isfile(source)
+    return VideoFile(str(source)) if is_file else Camera(source)
+
+
+class Camera:
+    length = None
 
     def __init__(self, source: str | int) -> None:
         cv2 = self._cv2 = opencv()
-        self.is_camera = isinstance(source, int) or not os.path.isfile(source)
-        self.name = f"Camera {source}" if self.is_camera else str(source)
-        # An absolute path, since FFmpeg takes a name such as "http:x" for a protocol.
-        where = source if isinstance(source, int) else os.path.abspath(source)
-        self._capture = cv2.VideoCapture(where, cv2.CAP_V4L2 if self.is_camera else cv2.CAP_ANY)
+        self.name = f"Camera {source}"
+        self._capture = cv2.VideoCapture(source, cv2.CAP_V4L2)
         if not self._capture.isOpened():
-            if self.is_camera:
-                raise InputError(
-                    f"{self.name} cannot be opened.",
-                    advice="Check that it is plugged in and free, and that you may read it.",
-                )
-            raise InputError(f"{self.name} is damaged, or is no picture or video that can be read.")
-        read = self._capture.get
-        check_size(
-            self.name,
-            *(int(read(p)) for p in (cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT)),
-        )
-        self.rate: float = rate if 0 < (rate := read(cv2.CAP_PROP_FPS)) < 1000 else 30.0
-        count = 0 if self.is_camera else int(read(cv2.CAP_PROP_FRAME_COUNT))
-        #: How many frames its header promises, if it says.
-        self.length = count if 0 < count < 1 << 31 else None
+            raise InputError(
+                f"{self.name} cannot be opened.",
+                advice="Check that it is plugged in and free, and that you may read it.",
+            )
+        self.rate = _believable(self._capture.get(cv2.CAP_PROP_FPS))
 
     def __iter__(self) -> Iterator[Frame]:
-        """An InputError follows the last sound frame of a video that is damaged or cut short."""
-        count, start, seconds = 0, None, 0.0
+        count, start = 0, None
         while (pixels := self._capture.read()[1]) is not None:
             clock = self._capture.get(self._cv2.CAP_PROP_POS_MSEC) / 1000
             start = clock if start is None else start
-            # A bare stream, such as .h264, has no clock.
-            count, seconds = count + 1, clock - start or count / self.rate
-            yield Frame(pixels, seconds)
-        if self.is_camera:
-            raise InputError(f"{self.name} stopped giving frames after {count:,}.")
-        # A read fails alike at the end and at a bad frame, but only a bad frame has a next one.
-        if not count or any(self._capture.grab() for _ in range(64)):
-            raise InputError(f"{self.name} is damaged after {count:,} frames.")
-        missing = (self.length or 0) - max(count, round(seconds * self.rate) + 1)
-        ending = f"{self.name} ends after {count:,} of {self.length or 0:,} frames"
-        if missing > 2 and self.name.lower().endswith(".avi"):
-            raise InputError(f"{ending}: it is damaged or cut short.")
-        # Other containers count frames that were trimmed away, or give the length of the sound.
-        if missing > self.rate:
-            warn(f"{ending}. It is cut short, unless it was trimmed or its sound lasts longer.")
+            yield Frame(pixels, clock - start or count / self.rate)
+            count += 1
+        raise InputError(f"{self.name} stopped giving frames after {count:,}.")
 
     def close(self) -> None:
         self._capture.release()
+
+
+class VideoFile:
+    def __init__(self, path: str) -> None:
+        av = self._av = _pyav()
+        self.name = path
+        self._errors_seen = av.logging.get_last_error()[0]
+        try:
+            # A playlist must not lead to the network.
+            options = {"protocol_whitelist": "file"}
+            self._container = av.open(
+                f"file:{os.path.abspath(path)}",
+                container_options=options,
+                metadata_errors="replace",
+            )
+            stream = self._stream = self._container.streams.video[0]
+            size = stream.codec_context.width, stream.codec_context.height
+        except (av.FFmpegError, IndexError, AttributeError):
+            raise InputError(
+                f"{path} is damaged, or is no picture or video that can be read."
+            ) from None
+        check_size(path, *size)
+        self.rate = _believable(float(stream.average_rate or stream.guessed_rate or 0))
+        #: How many frames its header promises, if it says.
+        self.length: int | None = stream.frames or None
+
+    def __iter__(self) -> Iterator[Frame]:
+        """An InputError follows the last sound frame of a video that is damaged or cut short."""
+        count, start = 0, None
+        try:
+            for frame in self._decoded():
+                start = frame.time if start is None else start
+                # A bare stream, such as .h264, has no clock.
+                seconds = count / self.rate if frame.time is None else frame.time - start
+                upright = np.rot90(frame.to_ndarray(format="bgr24"), round(frame.rotation / 90))
+                yield Frame(np.ascontiguousarray(upright), seconds)
+                count += 1
+        except (self._av.FFmpegError, _LossError) as error:
+            cause = str(getattr(error, "strerror", error)).strip().rstrip(".")
+            reason = f"{self.name} is damaged after {count:,} frames: {cause}."
+            if isinstance(error, _CutShortError):
+                reason = f"{self.name} ends after {count:,} of {self.length:,} frames."
+            raise InputError(reason) from None
+        if not count:
+            raise InputError(f"{self.name} is damaged, or has no frames.")
+
+    def close(self) -> None:
+        self._container.close()
+
+    def _decoded(self) -> Iterator[Any]:
+        """Gaps in time say nothing, as the rate may vary. So it goes by what FFmpeg reports."""
+        packets, format = 0, self._container.format.name
+        for packet in self._container.demux(self._stream):
+            count, last = self._av.logging.get_last_error()
+            if count != self._errors_seen and last[1] == format:
+                raise _LossError(last[2])  # The container's reader has skipped something.
+            if packet.is_corrupt:
+                raise _LossError("a frame is incomplete")
+            if packet.size:
+                # An AVI repeats a frame by an empty packet, which only its successor's time shows.
+                packets = packet.dts + 1 if format == "avi" else packets + 1
+            for frame in packet.decode():
+                if frame.is_corrupt:
+                    raise _LossError("a frame is incomplete")
+                yield frame
+            self._errors_seen = self._av.logging.get_last_error()[0]
+        # An MP4 counts frames that were trimmed away, and reports a missing one by itself.
+        if format == "avi" and packets < (self.length or 0) - 2:
+            raise _CutShortError
 
 
 class Recorder:
     """Writes BGR frames. The file is made at the first, and can be played once this is closed."""
 
     def __init__(self, path: str, rate: float) -> None:
-        self._path, self._rate, self._writer = path, rate, None
-        self._codec = CODECS.get(os.path.splitext(path)[1].lower(), "")
-        if not self._codec:
+        extension = os.path.splitext(path)[1].lower()
+        if extension not in CODECS:
             raise InputError(f"{path} must end in {listing(CODECS, 'or')} to hold a video.")
+        self._av, self._path, self._codec = _pyav(), path, CODECS[extension]
+        self._rate = Fraction(rate).limit_denominator(1001)
+        self._container: Any = None
 
     def write(self, pixels: Array) -> None:
-        writer: Any = self._writer
-        if writer is None:
-            cv2, path = opencv(), os.path.abspath(self._path)
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            codec = cv2.VideoWriter.fourcc(*self._codec)
-            writer = self._writer = cv2.VideoWriter(path, codec, self._rate, pixels.shape[1::-1])
-        # Before OpenCV 5, a write gives None whether it worked or not.
-        if not writer.isOpened() or writer.write(pixels) is False:
-            raise InferenceEngineError(
-                f"{self._path} cannot be written.", advice="Check its folder and the free space."
-            )
+        with self._explained():
+            if self._container is None:
+                self._open(*pixels.shape[1::-1])
+            frame = self._av.VideoFrame.from_ndarray(pixels, format="bgr24")
+            self._container.mux(self._stream.encode(frame))
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._writer.release()
+        container, self._container = self._container, None
+        if container is not None:
+            with self._explained(), container:
+                container.mux(self._stream.encode(None))
+
+    def _open(self, width: int, height: int) -> None:
+        path = os.path.abspath(self._path)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        self._container = self._av.open(f"file:{path}", "w")
+        codec, pixel_format = self._codec
+        self._stream = self._container.add_stream(codec, self._rate, {"qmin": "2", "qmax": "4"})
+        self._stream.width, self._stream.height, self._stream.pix_fmt = width, height, pixel_format
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, self._av.FFmpegError) as error:
+            raise InferenceEngineError(
+                f"{self._path} cannot be written: {error.strerror}.",
+                advice="Check its folder and the free space.",
+            ) from None
+
+
+class _LossError(Exception):
+    """Frames are missing."""
+
+
+class _CutShortError(_LossError):
+    """Its header promises more."""
+
+
+def _believable(rate: float) -> float:
+    return rate if 0 < rate < 1000 else _USUAL_RATE
+
+
+def _pyav() -> Any:
+    try:
+        import av
+    except ImportError:
+        raise BackendUnavailableError(
+            "A video file needs PyAV, which cannot be imported.",
+            advice='To install it: pip install "inference-engine[vision]"',
+        ) from None
+    if av.logging.get_level() is None:
+        av.logging.set_level(av.logging.PANIC)  # From then on it counts errors, and prints none.
+    av.logging.set_skip_repeated(False)
+    return av

@@ -4,32 +4,17 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
 
-from inference_engine.tensors import Array, TensorSpec
+from inference_engine.tensors import Array
 from inference_engine.vision.detectors import Candidates, Detector
 from inference_engine.vision.outputs import Facts, Output
-from inference_engine.vision.preprocess import Geometry, Preprocess
 
 #: With steps as large as this, a score is 0 or 1 at best.
 _COARSE = 0.5
-
-
-def as_trained(steps: Preprocess, spec: TensorSpec, properties: Mapping[str, str]) -> Preprocess:
-    """Fills in what `steps` leaves open for a model that Ultralytics exported."""
-    if properties.get("author") != "Ultralytics":
-        return steps
-    if not (steps.mean or steps.std) and (spec.dtype.kind == "f" or spec.quantization):
-        steps = replace(steps, std=(255.0,))
-    sides = re.fullmatch(r"\[([1-9]\d{0,3}), ([1-9]\d{0,3})]", properties.get("imgsz", ""))
-    if sides and not steps.size and Geometry.of(spec)[:2] == (-1, -1):
-        steps = replace(steps, size=(int(sides[2]), int(sides[1])))
-    fit = "crop" if properties.get("task") == "classify" else "letterbox"
-    return replace(steps, fit=steps.fit or fit)
 
 
 class _Yolo(Detector):

@@ -4,7 +4,6 @@ Beside the route's own options, the dispatcher gives `probe` and the runner thes
 
 - `filter`: the runtime's name.
 - `builtin`: the import string of that runtime's own runner.
-- `builtin_options`: that runner's values for any options of its own that are named like ours.
 - `builtin_unavailable`: None, or why that runner cannot work here and what to install.
 - `isolation`: `process` or `none`.
 """

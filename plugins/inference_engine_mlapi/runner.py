@@ -41,8 +41,7 @@ def open_filter(model: Model, device: str, options: Mapping[str, Any]) -> Runner
 
 def _open_builtin(model: Model, device: str, options: Mapping[str, Any], why: str) -> Runner:
     if missing := options.get("builtin_unavailable"):
-        raise BackendUnavailableError(f"{missing}\n{why}", code="not-installed")
-    options = {**options, **options.get("builtin_options", {})}
+        raise BackendUnavailableError(f"{missing} {why}", code="not-installed")
     spec = RunnerSpec(runner=options["builtin"], model=model, device=device, options=options)
     runner = open_runner(spec)
     notes = [f"{why} So the built-in filter serves it.", *runner.info.get("notes", ())]

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from inference_engine.plugin import Backend, Option, Probe, hookimpl, probe_module
+from inference_engine.plugin import Backend, Format, Option, Probe, hookimpl, probe_module
 
 _DISTRIBUTIONS = [f"onnxruntime{build}" for build in ("", "-gpu", "-migraphx", "-rocm", "-webgpu")]
+_ORT = Format(name="ort", sniff=lambda data: data[4:8] == b"ORTM", extensions=[".ort"])
 
 
 def _probe(options: Mapping[str, Any]) -> Probe:
@@ -19,7 +20,7 @@ def inference_engine_backends() -> list[Backend]:
         Backend(
             name="onnxruntime",
             runner="inference_engine_ort.runner:open_onnxruntime",
-            formats={"onnx"},
+            formats=["onnx", _ORT],
             devices={"cpu", "gpu"},
             options=[
                 Option(name="optimization", choices=levels, default="all", help="of the graph")
@@ -31,6 +32,6 @@ def inference_engine_backends() -> list[Backend]:
             probe=_probe,
             takes_external_data=True,
             auto_rank=25,
-            reference_for={"onnx"},
+            reference_for={"onnx", "ort"},
         )
     ]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import mmap
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -47,7 +49,7 @@ class OnnxRuntimeRunner(Runner):
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         super().__init__(model, device, options)
         self._model = model  # ONNX Runtime reads external data where it lies.
-        self._threads = options.get("threads") or 0
+        self._threads = options.get("threads") or _usable_cores()
         self._level = _LEVELS[options.get("optimization") or "all"]
         self._provider = gpu.choose_provider() if device == "gpu" else gpu.CPU
         try:
@@ -67,20 +69,32 @@ class OnnxRuntimeRunner(Runner):
         self.info = {"version": f"ONNX Runtime {ort.__version__}", "notes": notes}
         if device == "gpu":
             notes.append(gpu.check_placement(self._session, self._provider, model.name))
+        if model.signature is None:
+            self.inputs = tuple(map(_spec, self._session.get_inputs()))
+            self.outputs = tuple(map(_spec, self._session.get_outputs()))
         found = {output.name: output.shape for output in self._session.get_outputs()}
         self.outputs = tuple(_refined(spec, found[spec.name]) for spec in self.outputs)
         # The Python method only repeats checks that the session has made.
         self._run: Any = self._session._sess.run
         self._inputs = [spec.name for spec in self.inputs]
         self._outputs = [spec.name for spec in self.outputs]
-        self._strings = [spec.name for spec in self.inputs if spec.is_string]
+        optional = model.signature.optional if model.signature else ()
+        self._strings = [spec.name for spec in (*self.inputs, *optional) if spec.is_string]
         self._repeats = len(set(self._outputs)) < len(self._outputs)
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
         names = self._inputs
         feed = {names[0]: inputs[0]} if len(names) == 1 else dict(zip(names, inputs, strict=True))
+        return self._compute(feed, out)
+
+    def run_entry(self, name: str, inputs: Sequence[Array]) -> list[Array]:
+        names = [*self._inputs, *json.loads(name)]
+        return self._compute(dict(zip(names, inputs, strict=True)), None)
+
+    def _compute(self, feed: dict[str, Array], out: Sequence[Array] | None) -> list[Array]:
         for name in self._strings:
-            feed[name] = _as_text(name, feed[name])
+            if name in feed:
+                feed[name] = _as_text(name, feed[name])
         try:
             results: list[Array] = self._run(self._outputs, feed, None)
         except Exception as error:
@@ -121,6 +135,9 @@ class OnnxRuntimeRunner(Runner):
         settings.intra_op_num_threads = self._threads
         settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, self._level)
         settings.log_severity_level = _FATAL_ONLY  # It would print each error that it raises.
+        # Its threads may spin within a run, but not between two frames.
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
+        settings.add_session_config_entry("session.load_model_format", self._model.format.upper())
         if self._provider != gpu.CPU:
             settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         return settings
@@ -131,6 +148,31 @@ class OnnxRuntimeRunner(Runner):
         return ort.InferenceSession(
             source, settings, providers, enable_fallback=0, read_config_from_model=0
         )
+
+
+def _usable_cores() -> int:
+    """Left to itself, it pins a thread to each core of the machine, allowed or not."""
+    cores = set()
+    for cpu in os.sched_getaffinity(0):
+        try:
+            with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as file:
+                cores.add(file.read())
+        except OSError:
+            cores.add(str(cpu))
+    return len(cores)
+
+
+def _spec(tensor: Any) -> TensorSpec:
+    """For a .ort file, whose tensors only the runtime reads."""
+    kind = tensor.type.removeprefix("tensor(").removesuffix(")")
+    dtype = {"float": "float32", "double": "float64", "string": "object"}.get(kind, kind)
+    if dtype not in np.sctypeDict:
+        raise ModelError(
+            f'"{tensor.name}" is {tensor.type}, which is not a tensor of a type that NumPy has.',
+            advice="Use the .onnx file that it was converted from.",
+        )
+    shape = tuple(size if isinstance(size, int) else -1 for size in tensor.shape)
+    return TensorSpec(tensor.name, shape, np.dtype(dtype))
 
 
 def _refined(spec: TensorSpec, found: Sequence[int | str | None]) -> TensorSpec:

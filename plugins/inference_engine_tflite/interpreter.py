@@ -22,6 +22,8 @@ _WORTH_A_LOOK = 4 << 20
 _OWN_KERNELS = "it runs on LiteRT's own, slower kernels"
 
 _Shapes = list[tuple[int, ...]]
+#: The shapes while they change, so that the next call completes a change that was interrupted.
+_UNSETTLED: _Shapes = [(-1,)]
 
 
 class TFLiteRunner(Runner):
@@ -42,7 +44,7 @@ class TFLiteRunner(Runner):
         self._options, self._delegate = options, options.get("delegate")
         self.info = {"version": version}
         self._resizable = any(spec.dynamic for spec in self.inputs)
-        self._takes_any_layout = type(self).run is TFLiteRunner.run
+        self.takes_any_layout = type(self).run is TFLiteRunner.run
         self._has_run = False
         self._weights: Any = None
         self._load()
@@ -157,7 +159,8 @@ class TFLiteRunner(Runner):
             try:
                 self._build()
             except ModelError:
-                self._weights = note = None
+                self._weights = None
+                note = "Its packed weights are not shared, because XNNPACK rejects those cached."
         if self._weights is None:
             try:
                 self._build()
@@ -187,9 +190,9 @@ class TFLiteRunner(Runner):
         details = interpreter.get_input_details()
         self._input_indices = tuple(int(tensor["index"]) for tensor in details)
         self._output_indices = tuple(int(t["index"]) for t in interpreter.get_output_details())
-        self._shapes = [tuple(tensor["shape"].tolist()) for tensor in details]
         self._interpreter = interpreter
         self._bind()
+        self._shapes = [tuple(tensor["shape"].tolist()) for tensor in details]
 
     def _first(self, weights: int | None) -> Any:
         """An interpreter at the file's own sizes, or else at larger ones."""
@@ -282,10 +285,12 @@ class TFLiteRunner(Runner):
                 f"LiteRT would clear the state of {self._model.name} to change its inputs' shapes "
                 f"from {self._shapes} to {shapes}. Keep one size in a sequence, or call reset()."
             )
+        interrupted = self._shapes == _UNSETTLED
+        self._shapes = _UNSETTLED
         self._unbind()
-        self._shapes = [(-1,)]  # Until it has worked, so that an interrupted one is done again.
         try:
-            if self._delegate:  # Some keep the graph that they compiled, and leave new rows as is.
+            # Some delegates keep the graph that they compiled, and leave new rows as they are.
+            if interrupted or self._delegate:
                 self._build(shapes)
             else:
                 for index, shape in zip(self._input_indices, shapes, strict=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -35,6 +36,7 @@ def packed_weights(
             file, why = None, "XNNPACK could not pack them"
         else:
             why = "the cache is read-only or has no room"
+            why = why if model.origins else "it was not loaded from a file"
         if file is not None:
             return file, "Its packed weights are shared through the cache."
     return None, f"Its packed weights are not shared, because {why}."
@@ -47,6 +49,9 @@ def _machine(library: str) -> str:
             cpu = b"".join(sorted({line for line in file if line.startswith(_CPU_FACTS)}))
     except OSError:
         cpu = b""
+    # Under an emulator the process sees other features than the kernel lists.
+    umath = sys.modules.get("numpy._core._multiarray_umath")
+    cpu += repr(getattr(umath, "__cpu_features__", "")).encode()
     with open(library, "rb") as file:  # The build id lies in the first page.
         build = file.read(4096) + os.uname().machine.encode()
     return f"{zlib.crc32(cpu):08x}{zlib.crc32(build):08x}"

@@ -14,6 +14,8 @@ import weakref
 from ctypes import byref, c_void_p
 from typing import Any
 
+from inference_engine.runner import captured_stderr
+
 #: The interface is not a public one, so it is used only in releases that the tests have run on.
 _RELEASES = ("LiteRT 2.4.",)
 _DEFINITION = "LiteRtStaticLinkedAcceleratorXnnpackDef"
@@ -57,16 +59,21 @@ def apply(path: str, interpreter: Any, descriptor: int, threads: int | None) -> 
     text = f"num_threads = {threads or 1}\nweight_cache_file_descriptor = {own}\n"
     libc.strdup.restype = c_void_p
     payload = c_void_p(libc.strdup(text.encode()))
-    failed = (
-        library.LiteRtCreateOptions(byref(options))
-        or library.LiteRtCreateOpaqueOptions(b"cpu_options", payload, libc.free, byref(opaque))
-        or library.LiteRtAddOpaqueOptions(options, opaque)
-        or definition.create_delegate(context, None, accelerator, options, byref(wrapper))
-        or library.LiteRtUnwrapDelegate(wrapper, byref(delegate))
-    )
+    # It says only on stderr that it rejects a file, and ends the process if that is then used.
+    with captured_stderr() as printed:
+        failed = (
+            library.LiteRtCreateOptions(byref(options))
+            or library.LiteRtCreateOpaqueOptions(b"cpu_options", payload, libc.free, byref(opaque))
+            or library.LiteRtAddOpaqueOptions(options, opaque)
+            or definition.create_delegate(context, None, accelerator, options, byref(wrapper))
+            or library.LiteRtUnwrapDelegate(wrapper, byref(delegate))
+        )
     library.LiteRtDestroyOptions(options)
     if failed:
         raise RuntimeError(f"XNNPACK did not start (status {failed})")
+    if "could neither be loaded from or saved to" in printed.text:
+        library.LiteRtDestroyDelegateWrapper(wrapper)
+        raise RuntimeError("XNNPACK rejects the cached weights")
     native = interpreter._interpreter
     weakref.finalize(native, library.LiteRtDestroyDelegateWrapper, wrapper).atexit = False
     native.ModifyGraphWithDelegate(delegate.value)

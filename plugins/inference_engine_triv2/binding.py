@@ -106,7 +106,8 @@ def _compile(headers: str, code: str, output: str) -> None:
         causes = [line for line in lines if "error" in line] or lines
         raise BackendUnavailableError(
             f"The TRIV2 binding does not compile against {headers}. It needs those headers to be "
-            "libnpu-engine's, and Python's own (python3-devel).\n" + "\n".join(causes[:8])
+            "libnpu-engine's, and Python's own (python3-devel).",
+            details=causes[:8],
         )
 
 

@@ -12,7 +12,7 @@ import os
 import threading
 from collections.abc import Iterator
 
-from inference_engine.runner import Model, cache_directory, locked_directory
+from inference_engine.runner import Model, cached_directory, locked_directory
 
 _ENABLE, _DIRECTORY = "VIV_VX_ENABLE_CACHE_GRAPH_BINARY", "VIV_VX_CACHE_BINARY_GRAPH_DIR"
 #: Written only after a warm-up has worked: the checksum of each file that the driver left.
@@ -27,8 +27,8 @@ def directory_for(model: Model, library: str, root: str | None) -> str:
     with contextlib.suppress(OSError):
         status = os.stat(library)
         identity += [str(status.st_size), str(status.st_mtime_ns)]
-    digest = hashlib.sha256(json.dumps([*identity, model.digest]).encode())
-    return cache_directory("vivante", digest.hexdigest(), root=root)
+    digest = hashlib.sha256(json.dumps(identity).encode())
+    return cached_directory(model, f"vivante-{digest.hexdigest()[:16]}", root)
 
 
 @contextlib.contextmanager

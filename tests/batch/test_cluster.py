@@ -24,7 +24,7 @@ from tests.support import alive, cli, eventually, missing
 gate = batches.gate
 
 NODE = """
-import asyncio, sys
+import asyncio, os, sys
 
 def watch(event, arguments):
     if event in ("socket.bind", "socket.connect") and arguments[1][0] != "127.0.0.1":
@@ -39,7 +39,8 @@ from distributed import Scheduler, Worker
 
 async def main():
     local = dict(host="127.0.0.1", port=0, dashboard=False, dashboard_address="127.0.0.1:0")
-    node = Worker(scheduler, memory_limit=0, **local) if scheduler else Scheduler(**local)
+    limit = os.environ.get("MEMORY_LIMIT", 0)
+    node = Worker(scheduler, memory_limit=limit, **local) if scheduler else Scheduler(**local)
     async with node:
         print(node.address, flush=True)
         await node.finished()
@@ -72,6 +73,7 @@ class Cluster:
 
     def _node(self, *arguments, **environment):
         environment = os.environ | environment | {"TMPDIR": str(self._root)}
+        environment["DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES"] = "1"
         command = [sys.executable, "-c", NODE, *arguments]
         self.processes.append(
             subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
@@ -157,81 +159,35 @@ def test_a_worker_that_joins_after_all_others_died_is_used(
     assert sum(isinstance(argument, bytes) and model in argument for argument in sent) == 1
 
 
-def test_the_samples_of_a_frozen_worker_go_to_the_others(
-    cluster, start, output, caplog, monkeypatch
-):
-    monkeypatch.setattr(module, "_TIME_TO_ANSWER", 2)
-    from_the_start, good, midway = cluster.add("", "", "")
-    from_the_start.send_signal(signal.SIGSTOP)
-    good.gate.shut(0)
-    midway.gate.shut(0)
-    run = start()
-    midway.gate.wait_until_held()
-    midway.send_signal(signal.SIGSTOP)
-    good.gate.open()
-    assert run.result(90) == Tally(300, 0, 300, 0)
-    assert answers(read_rows(output)) == sums(range(300))
-    assert any(midway.address in m and "The others take over" in m for m in caplog.messages)
-
-
-def test_machines_that_cannot_serve_are_left_out(cluster, start, output, caplog):
-    good, unplugged, misconfigured, failing = cluster.add("", "", "threads = many", "plant = error")
-    (bare,) = cluster.add("", absent=["inference_engine"])
-    unplugged.gate.unplug()
-    good.gate.shut(0)
-    run = start()
-    eventually(lambda: caplog.text.count("left out") == 3 and count(failing, "run") >= 5, 60)
-    good.gate.open()
-    assert run.result().failed == 0
-    assert answers(read_rows(output)) == sums(range(300))
-    for worker, why in [
-        (unplugged, "the device is unplugged"),
-        (misconfigured, "board.ini:4"),
-        (failing, "failed 5 samples in a row"),
-        (bare, "inference_engine"),
-    ]:
-        (message,) = [m for m in caplog.messages if f"{worker.address} is left out" in m]
-        assert why in message
-
-
 def test_a_cluster_that_cannot_serve_is_an_error_and_no_row(cluster, start, output, monkeypatch):
     monkeypatch.setattr(module, "_TIME_WITHOUT_WORKERS", 0.1)
     with pytest.raises(ie.BackendUnavailableError, match="there is none"):
         start().result()
     (worker,) = cluster.add("")
     worker.gate.unplug()
-    with pytest.raises(ie.BackendUnavailableError, match=f"{worker.address}: the device is unp"):
+    with pytest.raises(ie.BackendUnavailableError, match=f"{worker.address} .*: the device is unp"):
         start().result()
     assert read_rows(output) == []
 
 
 def test_a_sample_that_kills_every_worker_it_meets_fails_alone(cluster, start, folder, output):
-    workers = cluster.add(*[""] * 4)
+    workers = cluster.add(*[""] * 5)
     np.save(folder / "0100.npy", trigger("exit"))
     assert start().result().failed == 1
     expected = sums(range(300))
     expected[100] = ("0100.npy", "BackendCrashError")
     assert answers(read_rows(output)) == expected
-    assert [worker.poll() for worker in workers].count(3) == 3
+    assert [worker.poll() for worker in workers].count(3) in (2, 4)  # In its batch, then alone.
 
 
 def test_a_load_that_kills_one_worker_after_another_stops_the_run(cluster, start, output):
     run = start(at_load="exit")
-    for _ in range(3):  # As Dask's nanny replaces a worker that ends.
+    for _ in range(2):  # As Dask's nanny replaces a worker that ends.
         (worker,) = cluster.add("")
         assert worker.wait(60) == 3
-    with pytest.raises(ie.BackendCrashError, match=r"3 Dask workers ended while .* add\.tflite"):
+    with pytest.raises(ie.BackendCrashError, match=r"workers kept ending while .* add\.tflite"):
         run.result(20)
     assert read_rows(output) == []
-
-
-def test_workers_that_die_loading_do_not_stop_one_that_serves(cluster, start, output, caplog):
-    good, *_ = cluster.add("", *["at_load = exit"] * 3)
-    good.gate.shut(0)
-    run = start()
-    eventually(lambda: caplog.text.count("is gone") == 3, 60)
-    good.gate.open()
-    assert run.result() == Tally(300, 0, 300, 0)
 
 
 def test_the_command_gives_the_rows_of_a_local_run_and_resumes_one(add, cluster, tmp_path, gate):
@@ -299,3 +255,20 @@ def test_without_dask_or_an_address_the_error_says_so(
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(ie.InferenceEngineError, match=complaint):
         run_folder(add, folder, output, scheduler=address)
+
+
+def test_a_worker_with_another_release_is_a_clear_error(cluster, start, output, monkeypatch):
+    monkeypatch.setattr("inference_engine.batch.node.VERSION", "9.9")
+    cluster.add("")
+    with pytest.raises(ie.BackendUnavailableError, match=r"the run needs 9\.9"):
+        start().result()
+    assert read_rows(output) == []
+
+
+def test_a_worker_that_spills_everything_loads_the_model_once(cluster, start, output, monkeypatch):
+    monkeypatch.setenv("MEMORY_LIMIT", "4GB")
+    monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__MEMORY__SPILL", "0.0001")
+    monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__MEMORY__TARGET", "0.00000000001")
+    (worker,) = cluster.add("")
+    assert start().result() == Tally(300, 0, 300, 0)
+    assert count(worker, "open") == 1

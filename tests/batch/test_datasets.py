@@ -12,10 +12,9 @@ from PIL import Image
 
 import inference_engine as ie
 from inference_engine.batch.folders import Tally, run_folder
-from inference_engine.models.metadata import Metadata
+from inference_engine.pictures.preprocess import Preprocess
 from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
-from inference_engine.vision.preprocess import Preprocess
 from tests import batches
 from tests.batches import answers, read_rows, sums, write_samples, x
 from tests.doubles.faulty_runner import trigger
@@ -94,10 +93,24 @@ def test_labels_may_be_a_file(red, output, tmp_path):
     assert [best["label"] for best in read_rows(output)[0]["top"]] == ["red", "green", "blue"]
 
 
-@pytest.mark.parametrize(("labels", "warnings"), [("abcd", 0), ("abc", 1)])
-def test_labels_that_do_not_fit_are_warned_of_once(add, folder, output, caplog, labels, warnings):
-    run_folder(add, folder, output, labels=list(labels))
-    assert caplog.text.count("labels for 4 scores") == warnings
+def test_labels_that_do_not_fit_stop_the_run(add, folder, output):
+    with pytest.raises(ie.ModelError, match="3 labels for 4 scores"):
+        run_folder(add, folder, output, labels=list("abc"))
+    assert read_rows(output) == []
+
+
+def test_a_changed_sample_is_redone_and_its_row_replaced(add, tmp_path, output):
+    folder = write_samples(tmp_path / "few", range(4))
+    run_folder(add, folder, output)
+    output.chmod(0o600)
+    changed = sorted(folder.iterdir())[1]
+    before = changed.stat()
+    np.save(changed, x(40))
+    os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert run_folder(add, folder, output) == Tally(4, 3, 1, 0)
+    assert [value for _, value in answers(read_rows(output))] == [2, 42, 4, 5]
+    assert output.stat().st_mode & 0o777 == 0o600
+    assert run_folder(add, folder, output) == Tally(4, 4, 0, 0)
 
 
 def test_samples_do_not_share_a_models_state(tmp_path, folder, output):
@@ -267,13 +280,15 @@ def test_a_linked_or_packaged_model_is_no_sample(add, folder, output, tmp_path, 
 def test_what_would_fail_every_sample_is_an_error(add, folder, output, tmp_path):
     (empty := tmp_path / "empty").mkdir()
     os.mkfifo(tmp_path / "pipe")
-    np.save(tmp_path / "a.npy", np.zeros((2, 2), np.float32))
-    square = add_model(tmp_path / "square.tflite", (2, 2))
+    np.save(tmp_path / "a.npy", np.zeros((1, 2, 2), np.float32))
+    square = add_model(tmp_path / "square.tflite", (1, 2, 2))
     for arguments, options, complaint in [
         ((add, empty, output), {}, "holds no samples"),
         ((add, folder, output), {"jobs": 0}, "jobs must be"),
         ((add, folder, output), {"device": "npu"}, "NPU"),
         ((add, folder, tmp_path / "pipe"), {}, "not a regular file"),
+        ((add, folder, tmp_path / "rows.csv"), {}, "End it in .jsonl"),
+        ((add, folder, add), {}, "would overwrite"),
         ((add, folder, empty / "no" / "rows"), {}, "cannot be written: No such file"),
         ((square, tmp_path, output), {"top": 1}, "not one row of scores"),
     ]:
@@ -296,18 +311,6 @@ def test_metadata_normalises_and_names_unless_the_call_does(colours, output, tmp
     assert read_rows(output)[0]["top"] == [{"index": 1, "label": "green", "score": 2}]
     run_folder(*colours, tmp_path / "own", top=1, preprocess=Preprocess(std=2), labels=["r"] * 3)
     assert read_rows(tmp_path / "own")[0]["top"] == [{"index": 0, "label": "r", "score": 125}]
-
-
-def test_a_file_begun_before_metadata_was_read_goes_on_alike(colours, output, monkeypatch, caplog):
-    with monkeypatch.context() as released:
-        released.setattr("inference_engine.batch.folders.read_metadata", lambda _: Metadata())
-        run_folder(*colours, output, top=1)
-    shutil.copy(colours[1] / "a.png", colours[1] / "b.png")
-    assert run_folder(*colours, output, top=1) == Tally(2, 1, 1, 0)
-    assert [row["top"] for row in read_rows(output)] == [
-        [{"index": 0, "label": None, "score": 250}]
-    ] * 2
-    assert "left out the model's normalisation" in caplog.text
 
 
 def test_a_signature_is_chosen_and_its_names_are_understood(tmp_path, output):

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import inference_engine as ie
-from inference_engine.batch.inputs import read_inputs
+from inference_engine.inputs.files import read_inputs
+from tests.support import described
 
 ROW = [[1.5, -2, 3, 4]]
 
@@ -15,7 +16,11 @@ ROW = [[1.5, -2, 3, 4]]
 def read(tmp_path):
     def read(name, data, shape=(1, 4), dtype="float32"):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return read_inputs([tmp_path / name], [ie.TensorSpec("x", shape, dtype)]).arrays[0].tolist()
+        return (
+            read_inputs([tmp_path / name], described(ie.TensorSpec("x", shape, dtype)))
+            .arrays[0]
+            .tolist()
+        )
 
     return read
 
@@ -24,7 +29,6 @@ def read(tmp_path):
     ("name", "text"),
     [
         ("x.csv", "1.5,-2.0,3.0,4.\n"),  # As long as the tensor's own bytes.
-        ("x", "1.5,-2.0,3.0,4.\n"),
         ("x.csv", '\ufeffMy data\r\n\r\na,b,c,d,,\r\n"1.5", -2, 3e0, +4,,\r\n,,,\r\n'),
         ("x.csv", "a;b;c;d\n1,5;\u22122;3;4"),
         ("x.csv", ",0,1,2,3\n7,1.5,-2,3,4"),
@@ -60,7 +64,7 @@ def test_rows_fill_the_inputs_shape(read):
         ("1,2,3,4\n,,,\n5,6,7,8", "x.csv:2 has only empty cells"),
         ("a,b,c,d,e,f,g,h\n1,2,3,4,5,6,7,8", "8 columns, too many"),
         ("a,b,c,d", "holds no numbers"),
-        ("1,2,3,4".encode("utf-16"), "not UTF-8"),
+        ("1,2,3,4".encode("utf-16-le"), "not UTF-8"),
     ],
 )
 def test_doubtful_text_is_refused_with_its_place(read, text, words):
@@ -92,7 +96,8 @@ def sound():
     ],
 )
 def test_known_kinds_are_refused_by_name_whatever_their_size(read, extension, data, kind):
-    for name in (f"x{extension}", "x", "x.dat"):
+    has_magic = extension not in (".json", ".heic")
+    for name in (f"x{extension}", "x", "x.dat") if has_magic else [f"x{extension}"]:
         with pytest.raises(ie.InputError, match=f"is {kind}"):
             read(name, data, [len(data)], "uint8")
     assert read("x.raw", data, [len(data)], "uint8") == list(data)
@@ -117,3 +122,30 @@ def test_an_archive_is_judged_by_its_header_before_it_is_unpacked(read, descr, s
         np.lib.format.write_array_header_1_0(member, header)
     with pytest.raises(ie.InputError, match=r"needs float32\[1,4\], got"):
         read("x.npz", file.getvalue())
+
+
+def test_text_under_another_name_is_never_taken_for_raw_values(read):
+    with pytest.raises(ie.InputError, match="is text under another extension"):
+        read("x.dat", "1.5,-2.0,3.0,4.\n")
+
+
+def test_files_go_to_the_inputs_that_they_are_named_for(tmp_path):
+    model = described(*(ie.TensorSpec(name, (1,), "float32") for name in ("right", "gain", "left")))
+    for value, name in enumerate(["Left", "other", "right"]):
+        np.save(tmp_path / f"{name}.npy", np.float32([value]))
+    arrays = read_inputs(sorted(tmp_path.glob("*.npy")), model).arrays
+    assert [array.item() for array in arrays] == [2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,Width (cm),site\n7,1.5,a\n8,2,b\n",
+        "My table\n\nsite;width (cm);;\r\na;1,5;;\r\n\r\nb;2;;\r\n",
+    ],
+)
+def test_columns_go_to_the_inputs_of_their_names(tmp_path, text):
+    (tmp_path / "t.csv").write_text(text)
+    specs = ie.TensorSpec("site", (-1, 1), "string"), ie.TensorSpec("width__cm_", (-1,), "float32")
+    arrays = read_inputs([tmp_path / "t.csv"], described(*specs)).arrays
+    assert [array.tolist() for array in arrays] == [[["a"], ["b"]], [1.5, 2]]

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import inference_engine as ie
-from inference_engine.batch.samples import samples
+from inference_engine.inputs.samples import samples
 
 
 def touch(root, *names):

@@ -12,7 +12,7 @@ from PIL import Image
 
 import inference_engine as ie
 from inference_engine.cli.main import main
-from inference_engine.vision.video import Recorder, Video
+from inference_engine.vision.video import Recorder, open_video
 from tests.batch import test_cluster
 from tests.batches import read_rows
 from tests.support import ROOT, eventually, python
@@ -55,7 +55,7 @@ def film(path, count, size=(64, 48)):
 
 
 def frames(path):
-    return [frame.pixels for frame in Video(str(path))]
+    return [frame.pixels for frame in open_video(str(path))]
 
 
 def test_the_bundled_detector_reads_its_board_and_draws_on_it(predict):
@@ -129,7 +129,7 @@ def test_a_cluster_sends_drawings_and_masks_back(predict, photos, cluster):
 
 def test_a_model_that_needs_settings_stops_a_folder_and_writes_no_row(predict, photos, tmp_path):
     status, _, said = predict("colors.tflite", photos, "-o", "rows.jsonl")
-    assert (status, "mean: M" in said, read_rows("rows.jsonl")) == (1, True, [])
+    assert (status, "`std: 1`" in said, read_rows("rows.jsonl")) == (1, True, [])
 
 
 @pytest.mark.parametrize(("name", "jobs"), [("in.mp4", 1), ("in.avi", 2), ("http:in.mkv", 1)])
@@ -153,12 +153,12 @@ def test_a_video_that_is_cut_short_keeps_what_came_before(predict, tmp_path):
     assert f"ends after {count} of 90 frames" in said
 
 
-def test_a_length_that_is_only_an_estimate_gives_a_warning(predict, tmp_path, caplog):
+def test_a_video_with_no_count_of_frames_is_still_known_to_be_cut_short(predict, tmp_path):
     whole = film(tmp_path / "in.mkv", 90).read_bytes()
     (tmp_path / "in.mkv").write_bytes(whole[: len(whole) // 2])
-    status, lines, _ = predict("colors.tflite", "in.mkv", *RAW)
-    assert status == 0
-    assert f"ends after {len(lines.splitlines())} of 90 frames" in caplog.text
+    status, lines, said = predict("colors.tflite", "in.mkv", *RAW)
+    assert status == 1
+    assert f"damaged after {len(lines.splitlines())} frames" in said
 
 
 def test_a_damaged_frame_ends_a_video(predict, tmp_path):

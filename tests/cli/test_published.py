@@ -30,12 +30,12 @@ def test_run_normalises_by_metadata_unless_told_otherwise(here):
     assert "metadata" not in result.stderr
 
 
-def test_files_go_by_name_and_a_likely_swap_is_warned_of(here):
+def test_files_go_by_name(here):
     result = here("run two.tflite left=left.csv right=right.csv --signature subtract")
     assert result.stdout.endswith('"gap" in the signature\n[[14. 15.]]\n')
     assert "warning" not in result.stderr
     result = here("run two.tflite left.csv right.csv --signature subtract")
-    assert "the model's inputs are right and left, in that order" in result.stderr
+    assert result.stdout.endswith("[[14. 15.]]\n")
 
 
 def test_inspect_lists_signatures_and_metadata(here):

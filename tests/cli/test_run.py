@@ -35,7 +35,7 @@ def test_the_route_and_the_preprocessing_are_stated(arguments):
     result = cli("run", *arguments, cwd=DIGITS)
     assert result.stdout.splitlines()[0].endswith("seven (class 7)")
     assert "route: tflite/cpu -> Internal -> tflite" in result.stderr
-    assert "resized from 64x64 to 8x8 (bilinear), grey, NHWC, (pixel - 0) / 255" in result.stderr
+    assert "resized from 64x64 to 8x8 (antialias), grey, NHWC, (pixel - 0) / 255" in result.stderr
 
 
 @pytest.mark.parametrize(

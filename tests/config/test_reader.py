@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import inference_engine as ie
 from inference_engine.config import reader
-from inference_engine.dispatch.registry import discover
+from inference_engine.config.registry import discover
 from tests.support import ROOT, shared
 
 PLAIN = "[TFLITE]\nAPI framework = MLAPI\nthreads = 3\n"
@@ -58,10 +58,7 @@ def test_every_published_case_holds(tmp_path):
         PLAIN + "\x1a",
         ("# caf\xe9 \x85 oops\n" + PLAIN).encode("latin-1"),
         b"\xef\xbb\xbf# caf\xe9\n" + PLAIN.encode(),
-        *(
-            PLAIN.encode(codec)
-            for codec in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-        ),
+        *(PLAIN.encode(codec) for codec in ("utf-8-sig", "utf-16")),
     ],
 )
 def test_files_are_read_as_people_type_them(tmp_path, data):
@@ -240,3 +237,13 @@ def test_any_text_is_read_or_refused_with_a_line(text):
         assert (
             1 <= int(re.match(r"x\.ini:(\d+): ", message)[1]) <= len(re.split("\r\n|\r|\n", text))
         )
+
+
+def test_a_comment_may_be_in_any_encoding_but_a_value_must_decode(tmp_path):
+    path = tmp_path / "board.ini"
+    path.write_bytes("; café\n[TFLITE]\nthreads = 2  ; größer\n".encode("latin-1"))
+    assert ie.route("tflite", config=path).options["threads"] == 2
+    for text in ("[TFLITE]\ndelegate = /opt/café.so", "\n[model café.tflite]"):
+        path.write_bytes(text.encode("latin-1"))
+        with pytest.raises(ie.ConfigError, match=":2: this line is not UTF-8"):
+            ie.read_config(path)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from inference_engine._util.text import decode
 from inference_engine.config import syntax
 from inference_engine.config import tizen_lint as iniparser
 from inference_engine.errors import ConfigError
@@ -14,7 +15,7 @@ from tests.support import ROOT, shared
 
 def lint(data):
     try:
-        statements = syntax.parse(syntax.decode(data), "board.ini")
+        statements = syntax.parse(decode(data, "replace"), "board.ini")
     except ConfigError:
         statements = None
     return iniparser.lint(data, statements)

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inference_engine.config.reader import parse_config, read_config
+from inference_engine.config.registry import discover
 from inference_engine.config.writer import edited, store
-from inference_engine.dispatch.registry import discover
 from inference_engine.errors import ConfigError
 from inference_engine.tools.explain import template
 from tests.doubles.iniparser import real_reading
@@ -62,7 +62,7 @@ def test_a_new_section_follows_the_files_own_encoding_and_line_ends(mark, encodi
         ),
         (
             "[model *.tflite]\nbackend = ARMNN\ntimeout = 2 s\n",
-            f"[model *.tflite]\nbackend = ARMNN\ntimeout = 2 s\n\n{SECTION}timeout = 2 s\n",
+            f"[model *.tflite]\nbackend = ARMNN\ntimeout = 2 s\n\n{SECTION}",
         ),
     ],
 )
@@ -127,9 +127,10 @@ def test_any_name_is_refused_or_gets_one_section_of_its_own(name):
     assert real_reading(text.encode())[b"tflite:api framework"] == b"MLAPI"
 
 
-def test_a_name_that_the_encoding_cannot_spell_is_refused():
-    with pytest.raises(ConfigError, match="latin-1 cannot spell"):
-        edited(BOARD.encode("latin-1"), "board.ini", "網.tflite", WINNER)
+def test_a_comment_in_another_encoding_is_kept_byte_for_byte():
+    before = "; café\n".encode("latin-1")
+    after = edited(before, "board.ini", "網.tflite", WINNER)
+    assert after.startswith(before + "\n[model 網.tflite]\n".encode())
 
 
 def test_the_link_the_mode_and_the_owner_are_kept(ini, tmp_path):

@@ -1,11 +1,11 @@
 import json
-import pickle
 import random
 
 import pytest
 
 import inference_engine as ie
-from inference_engine.models.labels import class_count, fit_labels, parse_labels, read_labels
+from inference_engine.models.labels import fit_labels, parse_labels, read_labels
+from inference_engine.models.scores import class_count
 from tests.support import shared, shared_names
 
 FOUR = ("none", "cat", "crane, bird", "dog")
@@ -25,7 +25,6 @@ FORMS = [
     ("l.txt", "# Pets\n\nnone\ncat  # the usual\n#birds\ncrane, bird\ndog\n"),
     ("l.txt", "\nnone\ncat\n\ncrane, bird\ndog"),
     ("l.txt", "none\r\r\ncat\r\r\ncrane, bird\r\r\ndog\r\r\n"),
-    ("l.txt", "labels\n" + "\n".join(FOUR)),
     ("l.txt", numbered('"{1}",\n')),
     ("l.txt", numbered("{}: {}\n")),
     ("l.txt", "id name\n" + numbered("{} {}\n")),
@@ -85,8 +84,6 @@ def test_labels_from_one_leave_class_zero_unnamed_if_the_model_has_it(name, text
     [
         ("cat", "", "dog"),
         ("!", "#", "$"),
-        ("#cats", "#dogs", "#birds"),
-        ("a", "#b", "c"),
         ("1 finger", "2 fingers", "3 fingers"),
         ("1 euro", "5 cents", "20 francs"),
         ("0 degrees", "180 degrees", "90 degrees"),
@@ -102,16 +99,42 @@ def test_labels_that_only_look_like_markup_stay(labels):
 
 @pytest.mark.parametrize(
     ("text", "count", "fitted"),
-    [("label\ncat\ndog", 2, ("cat", "dog")), ("2 cat\n4 dog", 5, ("", "", "cat", "", "dog"))],
+    [
+        ("2 cat\n4 dog", 5, ("", "", "cat", "", "dog")),
+        ("2 cat\n4 dog", 4, ("", "cat", "", "dog")),
+        ("20 km/h\n30 km/h zone", 2, ("20 km/h", "30 km/h zone")),
+        ("cat\n\ndog", 2, ("cat", "dog")),
+        ("cat\n\ndog", 3, ("cat", "", "dog")),
+        ("0 cat\n2 dog", None, ("cat", "", "dog")),
+    ],
 )
-def test_a_title_or_a_few_numbers_go_by_the_count_or_are_warned_of(caplog, text, count, fitted):
-    assert read("l.txt", text, count) == fitted and not caplog.text
-    assert read("l.txt", text, None) == tuple(text.split("\n"))
-    assert f'"{text.splitlines()[0]}"' in caplog.text
+def test_the_count_settles_blank_lines_and_where_ids_start(text, count, fitted):
+    assert read("l.txt", text, count) == fitted
 
 
-def test_a_comment_never_makes_up_a_missing_class():
-    assert read("l.txt", "cat\n# and now\ndog", 3) == ("cat", "dog")
+@pytest.mark.parametrize(
+    ("text", "count", "words"),
+    [
+        ("cat\ndog", 3, '2 labels for 3 scores. If the model has a "background"'),
+        ("0 cat\n1 dog", 3, "2 labels for 3 scores"),
+        ("1 cat\n2 dog", 5, "for 5 scores"),
+        ("label\ncat\ndog", 2, "start with a title"),
+        ("cat\n# and now\ndog", 3, "2 labels for 3 scores"),
+        ("cat\n\ndog\nbird", None, "has blank lines"),
+        ("2 cat\n4 dog", None, "whether those are class numbers"),
+        ("\n".join(sorted(f"{n} sort{n}" for n in range(1, 11))), 10, "sorted as text"),
+    ],
+)
+def test_what_the_count_does_not_settle_is_an_error(text, count, words):
+    with pytest.raises(ie.ModelError, match=words):
+        read("l.txt", text, count)
+
+
+@pytest.mark.parametrize("data", ["고양이\n개".encode("cp949"), "고양이\n".encode() + b"\xff"])
+def test_labels_that_are_not_utf_8_are_refused(data):
+    with pytest.raises(ie.ModelError, match="not UTF-8"):
+        parse_labels(data, "l.txt")
+    assert parse_labels("고양이\n개".encode("utf-16"), "l.txt") == ("고양이", "개")
 
 
 def test_no_damage_raises_anything_but_our_error():
@@ -127,11 +150,6 @@ def test_no_damage_raises_anything_but_our_error():
 
 def test_yaml_words_stay_words():
     assert read("l.yaml", "names: [no, on, 010, null]") == ("no", "on", "010", "null")
-
-
-def test_a_blank_line_that_no_count_explains_is_a_warning(caplog):
-    assert read("l.txt", "cat\n\ndog\nbird", None) == ("cat", "", "dog", "bird")
-    assert "l.txt has blank lines" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -173,18 +191,18 @@ def test_a_huge_file_is_refused_unread(tmp_path):
         read_labels(str(tmp_path / "l.txt"))
 
 
-def test_the_released_reading_is_kept_for_old_results_files():
-    labels = pickle.loads(pickle.dumps(read("l.txt", "1 cat\n2 dog\n", 3)))
-    assert (labels, labels.released) == (("", "cat", "dog"), ("1 cat", "2 dog"))
-
-
 @pytest.mark.parametrize(
     ("shape", "count"),
     [((1, 5), 5), ((-1, 5), 5), ((5,), 5), ((1, 1, 1, 5), 5), ((1, 5, 1, 1), 5), ((1, 1), None),
      ((1, 9, 9, 5), None), ((1, 84, 2100), None), ((1, -1), None)],
 )  # fmt: skip
 def test_only_a_row_of_scores_counts_classes(shape, count):
-    assert class_count([ie.TensorSpec("y", shape, "float32")]) == count
+    assert (
+        class_count(
+            [ie.TensorSpec("x", shape[:1], "float32")], [ie.TensorSpec("y", shape, "float32")]
+        )
+        == count
+    )
 
 
 @pytest.mark.parametrize("name", shared_names("cases/field/label-forms/[!c]*"))

@@ -11,7 +11,7 @@ from tests.support import python, shared
 CAPPED = """
 import resource, sys
 import inference_engine as ie
-from inference_engine.batch.inputs import read_inputs
+from inference_engine.inputs.files import read_inputs
 from inference_engine.models.reader import read_source
 
 size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -21,7 +21,7 @@ resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
 for path in sys.argv[1:]:
     try:
         if path.endswith(".npz"):
-            read_inputs([path], [ie.TensorSpec("x", (1, 4), "float32")])
+            read_inputs([path], described(ie.TensorSpec("x", (1, 4), "float32")))
         else:
             read_source(path)
     except ie.InferenceEngineError as error:

@@ -6,8 +6,9 @@ import pytest
 
 import inference_engine as ie
 from inference_engine.models.metadata import BoxFormat, read_metadata
+from inference_engine.models.preprocessing import completed
 from inference_engine.models.reader import read_source
-from inference_engine.tensors import Quantization
+from inference_engine.tensors import Quantization, Signature
 from inference_engine.testing import GraphBuilder
 from tests.models import handmade
 from tests.models.handmade import COLOURS, colour_model, image, labelled, metadata
@@ -20,14 +21,25 @@ def read(model):
     return read_metadata(read_source(model).forms[0])
 
 
-def test_a_session_has_the_labels_and_normalises_when_asked(caplog):
+def test_a_session_has_the_labels_and_the_normalisation(caplog):
     with ie.load(colour_model()) as session:
         assert session.labels == ("red", "green", "blue")
+        assert session.preprocess(PIXEL).ravel().tolist() == [0.5, 2, 0]
         assert session.preprocess(PIXEL, metadata=True).ravel().tolist() == [0.5, 2, 0]
-        assert not caplog.records
-        for _ in range(2):
-            assert session.preprocess(PIXEL).ravel().tolist() == [250, 100, 0]
-    assert ["metadata=True" in message for message in caplog.messages] == [True]
+        assert session.preprocess(PIXEL, std=1).ravel().tolist() == [250, 100, 0]
+    assert not caplog.records
+
+
+def test_packed_labels_are_one_a_line_whatever_they_look_like():
+    names = ("1 healthy", "10 smut", "# 2")
+    assert ie.load(colour_model(COLOURS, {"labels.txt": "\r\n".join(names) + "\n"})).labels == names
+
+
+def test_packed_labels_that_do_not_fit_leave_the_tensors_usable():
+    with ie.load(colour_model(COLOURS, {"labels.txt": "green\nblue"})) as session:
+        assert session.run(session.preprocess(PIXEL))[0].tolist() == [[0.5, 2, 0]]
+        with pytest.raises(ie.ModelError, match="2 labels for 3 scores"):
+            _ = session.labels
 
 
 def test_a_detectors_outputs_have_roles_in_any_order():
@@ -49,8 +61,9 @@ def test_a_detectors_outputs_have_roles_in_any_order():
 )  # fmt: skip
 def test_only_an_input_of_real_values_is_normalised(dtype, quantization, applies):
     found, spec = read(colour_model()), ie.TensorSpec("x", (1, 1, 1, 3), dtype, quantization)
-    assert found.normalizing(ie.Preprocess(), 0, spec).mean == ((200, 0, 0) if applies else None)
-    assert found.normalizing(ie.Preprocess(std=2), 0, spec) == ie.Preprocess(std=2)
+    tensors = Signature(inputs=(spec,))
+    assert completed(ie.Preprocess(), 0, tensors, found).mean == ((200, 0, 0) if applies else None)
+    assert completed(ie.Preprocess(std=2), 0, tensors, found).mean is None
 
 
 def test_an_exporters_packed_settings_give_labels():
@@ -91,9 +104,14 @@ def test_onnx_properties_give_labels(tmp_path, key, text):
     ],
     ids=range(7),
 )
-def test_damaged_metadata_is_a_warning(caplog, data, files, words):
+def test_damaged_metadata_never_means_raw_pixels(caplog, data, files, words):
     with ie.load(colour_model(data, files)) as session:
-        assert session.run(session.preprocess(PIXEL))[0].tolist() == [[250, 100, 0]]
+        if files is None:
+            with pytest.raises(ie.ModelError, match="is damaged"):
+                session.preprocess(PIXEL)
+        else:  # Only the labels are lost.
+            assert session.preprocess(PIXEL).ravel().tolist() == [0.5, 2, 0]
+        assert session.run(session.preprocess(PIXEL, std=1))[0].tolist() == [[250, 100, 0]]
     assert "metadata of the model is damaged" in caplog.text
     assert words in caplog.text
 

@@ -30,9 +30,18 @@ def test_the_default_is_serving_default_wherever_it_lies(caplog):
     assert not caplog.records
 
 
-def test_without_a_default_the_first_graph_runs_and_all_are_listed(caplog):
-    assert read_source(two_signatures().build()).forms[0].signature.entry == "negate"
-    assert '"negate" and "subtract"' in caplog.text
+@pytest.mark.parametrize("kind", [ie.load, ie.Pool])
+def test_without_a_default_running_needs_a_choice(kind):
+    with kind(two_signatures().build()) as model:
+        (name,) = model.signatures["negate"].inputs
+        given = {name: np.ones(model.inputs[0].shape, np.float32)}
+        for _ in range(2):
+            with pytest.raises(ie.InputError, match=r'"negate" and "subtract".* signature='):
+                model.run(*given.values()) if kind is ie.load else model.submit(
+                    *given.values()
+                ).result()
+            (negated,) = model.infer(given, signature="negate").values()
+            assert (negated == -1).all()
 
 
 def test_an_unknown_signature_is_refused_with_the_known_ones(add):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import inference_engine as ie
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.tools.compare import compare
 from inference_engine.tools.locate import locate
 from tests.plans.graphs import X, chain

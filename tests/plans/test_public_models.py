@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import inference_engine as ie
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
+from inference_engine.inputs.patterns import seeded_inputs
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.tools.locate import locate
-from inference_engine.verification.patterns import seeded_inputs
 from inference_engine.verification.tolerance import tolerance_for
 from inference_engine.verification.trials import answer
 from tests.support import require, shared, shared_names

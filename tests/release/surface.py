@@ -1,6 +1,7 @@
 """Describes the installed product's public surface as plain data.
 
-`python -m tests.release.surface` prints it. v1/surface.json is what release 0.1.0 printed.
+`python -m tests.release.surface` prints the part of it that the docs show. surface.json is that
+part of the latest release.
 """
 
 import enum
@@ -10,10 +11,12 @@ import inspect
 import json
 import re
 
-from tests.support import DIGITS, cli
+from tests.support import DIGITS, ROOT, cli
 
 MODULES = ("", ".errors", ".plugin", ".runner", ".tensors", ".models.schema", ".testing", ".tizen")
+MODULES += (".vision",)
 COMMANDS = ("run", "explain", "inspect", "bench", "doctor", "compare", "plan", "tune")
+COMMANDS += ("predict",)
 MODEL, PICTURE = DIGITS / "digits.yaml", DIGITS / "seven.png"
 REPORTS = {
     "run": [MODEL, PICTURE],
@@ -23,8 +26,14 @@ REPORTS = {
     "doctor": ["-b", "tflite", "-d", "cpu"],
     "compare": [MODEL, "-b", "tflite", "-d", "cpu"],
     "plan": [MODEL],
+    "predict": [MODEL, PICTURE],
     "tune": [MODEL, "-b", "tflite", "-d", "cpu", "--budget", 120],
 }
+#: Names whose words the docs use for something else.
+UNSHOWN = re.compile(
+    r"(Session|Route|Config|Editor|Classification|Detections|Segmentation|Keypoints)\.__init__"
+    r"|Config\.|Preprocess\.(order|values)|Route\.label|Case\.check|integers|pack$|schema$"
+)
 _PLAIN = (type(None), bool, int, float, str, tuple, enum.Enum)
 
 
@@ -88,9 +97,21 @@ def entry_points():
     return sorted(f"{point.group}:{point.name}" for point in points)
 
 
+def documented(found):
+    """Those of the names that stand in the docs' code. Apps only ever receive some classes."""
+    docs = " ".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
+    code = " ".join(re.findall(r"(?s)```.*?```|`[^`\n]+`", docs))
+    shown = {*re.findall(r"\w+", code), "Session", "__init__", "__enter__", "__exit__"}
+    return {
+        name: value
+        for name, value in found.items()
+        if shown.issuperset(re.findall(r"\w+", name.partition("=")[0])) and not UNSHOWN.match(name)
+    }
+
+
 if __name__ == "__main__":
     surface = {
-        "names": {suffix: names(suffix) for suffix in MODULES},
+        "names": {suffix: documented(names(suffix)) for suffix in MODULES},
         "flags": {command: flags(command) for command in COMMANDS},
         "json": {command: report_keys(command) for command in COMMANDS},
         "entry points": entry_points(),

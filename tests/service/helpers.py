@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import inference_engine as ie
-from inference_engine.service import client
+from inference_engine.isolation import service as client
 from inference_engine.testing import GraphBuilder
 from tests.support import ROOT, eventually
 

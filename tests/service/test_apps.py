@@ -139,7 +139,7 @@ def test_a_large_model_is_not_changed_by_its_file(daemon, tmp_path):
     ],
 )
 def test_published_models_answer_as_they_do_without_the_service(daemon, name, backend):
-    from inference_engine.verification.patterns import seeded_inputs
+    from inference_engine.inputs.patterns import seeded_inputs
 
     require(backend)
     path = shared(name)
@@ -219,7 +219,7 @@ def test_only_the_owner_and_its_group_may_connect(daemon):
     result = python(
         """
 import os, sys, inference_engine as ie
-from inference_engine.service.client import unreachable
+from inference_engine.isolation.service import unreachable
 config = ie.read_config(sys.argv[1])
 os.setgroups([]), os.setgid(65534), os.setuid(65534)
 print(unreachable(config))

@@ -12,9 +12,10 @@ import pytest
 
 import inference_engine as ie
 from inference_engine._util.contents import sealed_file
-from inference_engine.service import wire
+from inference_engine.isolation import channel
+from inference_engine.isolation.channel import DONE, HEADER
+from inference_engine.isolation.service import GREETING
 from inference_engine.testing import GraphBuilder
-from inference_engine.worker.channel import DONE, HEADER
 from tests.service.helpers import Service, X
 from tests.support import add_model, eventually
 
@@ -47,7 +48,7 @@ def connected(daemon):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(60)
         connection.connect(str(daemon.socket))
-        assert wire.finish(connection, b"") == {"ready": True}
+        assert channel.receive(connection) == GREETING
         yield connection
 
 
@@ -64,16 +65,22 @@ def opened(daemon, path=None, **changes):
     """A session by hand: its socket, the daemon's reply, and the descriptors that came with it."""
     descriptors = []
     with connected(daemon) as connection, open(path or daemon.model, "rb") as file:
-        wire.send(connection, opening(os.fstat(file.fileno()).st_size, **changes), [file.fileno()])
+        channel.send(
+            connection, opening(os.fstat(file.fileno()).st_size, **changes), [file.fileno()]
+        )
         try:
-            yield connection, wire.receive(connection, descriptors), descriptors
+            yield (
+                connection,
+                channel.receive(connection, channel.receive_start(connection, descriptors)),
+                descriptors,
+            )
         finally:
-            wire.close_all(descriptors)
+            channel.close_all(descriptors)
 
 
 def ask(connection, message):
-    wire.send(connection, message)
-    return wire.finish(connection, b"")
+    channel.send(connection, message)
+    return channel.receive(connection)
 
 
 def test_the_shared_memory_cannot_be_resized_and_holds_nothing_of_others(daemon, running):
@@ -112,7 +119,7 @@ def test_a_bad_call_is_an_error_and_the_session_goes_on(daemon, changes):
     with opened(daemon) as (connection, _, _):
         assert ask(connection, ROWS | changes)["error"] in ("InputError", "ModelError")
         connection.sendall(DONE)
-        assert wire.finish(connection, b"")["error"] == "InputError"
+        assert channel.receive(connection)["error"] == "InputError"
         assert "error" not in ask(connection, ROWS)
 
 
@@ -143,10 +150,10 @@ def test_a_bad_load_is_an_error(daemon, changes):
 
 def test_a_path_is_never_opened(daemon):
     with connected(daemon) as connection, sealed_file([]) as empty:
-        wire.send(
+        channel.send(
             connection, opening(0, name=daemon.model, model={"paths": [daemon.model]}), [empty]
         )
-        assert "rows.tflite is empty" in wire.finish(connection, b"")["reason"]
+        assert "rows.tflite is empty" in channel.receive(connection)["reason"]
 
 
 def test_a_model_past_the_limit_is_not_read(daemon, tmp_path):
@@ -159,8 +166,8 @@ def test_a_model_past_the_limit_is_not_read(daemon, tmp_path):
 def test_a_pipe_is_not_waited_for(daemon):
     reading, writing = os.pipe()
     with connected(daemon) as connection, open(reading), open(writing, "w"):
-        wire.send(connection, opening(100), [reading])
-        assert "not a regular file" in wire.finish(connection, b"")["reason"]
+        channel.send(connection, opening(100), [reading])
+        assert "not a regular file" in channel.receive(connection)["reason"]
 
 
 def test_nonsense_and_stray_descriptors(daemon):
@@ -208,11 +215,13 @@ def test_a_file_that_is_cut_short_after_its_load_changes_nothing(service, tmp_pa
     daemon, descriptors = service().start(), []
     with connected(daemon) as connection, open(path, "r+b") as file, sealed_file([]) as empty:
         model = {"layout": [["0" * 64]], "descriptors": 2}
-        wire.send(connection, opening(0, model=model), [empty, file.fileno()])
-        assert "error" not in wire.receive(connection, descriptors)
+        channel.send(connection, opening(0, model=model), [empty, file.fileno()])
+        assert "error" not in channel.receive(
+            connection, channel.receive_start(connection, descriptors)
+        )
         with ie.load(path) as own:
             assert daemon.status()["models"][0]["digest"] == own.digest
         file.truncate(0)
         assert ask(connection, ROWS)["layout"] == [["float32", [100_000, 4]]]
         assert os.pread(descriptors[0], 4, 128 + 1_599_996) == np.float32(1).tobytes()
-        wire.close_all(descriptors)
+        channel.close_all(descriptors)

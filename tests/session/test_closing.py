@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import inference_engine as ie
-from inference_engine.session import members as crew
+from inference_engine.session import executor
 from tests.batches import x
 from tests.session.helpers import HELD, first, loaded_in, threads
 from tests.support import (
@@ -54,7 +54,7 @@ def test_ctrl_c_in_close_ends_a_hung_worker_and_cancels_the_rest(gated, gate, tm
     gate.wait_until_held()
 
     def interrupt():
-        eventually(lambda: pool._crew._refusal)
+        eventually(lambda: pool._executor._refusal)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -69,7 +69,7 @@ def test_ctrl_c_in_close_ends_a_hung_worker_and_cancels_the_rest(gated, gate, tm
 
 
 def test_an_exception_leaves_the_block_though_a_run_in_process_hangs(gated, gate, monkeypatch):
-    monkeypatch.setattr(crew, "_PATIENCE", 0.05)
+    monkeypatch.setattr(executor, "_PATIENCE", 0.05)
     with pytest.raises(KeyError), gated() as pool:
         running = pool.submit(x(HELD))
         gate.wait_until_held()

@@ -36,6 +36,7 @@ print(session.run([[1, 2, 3, 4]])[0], session.stats.crashes, session.stats.resta
 
 def test_errors_and_warnings_are_still_ours_and_no_plugin_is_lost(add):
     code = f"""{_APP}
+import difflib, importlib.metadata
 from inference_engine._util.log import warn
 for config in None, Config():
     with starved():

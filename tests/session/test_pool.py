@@ -1,8 +1,11 @@
 import asyncio
 import concurrent.futures
+import gc
 import itertools
 import os
+import signal
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +21,7 @@ from tests.support import (
     add_model,
     alive,
     counter_model,
+    eventually,
     quantized_model,
     require,
 )
@@ -57,7 +61,6 @@ def test_map_is_ordered_lazy_and_reads_a_bounded_way_ahead(pool):
     for n in range(1000):
         assert first(next(results)) == n + 2
         assert len(read) <= n + 64
-    assert set(read) == {threading.get_ident()}
 
 
 def test_map_holds_few_large_inputs(tmp_path):
@@ -249,3 +252,54 @@ def test_an_abandoned_map_runs_no_more_inputs(gated, gate, tmp_path):
         results.close()
         gate.open()
     assert (tmp_path / "log").read_text().count("run") <= 2
+
+
+def test_a_result_does_not_wait_for_the_next_input(pool):
+    delivered = threading.Event()
+
+    def camera():
+        yield np.zeros((1, 4), np.float32)
+        assert delivered.wait(20), "the first result was held back"
+        yield np.ones((1, 4), np.float32)
+
+    results = pool.map(camera())
+    assert next(results)[0][0, 0] == 2
+    delivered.set()
+    assert [y[0, 0] for (y,) in results] == [3]
+
+
+def test_a_closed_pool_frees_its_model(tmp_path):
+    graph = GraphBuilder()
+    table = graph.constant(np.arange(1 << 20, dtype=np.float32))
+    path = graph.save(
+        tmp_path / "m.tflite", [graph.op("GATHER", [table, graph.input("i", [1], "int32")], [1])]
+    )
+
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("memfd:model")
+
+    gc.collect()
+    before, pool = mappings(), ie.Pool(path, size=2)
+    assert mappings() > before
+    pool.close()
+    assert mappings() == before
+
+
+def test_a_member_of_a_model_that_needs_a_large_input_comes_back(tmp_path):
+    graph = GraphBuilder()
+    operands = [graph.constant(np.ones(shape, np.float32)) for shape in ((1, 3, 3, 1), (1,))]
+    x, y = graph.input("x", [1, -1, -1, 1]), graph.tensor("y", [1, -1, -1, 1])
+    steps = dict.fromkeys(["strideW", "strideH", "dilationWFactor", "dilationHFactor"], 1)
+    graph.operator("CONV_2D", [x, *operands], [y], padding=1, **steps)
+    options = {"timeout": 0.3, "give_up_after": 1, "retry_after": "never"}
+    with ie.Pool(graph.save(tmp_path / "m.tflite", [y]), "tflite", size=2, **options) as pool:
+        frozen = pool.executor.members[0].session.worker_pids[0]
+        os.kill(frozen, signal.SIGSTOP)
+        frames = [np.ones((1, 5, 5, 1), np.float32)] * 8
+
+        def has_loaded_again():
+            list(pool.map(frames, return_exceptions=True))
+            return pool.executor.members[0].session.worker_pids not in ((), (frozen,))
+
+        eventually(has_loaded_again)
+        eventually(lambda: len(pool.routes) == 2)

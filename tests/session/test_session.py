@@ -92,9 +92,9 @@ def test_out_is_written_and_returned(session, target):
         ((X[0],), None, r"needs float32\[1,4\], got float32\[4\]. The batch axis is missing"),
         ((X[None],), None, "one axis too many"),
         ((X.repeat(3, 0),), None, "batch size is fixed at 1"),
-        ((X.reshape(2, 2),), None, "reshape"),
-        ((X.astype(np.uint8),), None, r"got uint8\[1,4\]. Scale it"),
-        (([X[0].astype(np.uint8)],), None, "Scale it"),
+        ((X.reshape(4, 1),), None, "reshape"),
+        ((X.astype(np.uint8),), None, r"got uint8\[1,4\]. Convert it"),
+        (([X[0].astype(np.uint8)],), None, "Convert it"),
         ((X.astype(complex),), None, "got complex128"),
         ((X.astype(float) * 1e300,), None, "too large for float32"),
         (([[1, 2], [3]],), None, "no array"),
@@ -243,3 +243,29 @@ def test_the_library_keeps_off_stdout(add, backend):
     code = "import sys, inference_engine as ie; ie.load(*sys.argv[1:]).run([[1, 2, 3, 4]])"
     result = python(code, add, backend)
     assert (result.returncode, result.stdout) == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("shape", "given", "hint"),
+    [
+        ((1, 8, 8, 3), np.zeros((1, 8, 8, 3), np.uint8), "/ 255"),
+        ((15600,), np.zeros(15600, np.int16), "audio is x.astype('float32') / 32768"),
+        ((15600,), np.zeros(16000, np.float32), "takes 15,600 values at a time, not 16,000"),
+        ((1, 15600), np.zeros(16000, np.float32), "takes 15,600 values at a time, not 16,000"),
+        ((1, 49, 40), np.zeros((1, 40, 49), np.float32), "transpose it"),
+        ((1, 49, 40), np.zeros((3, 49, 40), np.float32), "run the samples in turn"),
+    ],
+)
+def test_a_hint_fits_the_input(tmp_path, shape, given, hint):
+    with pytest.raises(ie.InputError) as refusal:
+        ie.load(add_model(tmp_path / "m.tflite", shape)).run(given)
+    assert hint in str(refusal.value)
+
+
+def test_an_error_is_not_transient_for_what_the_app_was_handling():
+    try:
+        raise MemoryError
+    except MemoryError:
+        with pytest.raises(ie.ModelError) as refusal:
+            ie.load(b"junk")
+    assert refusal.value.transient is False

@@ -5,7 +5,7 @@ import pytest
 
 import inference_engine as ie
 from inference_engine.testing import GraphBuilder
-from tests.support import quantized_model, require, shared
+from tests.support import cli, quantized_model, require, shared
 
 A, B = np.float32([[5, 6]]), np.float32([[1, 2]])
 
@@ -77,19 +77,16 @@ def test_entry_points_share_their_variables(isolation):
         assert [call("step", 1), call(None, 2)] == [11, 13]
 
 
-def test_preprocess_leaves_pixels_alone_and_says_so_once(caplog):
-    picture = shared("vision/burger.jpg")
+def test_preprocess_applies_the_metadata():
     with ie.load(shared("vision/mobilenet_float_metadata.tflite")) as session:
-        assert session.preprocess(picture).max() == session.preprocess(picture).max() == 255
-        (scores,) = session.run(session.preprocess(picture, metadata=True))
+        (scores,) = session.run(session.preprocess(shared("vision/burger.jpg")))
     assert session.labels[scores.argmax()] == "cheeseburger"
-    (warning,) = caplog.messages
-    assert "metadata=True" in warning
 
 
-def test_a_descriptors_labels_that_do_not_fit_are_warned_of_at_load(add, tmp_path, caplog):
+def test_a_descriptors_labels_that_do_not_fit_are_refused_at_load(add, tmp_path):
     (tmp_path / "labels.txt").write_text("a\nb\nc\n")
     (tmp_path / "m.yaml").write_text("model: add.tflite\nlabels: labels.txt\n")
-    ie.load(tmp_path / "m.yaml").close()
-    ie.Pool(tmp_path / "m.yaml", size=2).close()
-    assert ["3 labels for 4 scores" in message for message in caplog.messages] == [True, True]
+    for load in (ie.load, ie.Pool):
+        with pytest.raises(ie.ModelError, match="3 labels for 4 scores"):
+            load(tmp_path / "m.yaml")
+    assert cli("doctor", "--models", tmp_path, "-b", "tflite", "-d", "cpu").returncode == 1

@@ -1,10 +1,12 @@
 """The cache's copies of large models, and the digests that it remembers."""
 
 import hashlib
+import io
 import os
 import resource
 import shutil
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,20 +15,39 @@ import numpy as np
 import pytest
 
 import inference_engine as ie
-from inference_engine._util import digests, store
 from inference_engine._util.files import locked_directory
-from inference_engine.models.files import derived, hold_file, peek_file
+from inference_engine.cache import Cache
+from inference_engine.cache import entries as store
+from inference_engine.cache import stamps as digests
+from inference_engine.models import files
+from inference_engine.models.files import derived, peek_file
 from inference_engine.runner import Model
 from inference_engine.testing import GraphBuilder
-from tests.support import python, require
+from tests.support import DIGITS, cli, python, require
 
 SIZE = 2 << 20
+
+
+def hold_file(path, cache=None):
+    """As for a runtime that maps it."""
+    return files.hold_file(path, lambda head: (Cache.at(cache), True))
+
+
+def copies(cache):
+    return [path for path in cache.glob("models/*/*-*") if not path.parent.name.startswith(".")]
+
+
+def table_model(path, mib=16, first=0):
+    graph = GraphBuilder()
+    table = graph.constant(np.arange(first, first + (mib << 18), dtype=np.float32))
+    return graph.save(path, [graph.op("GATHER", [table, graph.input("i", [1], "int32")], [1])])
 
 
 @pytest.fixture
 def write(tmp_path, cache, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", None)
+    monkeypatch.setattr(files, "CACHED_FROM", SIZE)
 
     def write(name, fill=None):
         (tmp_path / name).write_bytes((fill or name).encode() * SIZE)
@@ -44,7 +65,7 @@ def hashed(monkeypatch):
 
 
 def kept(cache):
-    return sorted(path.read_bytes()[:1].decode() for path in cache.glob("models/*/*"))
+    return sorted(path.read_bytes()[:1].decode() for path in copies(cache))
 
 
 def inode(held):
@@ -55,9 +76,7 @@ def inode(held):
 @pytest.mark.parametrize("room", ["4096", "0"])
 def test_nothing_done_to_the_files_reaches_a_session(tmp_path, cache, monkeypatch, isolation, room):
     monkeypatch.setenv("INFERENCE_ENGINE_CACHE_MIB", room)
-    g = GraphBuilder()
-    table = g.constant(np.arange(1 << 20, dtype=np.float32))
-    path = g.save(tmp_path / "m.tflite", [g.op("GATHER", [table, g.input("i", [1], "int32")], [1])])
+    path = table_model(tmp_path / "m.tflite")
     code = """if True:
         import os, shutil, sys, inference_engine as ie
         path, isolation, cache = sys.argv[1:]
@@ -91,7 +110,7 @@ def test_a_change_that_keeps_the_size_and_the_time_is_seen(write):
         assert hold_file(path)[70_001] == value
 
 
-@pytest.mark.parametrize("part", ["models/*/*", "digests/*"])
+@pytest.mark.parametrize("part", ["models/*/*-*", "models/*/*.json", "digests/*"])
 @pytest.mark.parametrize("damage", [b"", b"z" * 99, b"z" * SIZE, None], ids=list("0123"))
 def test_damage_to_the_cache_costs_only_time(write, cache, part, damage):
     path = write("a")
@@ -124,7 +143,7 @@ def test_a_draft_is_removed_once_its_writer_is_gone_and_not_long_waited_for(
     write, cache, monkeypatch
 ):
     monkeypatch.setattr(store, "_PATIENCE", 0.05)
-    draft = cache / "models" / f".draft-{SIZE}--0"
+    draft = cache / "models" / f".draft-{SIZE}-{hashlib.sha256(b'a' * SIZE).hexdigest()}@0"
     draft.mkdir(parents=True)
     (draft / "new").write_bytes(b"half")
     with locked_directory(str(draft)):
@@ -150,7 +169,7 @@ def test_a_read_only_cache_from_another_machine_serves_and_is_checked_once(
     shutil.rmtree(image / "digests")
     (image / "digests").write_text("Not even root can write below a file.")
     path = write("b", "a")
-    assert inode(hold_file(path, image)) == next(image.glob("models/*/*")).stat().st_ino
+    assert inode(hold_file(path, image)) == copies(image)[0].stat().st_ino
     hashed.clear()
     assert hold_file(path, image).digest and not hashed
 
@@ -212,7 +231,7 @@ def test_a_second_write_through_a_mapping_is_seen(write):
 
 @pytest.mark.parametrize("rewrites", [1, 9])
 def test_a_file_that_is_rewritten_as_it_is_copied_gives_no_mixture(write, monkeypatch, rewrites):
-    path, letters, real = write("a"), list("bcdefghij"[:rewrites]), store.chunks
+    path, letters, real = write("a"), list("bcdefghij"[:rewrites]), files.chunks
 
     def disturbed(*arguments):
         first, *_ = real(*arguments)
@@ -222,6 +241,7 @@ def test_a_file_that_is_rewritten_as_it_is_copied_gives_no_mixture(write, monkey
         return [first, *list(real(*arguments))[1:]]
 
     monkeypatch.setattr(store, "chunks", disturbed)
+    monkeypatch.setattr(files, "chunks", disturbed)
     if rewrites == 1:
         assert hold_file(path)[:] == b"b" * SIZE
     else:
@@ -251,15 +271,16 @@ def test_a_copy_that_may_no_longer_be_opened_is_not_given_by_path(write):
 
 def test_a_rewrite_is_made_once_and_shared(write):
     path, made = write("a"), []
-    copies = [derived(hold_file(path), "b", lambda: made.append(1) or b"b" * SIZE) for _ in "12"]
-    assert made == [1] and inode(copies[0]) == inode(copies[1]) and copies[0][:1] == b"b"
-    assert derived(peek_file(path), "b", lambda: b"unshared") == b"unshared"
+    model = Model(format="x", data=hold_file(path), origins=[(path, os.stat(path).st_ctime_ns)])
+    first, second = (derived(model, "b", lambda: made.append(1) or b"b" * SIZE) for _ in "12")
+    assert made == [1] and inode(first) == inode(second) and first[:1] == b"b"
+    assert derived(Model(format="x", data=peek_file(path)), "b", lambda: b"unshared") == b"unshared"
 
 
 def test_what_is_no_model_is_refused_without_a_copy(write, cache):
     with pytest.raises(ie.ModelError, match="not a model in a known format"):
         ie.load(write("a"))
-    assert not cache.exists()
+    assert not copies(cache)
 
 
 def test_a_digest_on_a_read_only_file_system_lasts_until_the_next_boot(write, monkeypatch, hashed):
@@ -291,3 +312,119 @@ def test_a_model_may_have_more_large_files_than_a_process_may_open(tmp_path, cac
     """
     result = python(code, tmp_path / "m.onnx")
     assert result.stdout.split() == [f"{sum(range(count)) + 1}.0"], result.stderr
+
+
+def test_only_a_large_model_that_its_runtime_maps_is_copied(tmp_path, cache):
+    require("one")
+    ie.load(table_model(tmp_path / "small.tflite", 15)).close()
+    ie.load(large := table_model(tmp_path / "large.tflite"), "one", verify="no").close()
+    assert not copies(cache)
+    ie.load(large).close()
+    assert [copy.read_bytes() == large.read_bytes() for copy in copies(cache)] == [True]
+
+
+def test_an_entry_is_no_more_readable_than_its_source_and_goes_with_it(write, cache, tmp_path):
+    (tmp_path / "own").mkdir(0o755)
+    path = shutil.move(write("a"), tmp_path / "own")
+
+    def modes():
+        return [(c.parent.stat().st_mode & 0o77, c.stat().st_mode & 0o77) for c in copies(cache)]
+
+    hold_file(path)
+    assert modes() == [(0o55, 0o44)]
+    (tmp_path / "own").chmod(0o700)
+    Cache.at().prune()
+    assert modes() == []
+    hold_file(path)
+    assert modes() == [(0, 0)]
+    Path(path).write_bytes(b"b" * SIZE)
+    hold_file(path)
+    assert kept(cache) == ["b"]
+    os.remove(path)
+    ie.load(DIGITS / "digits.tflite").close()
+    assert kept(cache) == []
+
+
+def test_a_cache_that_is_built_into_an_image_keeps_its_entries(write, tmp_path, hashed):
+    (build := tmp_path / "build").mkdir()
+    for name in "ab":
+        hold_file(shutil.move(write(name), build), build / "cache")
+    board = shutil.copytree(build, tmp_path / "board")
+    shutil.rmtree(build)
+    hashed.clear()
+    assert inode(hold_file(board / "a", board / "cache")) in {
+        c.stat().st_ino for c in copies(board / "cache")
+    }
+    Cache.at(board / "cache").prune()
+    assert kept(board / "cache") == ["a", "b"]
+
+
+def test_the_limit_holds_when_loads_come_at_once(write, cache, monkeypatch):
+    monkeypatch.setenv("INFERENCE_ENGINE_CACHE_MIB", "5")
+    paths = [write(name) for name in "abcde"]
+    with ThreadPoolExecutor(5) as threads:
+        held = list(threads.map(hold_file, paths))
+    assert [each[:1] for each in held] == [b"a", b"b", b"c", b"d", b"e"]
+    assert len(copies(cache)) == 2
+
+
+def test_every_command_uses_the_cache_that_was_named(tmp_path, cache, ini):
+    model, named = table_model(tmp_path / "m.tflite"), tmp_path / "named"
+    (tmp_path / "samples").mkdir()
+    np.save(tmp_path / "samples" / "0.npy", np.int32([5]))
+    for section in ("DEFAULT", "TFLITE", "model m.tflite"):
+        config = ini(f"[{section}]\ncache = named")
+        ie.run_folder(model, tmp_path / "samples", io.StringIO(), config=config)
+        assert len(copies(named)) == 1
+        shutil.rmtree(named)
+    cli("run", model, "-s", f"cache={named}")
+    assert str(model) in cli("cache", "-s", f"cache={named}").stdout
+    assert "0 entries" in cli("cache", "--clear", "-s", f"cache={named}").stdout
+    with pytest.raises(ie.ConfigError, match="is not a directory"):
+        ie.load(model, cache="no")
+    assert not cache.exists() and not copies(named)
+
+
+@pytest.mark.slow
+def test_neither_a_reflash_nor_a_damaged_medium_changes_an_answer(tmp_path):
+    if os.geteuid() or not os.path.exists("/dev/loop-control") or not shutil.which("mkfs.ext4"):
+        pytest.skip("needs root, loop devices and mkfs.ext4")
+    (mount := tmp_path / "mount").mkdir()
+
+    def image(name, folder):
+        command = ["mkfs.ext4", "-q", "-d", folder, tmp_path / name, "64M"]
+        subprocess.run(command, check=True, env=os.environ | {"E2FSPROGS_FAKE_TIME": "1"})
+        return tmp_path / name
+
+    def answer(medium, model, cache):
+        script = 'mount -o loop "$1" "$2" || exit 77; shift 2; "$@"'
+        code = "import sys, inference_engine as ie; m, c = sys.argv[1:]; "
+        code += "print(ie.load(m, cache=c).run([300_000])[0][0])"
+        arguments = [medium, mount, sys.executable, "-c", code, model, cache]
+        done = subprocess.run(
+            ["unshare", "-m", "sh", "-c", script, "sh", *arguments], capture_output=True
+        )
+        if done.returncode == 77 or done.stderr.startswith(b"unshare"):
+            pytest.skip("cannot mount here")
+        return float(done.stdout)
+
+    (tmp_path / "tree").mkdir()
+    model = table_model(tmp_path / "tree" / "m.tflite")
+    flash, right, other = image("flash", model.parent), np.float32(300_000), np.float32(300_001)
+    assert answer(flash, mount / "m.tflite", tmp_path / "elsewhere") == right
+    flash.write_bytes(
+        flash.read_bytes().replace(right.tobytes() + other.tobytes(), other.tobytes() * 2)
+    )
+    assert answer(flash, mount / "m.tflite", tmp_path / "elsewhere") == other
+
+    medium = image("medium", mount)
+    assert answer(medium, model, mount / "cache") == right
+    assert right.tobytes() + other.tobytes() in (data := medium.read_bytes())
+    medium.write_bytes(data.replace(right.tobytes() + other.tobytes(), other.tobytes() * 2))
+    assert answer(medium, model, mount / "cache") == right
+
+
+def test_files_for_a_runtime_are_links_unless_copies_are_asked_for(write):
+    model = Model(format="tflite", data=hold_file(write("a")))
+    with model.as_files() as (link,), model.as_files(copy=True) as (copy,):
+        assert (os.path.islink(link), os.path.islink(copy)) == (True, False)

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import inference_engine as ie
-from inference_engine.dispatch.loader import Loader
+from inference_engine.session.loader import Loader
 from inference_engine.testing import GraphBuilder
 from inference_engine.tools.compare import compare
 from inference_engine.tools.deployed import find_models

@@ -3,8 +3,8 @@ import os
 import numpy as np
 import pytest
 
-from inference_engine.dispatch.loader import Loader
 from inference_engine.errors import ConfigError, InferenceTimeoutError, InputError, ModelError
+from inference_engine.session.loader import Loader
 from inference_engine.tools import compare as tool
 from inference_engine.tools.routes import choices
 from tests.support import counter_model, require, shared

@@ -1,8 +1,8 @@
 import pytest
 
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
 from inference_engine.models.source import Source
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.tools.doctor import doctor
 from inference_engine.tools.explain import template
 from inference_engine.tools.ini_routes import named_routes

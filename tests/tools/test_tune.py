@@ -3,8 +3,8 @@ import os
 import numpy as np
 import pytest
 
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from inference_engine.tools import tune as tool
 from inference_engine.tools.routes import Contender
 from inference_engine.tools.tune import Entry, pick

@@ -123,7 +123,7 @@ def test_rewording_a_message_changes_neither_retries_nor_the_cache(
 
     with pytest.raises(InferenceEngineError):
         faults.retried(attempt)
-    assert (len(made), faults.keeps(made[-1])) == (attempts, seconds)
+    assert (len(made), faults.lifetime(made[-1])) == (attempts, seconds)
 
 
 LIMITED = """

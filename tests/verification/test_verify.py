@@ -6,13 +6,13 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import inference_engine as ie
-from inference_engine.dispatch.loader import Loader
+from inference_engine.inputs.patterns import seeded_inputs
 from inference_engine.models.schema import pack, unpack
 from inference_engine.runner import Model
+from inference_engine.session.loader import Loader
 from inference_engine.tensors import Quantization, TensorSpec
 from inference_engine.testing import GraphBuilder
 from inference_engine.verification import reference, verify
-from inference_engine.verification.patterns import seeded_inputs
 from inference_engine.verification.reference import Reference
 from inference_engine.verification.search import choose_trials
 from inference_engine.verification.tolerance import disagreement, largest_difference, tolerance_for

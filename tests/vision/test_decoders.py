@@ -171,10 +171,8 @@ def test_tensorflows_own_ssd_counts_its_classes_from_1(labels):
     assert (found.class_ids.tolist(), found.labels) == ([1, 2], ("a", "b"))
 
 
-@pytest.mark.parametrize(
-    ("labels", "warned"), [("abc", False), (["???", *"abc"], False), ("ac", True)]
-)
-def test_labels_are_counted_against_the_ssd_operators_classes(labels, warned, caplog):
+@pytest.mark.parametrize("labels", ["abc", ["???", *"abc"]])
+def test_labels_are_counted_against_the_ssd_operators_classes(labels):
     graph = GraphBuilder()
     graph.input("picture", [1, 8, 8, 3], "uint8")
     operands = zeros(1, 1, 4), np.float32([[[0, 0, 0, 0.9]]]), np.float32([[0.5, 0.5, 0.2, 0.2]])
@@ -184,9 +182,10 @@ def test_labels_are_counted_against_the_ssd_operators_classes(labels, warned, ca
     options |= {"max_classes_per_detection": 1, "nms_score_threshold": 0.5}
     options |= {"nms_iou_threshold": 0.5}
     graph.graph.operators[-1].customOptions = np.frombuffer(flexbuffers.Dumps(options), np.uint8)
-    found = Predictor(ie.load(graph.build(outputs), "tflite"), labels=list(labels))(PICTURE)
-    assert found.labels == ("class 2" if warned else "c",)
-    assert ("2 labels for 3" in caplog.text) == warned == bool(caplog.messages)
+    session = ie.load(graph.build(outputs), "tflite")
+    assert Predictor(session, labels=list(labels))(PICTURE).labels == ("c",)
+    with pytest.raises(ie.ModelError, match="2 labels for 3"):
+        Predictor(session, labels=["a", "c"])
 
 
 def test_labels_settle_a_head_of_another_size_even_when_counted_from_1(tmp_path):
@@ -197,13 +196,10 @@ def test_labels_settle_a_head_of_another_size_even_when_counted_from_1(tmp_path)
     assert Predictor(session, task="detect", labels=["a", "b", "c"])(PICTURE).labels == ("a",)
 
 
-def test_labels_that_do_not_fit_are_warned_of(caplog):
-    Predictor(giving(head(CELLS)), labels=["a"])
-    Predictor(giving([[0, 1, 0]]), labels=["a", "b"])
-    assert [message[:31] for message in caplog.messages] == [
-        "There are 1 labels for 3 scores",
-        "There are 2 labels for 3 scores",
-    ]
+def test_labels_that_do_not_fit_are_refused():
+    for outputs, labels in ((head(CELLS), ["a"]), ([[0, 1, 0]], ["a", "b"])):
+        with pytest.raises(ie.ModelError, match=f"{len(labels)} labels for 3 scores"):
+            Predictor(giving(outputs), labels=labels)
 
 
 def test_a_box_in_a_letterboxs_bar_is_dropped():

@@ -10,7 +10,7 @@ from PIL import Image
 import inference_engine as ie
 from inference_engine.testing import GraphBuilder
 from inference_engine.vision import Predictor
-from tests.support import DIGITS, python, require
+from tests.support import DIGITS, fitted, python, require
 from tests.vision.models import best_channel, exported, giving, mean_color, plain
 
 ORANGE = (200, 100, 20)
@@ -53,7 +53,7 @@ def tensor(picture, color="rgb", shape=(1, 6, 8, 3), **settings):
     ids=itertools.count(),
 )
 def test_every_kind_of_picture_gives_opencvs_pixels(picture, color):
-    assert np.array_equal(tensor(picture, color)[0], cv2.resize(NOISE, (8, 6)))
+    assert np.array_equal(tensor(picture, color, resample="linear")[0], cv2.resize(NOISE, (8, 6)))
 
 
 @pytest.mark.parametrize("fit", ["stretch", "letterbox", "crop"])
@@ -80,21 +80,19 @@ def test_the_tensor_is_that_of_preprocess(shape, dtype, color):
     steps = ie.Preprocess(color=color, mean=mean, std=4, fit="letterbox", resample="linear")
     for picture in (NOISE, NOISE[..., 0], encoded(NOISE)):
         (ours,), _ = Predictor(session, preprocess=steps).prepare(picture)
-        expected, _ = steps.apply(picture, session.inputs[0])
+        expected, _ = fitted(steps, picture, session.inputs[0])
         assert (ours.dtype, ours.shape) == (expected.dtype, expected.shape)
-        # Grey is made after the resize here, and before it there.
-        assert ours == pytest.approx(
-            expected, abs=1 if color == "grey" or 1 in shape[1:] or shape == (1, 6, 8) else 0
-        )
+        assert np.array_equal(ours, expected)
 
 
 @pytest.mark.parametrize("resample", ["linear", "antialias"])
 @pytest.mark.parametrize(
-    ("alpha", "pixel"), [(255, [255, 0, 0]), (51, [255, 204, 204]), (0, [255, 0, 0])]
+    ("alpha", "pixel"), [(255, [255, 0, 0]), (51, [255, 204, 204]), (0, [255, 255, 255])]
 )
-def test_a_fourth_channel_is_transparency_unless_it_is_padding(resample, alpha, pixel):
+def test_a_fourth_channel_is_transparency_only_where_the_colour_says_so(resample, alpha, pixel):
     frame = np.full((30, 30, 4), (0, 0, 255, alpha), np.uint8)
-    assert tensor(frame, "bgr", resample=resample)[0, 0, 0].tolist() == pixel
+    assert tensor(frame, "bgra", resample=resample)[0, 0, 0].tolist() == pixel
+    assert tensor(frame, "bgr", resample=resample)[0, 0, 0].tolist() == [255, 0, 0]
 
 
 def test_a_large_jpeg_is_decoded_smaller_and_results_keep_its_upright_size():
@@ -119,7 +117,7 @@ def test_a_large_jpeg_is_decoded_smaller_and_results_keep_its_upright_size():
         (NOISE, "nv12", r"height \* 3 / 2"),
         (NOISE[:29, :, 0], "nv12", "even height"),
         (NOISE, "grey", "A frame in grey needs"),
-        (NOISE, "yuyv", "Use rgb, bgr, grey or nv12"),
+        (NOISE, "yuyv", "Use rgb, bgr, rgba, bgra, grey or nv12"),
         (None, "bgr", "not None"),
         ("absent.jpg", "rgb", "absent.jpg cannot be read"),
         (b"", "rgb", "not a kind of picture"),
@@ -143,14 +141,15 @@ def test_keywords_override_the_descriptor(tmp_path):
     found = predict(plain(ORANGE))
     assert (found.labels, found.scores.tolist()) == (("r",), [2])
     assert (
-        str(predict) == "classify: crop to 4x4 (linear), RGB, NHWC, (pixel - 0) / 100; best 1 of 3"
+        str(predict)
+        == "classify: crop to 4x4 (antialias), RGB, NHWC, (pixel - 0) / 100; best 1 of 3"
     )
 
 
 @pytest.mark.parametrize(
     ("shape", "settings", "error", "words"),
     [
-        ((1, 4, 4, 3), {}, ie.ModelError, "preprocess: {mean: M, std: S}"),
+        ((1, 4, 4, 3), {}, ie.ModelError, "`std: 1` for raw pixels"),
         ((1, -1, -1, 3), RAW, ie.ModelError, "preprocess: {size: "),
         ((1, 4, 4, 3), {"treshold": 1}, ie.InputError, "Did you mean threshold"),
         ((1, 4, 4, 3), {"decode": {"fit": "crop"}}, ie.InputError, "decode must be a dict of"),
@@ -203,7 +202,7 @@ def test_running_out_of_memory_is_our_own_error(tmp_path):
     session = ie.load(mean_color(tmp_path / "m.tflite", (1, -1, -1, 3)))
     endless = np.broadcast_to(np.uint8(0), (1 << 24, 1 << 24, 3))
     with pytest.raises(ie.InputError, match="too large"):
-        session.preprocess(endless)
+        session.preprocess(endless, std=1)
     predict = Predictor(giving(np.zeros((1, 64, 64), np.int32)))
     (pixels,), origin = predict.prepare(NOISE)
     vast = origin._replace(placement=origin.placement._replace(source=(1 << 24, 1 << 24)))
@@ -284,7 +283,7 @@ def test_a_mask_tints_all_but_the_background_and_a_skeleton_joins_what_is_seen(t
     assert changed[100, [120, 280, 360]].tolist() == [True, False, False]
 
 
-def test_opencv_is_needed_only_by_a_predictor():
+def test_opencv_is_needed_only_for_more_than_classes():
     code = """if True:
         import sys
         sys.modules["cv2"] = None
@@ -292,8 +291,10 @@ def test_opencv_is_needed_only_by_a_predictor():
         from inference_engine import vision
         session = ie.load(sys.argv[1], "tflite")
         print(session.preprocess(sys.argv[2]).shape, "vision.results" in str(sys.modules))
-        vision.Predictor(session)
+        found = vision.Predictor(session)(sys.argv[2])
+        print(found.labels[0])
+        found.draw(sys.argv[2])
     """
     result = python(code, DIGITS / "digits.yaml", DIGITS / "seven.png")
-    assert result.stdout == "(1, 8, 8, 1) False\n"
+    assert result.stdout == "(1, 8, 8, 1) False\nseven\n"
     assert 'pip install "inference-engine[vision]"' in result.stderr

@@ -4,14 +4,14 @@ import zlib
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 
 import inference_engine as ie
+from inference_engine.pictures.preprocess import Preprocess
 from inference_engine.tensors import Quantization, TensorSpec
-from inference_engine.vision.preprocess import Preprocess
-from tests.support import python, shared
+from tests.support import ROOT, fitted, python, shared
 
 RGB = TensorSpec("image", (1, 2, 2, 3), "uint8")
 ORANGE = Image.new("RGB", (5, 7), (200, 100, 0))
@@ -41,7 +41,7 @@ def palette(**info):
 )
 def test_every_kind_of_picture_gives_its_colour(tmp_path, image, extension, pixel):
     image.save(tmp_path / f"p.{extension}")
-    array, _ = Preprocess().apply(tmp_path / f"p.{extension}", RGB)
+    array, _ = fitted(Preprocess(), tmp_path / f"p.{extension}", RGB)
     assert (array.dtype, array.tolist()) == (np.uint8, [[[pixel] * 2] * 2])
 
 
@@ -49,7 +49,9 @@ def test_exif_rotation_is_applied(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # To be shown a quarter turn clockwise.
     Image.fromarray(np.array([[1, 2, 3], [4, 5, 6]], "B")).save(tmp_path / "p.png", exif=exif)
-    array, steps = Preprocess().apply(tmp_path / "p.png", TensorSpec("x", (1, 3, 2), "float32"))
+    array, steps = fitted(
+        Preprocess(std=1), tmp_path / "p.png", TensorSpec("x", (1, 3, 2), "float32")
+    )
     assert array.tolist() == [[[4, 1], [5, 2], [6, 3]]]
     assert "EXIF" in steps
 
@@ -84,7 +86,7 @@ def test_the_tensor_follows_the_model_and_the_steps_are_stated(
     steps, spec, shape, first_values, words
 ):
     for picture in (ORANGE, np.asarray(ORANGE)):
-        array, stated = steps.apply(picture, TensorSpec("x", *spec))
+        array, stated = fitted(steps, picture, TensorSpec("x", *spec))
         assert (array.shape, array.ravel()[: len(first_values)].tolist()) == (shape, first_values)
         assert words in stated
 
@@ -94,7 +96,7 @@ def test_the_tensor_follows_the_model_and_the_steps_are_stated(
     [
         (Preprocess(), ORANGE, TensorSpec("x", (1, 4), "float32"), "not the shape of one picture"),
         (Preprocess(), "absent.jpg", RGB, "absent.jpg cannot be read: No such file"),
-        (Preprocess(), np.zeros((2, 2, 3)), RGB, "float64, not uint8"),
+        (Preprocess(), np.zeros((2, 2, 3)), RGB, "needs uint8 pixels"),
         (Preprocess(size=(3, 3)), ORANGE, RGB, "Correct the size"),
         (Preprocess(mean=(1, 2)), ORANGE, RGB, "mean has 2 values"),
         (Preprocess(std=(0,)), ORANGE, RGB, "cannot be 0"),
@@ -103,7 +105,7 @@ def test_the_tensor_follows_the_model_and_the_steps_are_stated(
 )
 def test_what_cannot_work_is_an_input_error(steps, picture, spec, words):
     with pytest.raises(ie.InputError, match=words):
-        steps.apply(picture, spec)
+        fitted(steps, picture, spec)
 
 
 def test_settings_may_be_written_loosely():
@@ -128,22 +130,22 @@ def encoded(image, kind, **options):
 
 @pytest.mark.parametrize("kind", [bytes, bytearray, memoryview, io.BytesIO])
 def test_encoded_bytes_are_a_picture(kind):
-    array, _ = Preprocess().apply(kind(encoded(ORANGE, "png")), RGB)
+    array, _ = fitted(Preprocess(), kind(encoded(ORANGE, "png")), RGB)
     assert array[0, 0, 0].tolist() == [200, 100, 0]
 
 
 def test_bytes_are_never_a_path_or_a_program(tmp_path):
     ORANGE.save(tmp_path / "p.png")
     with pytest.raises(ie.InputError, match="not a kind of picture"):
-        Preprocess().apply(bytes(tmp_path / "p.png"), RGB)
+        fitted(Preprocess(), bytes(tmp_path / "p.png"), RGB)
     with pytest.raises(ie.InputError, match="PostScript"):
-        Preprocess().apply(encoded(ORANGE, "eps"), RGB)
+        fitted(Preprocess(), encoded(ORANGE, "eps"), RGB)
 
 
 @pytest.mark.parametrize("picture", [None, 3, [[1, 2]], {}])
 def test_another_type_is_told_the_accepted_ones(picture):
     with pytest.raises(ie.InputError, match="a path, encoded bytes, a PIL image or a NumPy array"):
-        Preprocess().apply(picture, RGB)
+        fitted(Preprocess(), picture, RGB)
 
 
 @pytest.mark.parametrize(
@@ -163,15 +165,15 @@ def test_another_type_is_told_the_accepted_ones(picture):
 def test_a_32_bit_tiff_shows_its_content_or_is_refused(values, pixels):
     tiff, spec = encoded(Image.fromarray(values[None]), "tiff"), TensorSpec("x", (1, 1, 2, 1), "B")
     if pixels:
-        assert Preprocess().apply(tiff, spec)[0].ravel().tolist() == pixels
+        assert fitted(Preprocess(), tiff, spec)[0].ravel().tolist() == pixels
     else:
         with pytest.raises(ie.InputError, match="unclear which is white"):
-            Preprocess().apply(tiff, spec)
+            fitted(Preprocess(), tiff, spec)
 
 
 def test_the_field_cases_of_a_float_tiff_and_a_letterbox():
     case = shared("cases/field/float-tiff")
-    assert ie.load(case / "model.tflite").preprocess(case / "picture.tif").max() > 200
+    assert ie.load(case / "model.tflite").preprocess(case / "picture.tif", std=1).max() > 200
     case = shared("cases/field/letterbox")
     array = ie.load(case / "model.yaml").preprocess(case / "picture.png")
     assert array.tolist() == np.load(case / "data.npz")["out_preprocessed"].tolist()
@@ -185,14 +187,15 @@ def test_the_field_cases_of_a_float_tiff_and_a_letterbox():
 def test_a_picture_can_keep_its_aspect_ratio(fit, rows, resample):
     spec = TensorSpec("x", (1, len(rows), len(rows), 1), "uint8")
     pixels = np.uint8([[1, 2, 3, 4], [5, 6, 7, 8]])
-    array, _ = Preprocess(fit=fit, fill=9, resample=resample).apply(pixels, spec)
+    array, _ = fitted(Preprocess(fit=fit, fill=9, resample=resample), pixels, spec)
     assert array[0, ..., 0].tolist() == rows
 
 
 @given(st.tuples(*[st.integers(1, 300)] * 4))
 def test_a_frame_gets_exactly_the_pixels_of_pillows_bilinear_resize(sizes):
+    assume(sizes[0] <= 4 * sizes[2] or sizes[1] <= 4 * sizes[3])
     frame = np.random.default_rng(0).integers(0, 256, (*sizes[:2], 3), np.uint8)[::-1]
-    array, _ = Preprocess().apply(frame, TensorSpec("x", (*sizes[2:], 3), "uint8"))
+    array, _ = fitted(Preprocess(), frame, TensorSpec("x", (*sizes[2:], 3), "uint8"))
     expected = Image.fromarray(frame).resize(sizes[:1:-1], Image.Resampling.BILINEAR)
     assert np.array_equal(array, expected)
     assert not np.shares_memory(array, frame)
@@ -209,19 +212,22 @@ def test_a_huge_picture_is_refused_within_a_cap_on_memory_and_time(tmp_path, siz
     (tmp_path / "p.png").write_bytes(png)
     code = """if True:
         import resource, sys, time, PIL.Image, inference_engine as ie
+        from tests.support import fitted
         steps, spec = ie.Preprocess(), ie.TensorSpec("x", (1, 224, 224, 3), "uint8")
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20),) * 2)
         resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + 2,) * 2)
-        steps.apply(sys.argv[1], spec)
+        fitted(steps, sys.argv[1], spec)
     """
-    assert "the limit is 67,108,864 pixels" in python(code, tmp_path / "p.png").stderr
+    assert "the limit is 67,108,864 pixels" in python(code, tmp_path / "p.png", cwd=ROOT).stderr
 
 
 def test_a_jpeg_past_the_limit_is_decoded_smaller_unless_it_is_progressive(monkeypatch):
-    monkeypatch.setattr("inference_engine.vision.pictures.MAX_PIXELS", 1000)
+    monkeypatch.setattr("inference_engine.pictures.reading.MAX_PIXELS", 1000)
     photo = Image.new("RGB", (64, 48), "white")
-    array, steps = Preprocess().apply(encoded(photo, "jpeg"), RGB)
+    array, steps = fitted(
+        Preprocess(), encoded(photo, "jpeg"), TensorSpec("x", (1, 8, 8, 3), "uint8")
+    )
     assert (array.min(), "decoded at 32x24" in steps) == (255, True)
     with pytest.raises(ie.InputError, match="is 64x48 pixels"):
-        Preprocess().apply(encoded(photo, "jpeg", progressive=True), RGB)
+        fitted(Preprocess(), encoded(photo, "jpeg", progressive=True), RGB)

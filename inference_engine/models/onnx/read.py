@@ -12,6 +12,7 @@ import numpy as np
 from inference_engine.errors import ModelError
 from inference_engine.models.files import check_fits
 from inference_engine.models.onnx.wire import Message, damaged, read_model
+from inference_engine.models.onnx.zipmap import zipped_outputs
 from inference_engine.tensors import Signature, TensorSpec
 
 # The protobuf keys of the ModelProto fields that can follow ir_version.
@@ -26,17 +27,28 @@ def sniff(data: bytes) -> bool:
 
 
 def read_signature(data: bytes) -> Signature:
-    graph = read_model(data).one("graph")
+    root = read_model(data)
+    graph = root.one("graph")
     if not graph.raw("output"):
         raise damaged("it holds no graph")
     weights = {tensor.text("name") for tensor in graph.each("initializer")}
     weights |= {sparse.one("values").text("name") for sparse in graph.each("sparse_initializer")}
     inputs = tuple(_spec(v) for v in graph.each("input") if v.text("name") not in weights)
-    outputs = tuple(map(_spec, graph.each("output")))
+    # Before IR version 4 every weight had to be listed as an input, and none could be given.
+    listed = graph.each("input") if root.integer("ir_version") >= 4 else ()
+    optional = tuple(_spec(v) for v in listed if v.text("name") in weights and _dtype(v))
+    zipped = zipped_outputs(graph)
+    outputs = tuple(
+        TensorSpec(name, (-1, len(zipped[name])), np.dtype(np.float32))
+        if (name := value.text("name")) in zipped
+        else _spec(value)
+        for value in graph.each("output")
+    )
     check_fits(sum(spec.nbytes for spec in inputs + outputs), "its inputs and outputs")
     if any(spec.dynamic for spec in inputs) and not all(spec.dynamic for spec in outputs):
         outputs = _brought_up_to_date(outputs, data, inputs)
-    return Signature(inputs=inputs, outputs=outputs, operators=len(graph.raw("node")))
+    operators = len(graph.raw("node"))
+    return Signature(inputs=inputs, outputs=outputs, optional=optional, operators=operators)
 
 
 def operator_types(data: Any) -> list[str]:
@@ -47,13 +59,16 @@ def properties(data: Any) -> dict[str, str]:
     return read_model(data).pairs("metadata_props")
 
 
+def _dtype(value: Message) -> str | None:
+    return _DTYPES.get(value.one("type").one("tensor_type").integer("elem_type"))
+
+
 def _spec(value: Message) -> TensorSpec:
     name, tensor = value.text("name"), value.one("type").one("tensor_type")
-    if (code := _DTYPES.get(tensor.integer("elem_type"))) is None:
+    if (code := _dtype(value)) is None:
         raise ModelError(
             f'has an input or output, "{name}", that is not a tensor of a type that NumPy has. '
-            "Export the model with tensors of numbers, bools or strings there (in skl2onnx, with "
-            "zipmap off)."
+            "Export the model with tensors of numbers, bools or strings there."
         )
     sizes = [size.integer("dim_value") for size in tensor.one("shape").each("dim")]
     shape = tuple(size if size > 0 else -1 for size in sizes)

@@ -14,7 +14,12 @@ from inference_engine.errors import ModelError
 
 #: The fields of onnx.proto that we read. A pair is a number and the kind of message that it holds.
 _SCHEMA: dict[str, dict[str, Any]] = {
-    "model": {"graph": (7, "graph"), "metadata_props": (14, "pair"), "functions": (25, "function")},
+    "model": {
+        "ir_version": 1,
+        "graph": (7, "graph"),
+        "metadata_props": (14, "pair"),
+        "functions": (25, "function"),
+    },
     "graph": {
         "node": (1, "node"),
         "initializer": (5, "tensor"),
@@ -23,9 +28,11 @@ _SCHEMA: dict[str, dict[str, Any]] = {
         "sparse_initializer": (15, "sparse"),
     },
     "function": {"node": (7, "node"), "attribute_proto": (11, "attribute")},
-    "node": {"op_type": 4, "attribute": (5, "attribute")},
+    "node": {"input": 1, "output": 2, "op_type": 4, "domain": 7, "attribute": (5, "attribute")},
     "attribute": {
         "t": (5, "tensor"),
+        "ints": 8,
+        "strings": 9,
         "g": (6, "graph"),
         "tensors": (10, "tensor"),
         "graphs": (11, "graph"),
@@ -70,8 +77,17 @@ class Message:
         return self._fields.get(self._key(name, _LENGTH_DELIMITED), [])
 
     def integer(self, name: str) -> int:
-        value: int = self._fields.get(self._key(name, _VARINT), [0])[-1]
-        return (value + 2**63) % 2**64 - 2**63
+        return _signed(self._fields.get(self._key(name, _VARINT), [0])[-1])
+
+    def integers(self, name: str) -> list[int]:
+        """A repeated field, packed or not."""
+        values = list(self._fields.get(self._key(name, _VARINT), []))
+        for packed in self.raw(name):
+            at = 0
+            while at < len(packed):
+                value, at = read_varint(packed, at)
+                values.append(value)
+        return list(map(_signed, values))
 
     def text(self, name: str) -> str:
         values = self.raw(name)
@@ -143,9 +159,9 @@ class Message:
                 raise ModelError(
                     f"is damaged or too intricate: its graph has over {_MOST_FIELDS:,} parts."
                 )
-            key, at = _read_varint(data, at)
+            key, at = read_varint(data, at)
             if key & 7 in (_VARINT, _LENGTH_DELIMITED):
-                size, at = _read_varint(data, at)
+                size, at = read_varint(data, at)
                 if key & 7 == _VARINT:
                     yield key, size
                     continue
@@ -165,7 +181,7 @@ def _is_plain_node(kind: str, data: memoryview) -> bool:
     return kind == "node" and not re.search(b"location", data)
 
 
-def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
+def read_varint(data: memoryview, at: int) -> tuple[int, int]:
     value = shift = 0
     while at < len(data) and shift < 70:
         byte = data[at]
@@ -178,3 +194,7 @@ def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
 def _varint(value: int) -> bytes:
     shifts = range(0, value.bit_length() or 1, 7)
     return bytes(value >> shift & 0x7F | (0x80 if value >> shift > 0x7F else 0) for shift in shifts)
+
+
+def _signed(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63

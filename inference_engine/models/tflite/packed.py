@@ -9,7 +9,7 @@ import zipfile
 from inference_engine._util.log import warn
 from inference_engine.errors import ModelError
 from inference_engine.models.label_forms import parse_literal
-from inference_engine.models.labels import LARGEST_FILE, parse_labels
+from inference_engine.models.labels import LARGEST_FILE, packed_labels
 from inference_engine.models.tflite.flatbuffer import Bytes
 
 #: Where Ultralytics' exports keep their settings.
@@ -31,7 +31,7 @@ class Packed:
     def labels(self, name: str) -> tuple[str, ...]:
         if name not in self._labels:
             try:
-                self._labels[name] = parse_labels(self._read(name), name)
+                self._labels[name] = packed_labels(self._read(name), name)
             except ModelError as error:  # The normalisation matters more, and still holds.
                 self._labels[name] = ()
                 warn(f"The metadata of {self._title} is damaged, so it gives no labels: {error}")

@@ -1,7 +1,9 @@
-"""Two faults of TFLite's own kernels, which every runtime that is built on them has.
+"""Three faults of TFLite's own kernels, which every runtime that is built on them has.
 
 - FULLY_CONNECTED reads an int8 input as uint8 when its output is int16.
 - The detector's post-processing leaves whatever was in memory in the rows past its count.
+- A bias whose one axis is not the one that it names as quantised, as older converters wrote it, is
+  refused.
 """
 
 from __future__ import annotations
@@ -19,7 +21,8 @@ from inference_engine.models.tflite.read import builtin_code
 from inference_engine.runner import Model
 
 _DETECTOR = "TFLite_Detection_PostProcess"
-_FULLY_CONNECTED = 9
+_CONV_2D, _DEPTHWISE_CONV_2D, _FULLY_CONNECTED = 3, 4, 9
+_QUANTIZATION, _QUANTIZED_DIMENSION = 4, 6
 _INT16, _INT8 = 7, 9
 
 #: The position of a count among a model's outputs, and those of the rows that it counts.
@@ -31,8 +34,9 @@ def mended(model: Model, *, zeroes_rows: bool = False) -> tuple[Model, list[Coun
 
     A caller that `zeroes_rows` past each count itself spares the usual detector a rewrite.
     """
-    counted, rewrite = [], False
+    counted = []
     try:
+        rewrite = _has_misplaced_axis(Table.root(model.buffer))
         for number, graph, operator, is_detector in _suspects(Table.root(model.buffer)):
             if not is_detector:
                 rewrite = True
@@ -48,13 +52,30 @@ def mended(model: Model, *, zeroes_rows: bool = False) -> tuple[Model, list[Coun
         main = Editor.open(model.buffer, model.format)
     except ImportError as error:
         raise ModelError(
-            f"{model.name} has a FULLY_CONNECTED from int8 to int16, or a {_DETECTOR} inside its "
-            f"graph, which TFLite computes wrongly and this Python cannot rewrite ({error}).",
+            f"{model.name} has a FULLY_CONNECTED from int8 to int16, a bias from an older "
+            f"converter or a {_DETECTOR} inside its graph, "
+            f"which TFLite computes wrongly and this Python cannot rewrite ({error}).",
             advice="Install ai-edge-litert there.",
         ) from None
     for editor in main.subgraphs():
+        for tensor in editor.tensors:
+            if tensor.quantization is not None and len(integers(tensor.shape)) == 1:
+                tensor.quantization.quantizedDimension = 0
         editor.operators[:] = [new for old in editor.operators for new in _rewritten(editor, old)]
     return dataclasses.replace(model, data=main.pack()), []
+
+
+def _has_misplaced_axis(root: Table) -> bool:
+    numbers = [builtin_code(code.scalar(0, "b"), code.scalar(3, "i")) for code in root.tables(1)]
+    for graph in root.tables(2) if _DEPTHWISE_CONV_2D in numbers or _CONV_2D in numbers else ():
+        tensors = graph.tables(0)
+        for operator in graph.tables(3):
+            if numbers[operator.scalar(0, "I")] in (_CONV_2D, _DEPTHWISE_CONV_2D):
+                for bias in (tensors[i] for i in operator.vector(1, "i")[2:3] if i >= 0):
+                    quantization = bias.table(_QUANTIZATION)
+                    if quantization and quantization.scalar(_QUANTIZED_DIMENSION, "i"):
+                        return True
+    return False
 
 
 def _suspects(root: Table) -> Iterator[tuple[int, Table, Table, bool]]:

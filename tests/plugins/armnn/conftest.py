@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
-from inference_engine.dispatch.loader import Loader
-from inference_engine.dispatch.request import Request
 from inference_engine.models.formats import make_model
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from tests.support import require
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import inference_engine as ie
-from inference_engine.dispatch.loader import Loader
 from inference_engine.runner import Model, RunnerSpec, find_library, open_runner
+from inference_engine.session.loader import Loader
 from inference_engine.tensors import Signature, TensorSpec
 from inference_engine.testing import GraphBuilder
 from inference_engine_mlapi.filters import FILTERS

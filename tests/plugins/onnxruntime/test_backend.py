@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import inference_engine as ie
-from inference_engine.dispatch.registry import discover
+from inference_engine.config.registry import discover
 from tests.onnx_models import bare_runtime, over, parse
 from tests.support import python, shared
 

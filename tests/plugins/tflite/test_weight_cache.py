@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import inference_engine as ie
-from inference_engine._util import store
+from inference_engine.cache import entries as store
 from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
 from inference_engine_tflite import interpreter, weights, xnnpack
@@ -135,7 +135,7 @@ def test_a_small_model_imports_nothing_for_shared_weights_delegates_or_onnx(tmp_
         for name in python(code, tmp_path / "m.tflite").stdout.split()
     }
     assert "interpreter" in names and not names & {"weights", "xnnpack", "delegate"}
-    assert not names & {"inference_engine.models.onnx", "inference_engine._util.store", "logging"}
+    assert not names & {"inference_engine.models.onnx", "inference_engine.cache.entries", "logging"}
 
 
 def test_workers_map_one_file(cache):

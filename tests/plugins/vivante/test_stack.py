@@ -76,8 +76,8 @@ def test_a_denied_permission_is_named_as_the_cause(ini, add):
     # Root may open anything, so the program gives that up once it has imported what it needs.
     code = """if True:
         import os, sys, inference_engine as ie
-        from inference_engine.dispatch.loader import Loader
-        from inference_engine.dispatch.request import Request
+        from inference_engine.session.loader import Loader
+        from inference_engine.routing.request import Request
         loader = Loader(sys.argv[1])
         source = loader.read(sys.argv[2])
         loader.load(Request("vivante", source=source)).close()

@@ -1,0 +1,1 @@
+"""A model's inputs, read from files and folders or generated from a seed."""

@@ -1,0 +1,127 @@
+"""A route made ready to open models: its runtime found, its worker and MLAPI wrapping known."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from inference_engine.cache import Cache
+from inference_engine.config import table
+from inference_engine.config.registry import Registry
+from inference_engine.errors import BackendUnavailableError, InferenceEngineError, ModelError
+from inference_engine.plugin import Probe
+from inference_engine.routing.route import Route
+from inference_engine.runner import Model, Runner, RunnerSpec, open_runner
+
+if TYPE_CHECKING:
+    from inference_engine.isolation.sharing import SharedProcess
+    from inference_engine.isolation.supervisor import Worker
+
+#: How long a driver that has a deadline of its own gets to report it, before its worker is killed.
+GRACE = 0.05
+#: The `code` of an error that already says how to install what is missing.
+NOT_INSTALLED = "not-installed"
+
+
+class Binding:
+    """Raises BackendUnavailableError, with what to install, where the route's runtime is absent."""
+
+    #: Where this is set, all its workers live in that one process.
+    shared: SharedProcess | None = None
+
+    def __init__(self, route: Route, registry: Registry) -> None:
+        self.route, self.label = route, route.label
+        self.backend = registry.get(route.runtime)
+        self._plugin = registry.get(route.plugin)
+        self._registry = registry
+        self.cache = Cache.at(route.options["cache"])
+        #: The options that its plugins declare.
+        self.options = [*self._plugin.options, *self.backend.options]
+        self._options = dict(route.options)
+        relayed = route.framework == table.MLAPI
+        # Where only the platform's filter may serve, our own plugin for the runtime has no say.
+        self._builtin = not relayed or self._options.get("provider") != "platform"
+        self.probe = registry.probe(route.runtime, route.options) if self._builtin else Probe()
+        self._missing = self.probe.unavailable and self._unavailable(self.probe.unavailable)
+        if relayed:
+            # The platform's ML API may have a filter for a runtime that we lack.
+            self._options |= {
+                "isolation": route.isolation,
+                "filter": route.runtime,
+                "builtin": self.backend.runner,
+                "builtin_unavailable": self._missing,
+            }
+            if reason := registry.probe(route.plugin, self._options).unavailable:
+                raise BackendUnavailableError(reason, code=NOT_INSTALLED)
+        elif self._missing:
+            raise BackendUnavailableError(self._missing, code=NOT_INSTALLED)
+        self.python: str | None = route.options["python"] or self.probe.python
+        if self.python and route.isolation == "none":
+            raise BackendUnavailableError(
+                f"Only {self.python} has {route.runtime}, so it must run in a worker. "
+                "Set isolation = process."
+            )
+
+    def spec(self, model: Model) -> RunnerSpec:
+        """What to open for this model, after the plugin has rewritten it for its runtime."""
+        if model.format == "onnx":
+            from inference_engine.models import onnx
+
+            model = onnx.without_zipmap(model)
+            if model.external and not self.backend.takes_external_data:
+                model = onnx.inlined(model)
+        if self.backend.prepare is not None:
+            try:
+                model = self.backend.prepare(model, self.route.device, dict(self.route.options))
+            except InferenceEngineError:
+                raise
+            except Exception as error:
+                raise ModelError(f"{self.label} cannot prepare {model.name}: {error!r}") from error
+        return RunnerSpec(
+            runner=self._plugin.runner, model=model, device=self.route.device, options=self._options
+        )
+
+    def worker(self, **overrides: Any) -> Worker:
+        """A new worker with this route's interpreter and limits, for the caller to close."""
+        from inference_engine.isolation.limits import Limits
+        from inference_engine.isolation.supervisor import Worker
+
+        options = self.route.options
+        settings = {
+            "python": self.python,
+            "packages": [backend.runner for backend in self._registry.backends.values()],
+            "timeout": options["timeout"],
+            "load_timeout": options["load_timeout"],
+            "grace": GRACE if self.backend.enforces_timeout else 0.0,
+            "give_up_after": options["give_up_after"],
+            "retry_after": options["retry_after"],
+            "limits": Limits(options["cpus"], options["nice"], options["memory_limit"]),
+            "environment": options["environment"] or (),
+        }
+        if self.shared is not None:
+            from inference_engine.isolation.sharing import SharingWorker
+
+            return SharingWorker(self.label, self.shared, **settings | overrides)
+        return Worker(self.label, **settings | overrides)
+
+    def open(self, model: Model) -> Runner:
+        """Open the model as the route says: in this process, or in a worker of its own."""
+        spec = self.spec(model)
+        if self.route.isolation == "none":
+            return open_runner(spec)
+        return self.worker().open(spec, owner=True)
+
+    def _unavailable(self, reason: str) -> str:
+        install, newest = self.backend.install, self.backend.newest_python
+        if newest and sys.version_info[:2] > newest:
+            version = "{}.{}".format(*newest)
+            install = (
+                f"It has no build for Python {sys.version_info[0]}.{sys.version_info[1]}. Give its "
+                f"worker an environment of Python {version}, with `python = /path/to/bin/python` "
+                f"under [{self.backend.name.upper()}] in the INI, and install NumPy and the "
+                f"runtime there: {install}"
+            )
+        elif install:
+            where = " where the app is built" if getattr(sys, "frozen", False) else ""
+            install = f"To install it{where}: {install}"
+        return f"{self.backend.name} is unavailable: {reason.rstrip('.')}. {install}".rstrip()

@@ -1,0 +1,1 @@
+"""From a picture to a tensor: decoding it, fitting it and normalising it."""

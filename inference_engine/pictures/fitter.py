@@ -1,0 +1,140 @@
+"""Turns a camera's frame or a picture into a model's input, shrinking it before anything else."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from inference_engine.errors import InputError
+from inference_engine.pictures.fitting import Placement, Size, padded, place
+from inference_engine.pictures.frames import frame_color, frame_size, read_frame
+from inference_engine.pictures.normalizing import value_table
+from inference_engine.pictures.pixels import (
+    HALVED_FROM,
+    converted,
+    looked_up,
+    opencv,
+    raise_if_too_large,
+    resized,
+)
+from inference_engine.pictures.preprocess import Geometry, Preprocess
+from inference_engine.pictures.reading import on_white, read_picture
+from inference_engine.tensors import Array, TensorSpec
+
+#: BT.601 with video range, as OpenCV reads NV12: rows give R, G and B from (Y, U, V, 1).
+_YUV = np.array([[1.164, 0, 1.596], [1.164, -0.391, -0.813], [1.164, 2.018, 0]])
+_YUV = np.column_stack([_YUV, -_YUV @ (16, 128, 128)])
+#: Reduced right down to the model's size, a JPEG is blurred enough to move an SSD's boxes.
+_LINEAR_MARGIN = 1.5
+
+
+class Origin(NamedTuple):
+    """What a result needs to know of its picture. `notes` say what reading it involved."""
+
+    placement: Placement
+    color: str
+    notes: tuple[str, ...] = ()
+
+
+class Fitter:
+    """Applies completed `steps` for one input. Threads may share it.
+
+    With `real`, a quantised input is given as the float values that it stands for.
+    """
+
+    def __init__(self, steps: Preprocess, spec: TensorSpec, real: bool = False) -> None:
+        self.steps, self._spec = steps, spec
+        self._geometry = geometry = Geometry.of(spec)
+        #: The input's width and height. Where the model leaves one open, it follows each picture.
+        self.canvas = steps.canvas(spec, (-1, -1))
+        self._order = steps.order(geometry).lower()
+        self._place = functools.lru_cache(16)(self._placement)
+        table, formula = value_table(steps, spec, geometry.channels)
+        #: What becomes of the pixels once they have the input's size.
+        self.description = f"{steps.order(geometry)}, {geometry.layout}, {formula}"
+        if real and spec.quantization:
+            table = spec.quantization.dequantize(table)
+        if (table == table[..., :1]).all():
+            table = table[..., :1].copy()
+        unchanged = table.dtype == np.uint8 and np.array_equal(table.ravel(), range(256))
+        self._table = None if unchanged else table
+
+    def __call__(self, picture: Any, color: str = "rgb") -> tuple[Array, Origin]:
+        """A new array, which shares nothing with the picture."""
+        try:
+            return self._fit(picture, frame_color(color))
+        except Exception as error:
+            raise_if_too_large(error)
+            raise
+
+    def explain(self, origin: Origin) -> str:
+        """What was done to one picture."""
+        placement, notes = origin.placement, list(origin.notes)
+        if placement.size != placement.canvas:
+            sizes = "{}x{} to {}x{}".format(*placement.size, *placement.canvas)
+            fit = "" if self.steps.fit == "stretch" else f", {self.steps.fit}"
+            notes.append(f"resized from {sizes} ({self.steps.resample}{fit})")
+        return ", ".join([*notes, self.description])
+
+    def _fit(self, picture: Any, color: str) -> tuple[Array, Origin]:
+        channels, resample = self._geometry.channels, self.steps.resample
+        source: Size | None = None
+        notes: tuple[str, ...] = ()
+        if isinstance(picture, np.ndarray):
+            pixels, order = read_frame(picture, color, keeps_alpha=channels == 4)
+        elif color == "nv12" and isinstance(picture, bytes | bytearray | memoryview):
+            raise InputError(
+                "A frame in nv12 must be an array, since bytes do not say its size.",
+                advice="Pass np.frombuffer(data, np.uint8).reshape(-1, width).",
+            )
+        else:
+            read = read_picture(picture, channels == 4, self.steps.bits, self._reduction)
+            pixels, order, source, notes = read
+            color = "rgb"
+        placement = self._place(frame_size(pixels, order), source)
+
+        if order == "nv12":
+            small, order = self._from_nv12(pixels, placement), "rgb"
+        else:
+            small = resized(pixels, placement, resample)
+        has_alpha = color in ("rgba", "bgra") and small.shape[2:] == (4,)
+        if has_alpha and channels < 4 and small[..., 3].min() < 255:
+            small, order = resized(on_white(pixels), placement, resample), order[:3]
+
+        small = padded(small, placement, self.steps.fill)
+        small = converted(small, order, self._order)
+        if self._order == "grey" and channels > 1:
+            small = converted(small, "grey", "rgba"[:channels])
+        if self._table is not None:
+            small = looked_up(small, self._table)
+        elif small.base is not None:
+            small = small.copy()
+        return self._geometry.arranged(small), Origin(placement, color, notes)
+
+    def _placement(self, size: Size, source: Size | None) -> Placement:
+        canvas = self.steps.canvas(self._spec, source or size)
+        return place(size, canvas, self.steps.fit, source)
+
+    def _reduction(self, size: Size) -> int:
+        """By what factor a picture of this size may be reduced while it is decoded."""
+        _, _, window, target, _ = self._place(size, None)
+        excess = min(window[2] / target[2], window[3] / target[3])
+        margin = _LINEAR_MARGIN if self.steps.resample == "linear" else HALVED_FROM
+        return int(excess / margin)
+
+    def _from_nv12(self, pixels: Array, placement: Placement) -> Array:
+        cv2, (width, height) = opencv(), placement.size
+        window, canvas = placement.window, placement.canvas
+        # Converting last rounds a little differently, and pays only for a much larger frame.
+        large = window[2] * window[3] > 9 * canvas[0] * canvas[1]
+        if not large or self.steps.resample != "linear" or any(side % 2 for side in window):
+            return resized(converted(pixels, "nv12", "rgb"), placement, self.steps.resample)
+        half: Any = tuple(side // 2 for side in window)
+        chroma = pixels[height:].reshape(height // 2, width // 2, 2)
+        planes = [
+            resized(pixels[:height], placement, "linear"),
+            resized(chroma, placement._replace(window=half), "linear"),
+        ]
+        return cv2.transform(cv2.merge(planes), _YUV)  # type: ignore[no-any-return]

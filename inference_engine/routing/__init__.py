@@ -1,0 +1,1 @@
+"""From a request to its routes, with their reasons. It loads nothing and prints nothing."""

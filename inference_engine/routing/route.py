@@ -1,0 +1,66 @@
+"""The outcome of routing, as data."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from inference_engine._util.frozen import FrozenDict
+from inference_engine.config import table
+from inference_engine.errors import one_line
+
+_PLACES = {"none": ", in process", "process": ", in a worker", "service": ", in the service"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    """What serves a request, and why.
+
+    `version`, `provider` and `shares` are known only after loading, so only a session's route has
+    them. `shares` is how many of the model's operators each backend runs.
+    """
+
+    backend: str
+    device: str
+    framework: str
+    plugin: str
+    runtime: str
+    isolation: str
+    options: Mapping[str, Any] = field(default_factory=FrozenDict)
+    reasons: tuple[str, ...] = ()
+    version: str | None = None
+    provider: str | None = None
+    shares: Mapping[str, int] = field(default_factory=FrozenDict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "reasons", tuple(map(one_line, self.reasons)))
+
+    @property
+    def label(self) -> str:
+        """The runtime's name, with the device where that is not the CPU: `one`, `one/gpu`."""
+        return self.runtime if self.device == "cpu" else f"{self.runtime}/{self.device}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, fit for JSON."""
+        options = {key: _plain(value) for key, value in self.options.items()}
+        return {**vars(self), "options": options, "shares": dict(self.shares)}
+
+    def __str__(self) -> str:
+        framework = "MLAPI" if self.framework == table.MLAPI else "Internal"
+        text = f"{self.backend}/{self.device} -> {framework}"
+        text += f" ({self.provider})" if self.provider else ""
+        text += f" -> {self.runtime}" + (f" ({self.version})" if self.version else "")
+        text += _PLACES[self.isolation]
+        if len(self.shares) > 1:
+            text += "; operators: " + ", ".join(f"{k} {n}" for k, n in self.shares.items())
+        return text
+
+
+def with_reasons(route: Route, before: Collection[str] = (), after: Collection[str] = ()) -> Route:
+    return replace(route, reasons=(*before, *route.reasons, *after))
+
+
+def _plain(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,0 +1,277 @@
+"""(request, Config) → Route. It decides and explains; it loads nothing and prints nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from inference_engine._util.frozen import FrozenDict
+from inference_engine._util.text import listing
+from inference_engine.config import options as opts
+from inference_engine.config import table
+from inference_engine.config.registry import Registry
+from inference_engine.config.settings import MODEL_PREFIX, NPU_SECTION, Config, Setting, serving
+from inference_engine.errors import (
+    BackendUnavailableError,
+    ConfigError,
+    InferenceEngineError,
+    ModelError,
+)
+from inference_engine.models.source import formats_of
+from inference_engine.plugin import Backend, Option
+from inference_engine.routing.layers import WORKER_KEYS, Layers, from_call, is_set
+from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
+
+
+class Candidate(NamedTuple):
+    """One way to serve a request: a route, or the error that rules it out.
+
+    `allowed_by` cites who asked for it to be tried, and is empty for the first choice.
+    """
+
+    label: str
+    outcome: Route | InferenceEngineError
+    allowed_by: str = ""
+    #: What the app should be told if this one serves.
+    warnings: tuple[str, ...] = ()
+    #: This one alone as a request, without the model, for the service to route by its own INI.
+    request: Request = Request()
+
+
+class Router:
+    """Routes one request. A slip in the request's backend or options is a ConfigError at once.
+
+    For the board's service, which is `serving`, every route has a worker.
+    """
+
+    def __init__(
+        self, request: Request, config: Config, registry: Registry, serving: bool = False
+    ) -> None:
+        if not isinstance(request.backend, str):
+            raise ConfigError(
+                f'backend must be a name such as "{table.DEFAULT_RUNTIME}", '
+                f"not {request.backend!r}."
+            )
+        self._request, self._config, self._registry = request, config, registry
+        self._in_service = serving
+        self._name = request.backend.strip().lower()
+        if self._name != "auto":
+            registry.check_name(self._name)
+        self._model_name = request.source.name if request.source else "a model"
+        if request.section is not None:
+            self._model = config.section(MODEL_PREFIX + request.section)
+        else:
+            self._model = config.model_section(self._model_name) if request.source else {}
+        self._npu = config.section(NPU_SECTION).get("type")
+        self._layers = Layers(config, registry, self._model, self._name, request.options)
+
+    def candidates(self) -> Iterator[Candidate]:
+        """Everything that may serve the request, in order: each device, then its fallbacks."""
+        devices, asked = self._devices()
+        for position, device in enumerate(devices):
+            reasons = [f"{asked}."] if asked and self._request.device is None else []
+            name = self._choose(device, reasons) if self._name == "auto" else self._name
+            device = device or self._registry.default_device(name)
+            candidate, fallback = self._candidate(name, device, True, reasons)
+            named = device if self._request.device is not None else None
+            request = replace(candidate.request, backend=self._name, device=named)
+            yield candidate._replace(allowed_by=asked if position else "", request=request)
+            for entry in fallback.value if fallback else ():
+                yield self.entry(entry, fallback.citation if fallback else "")
+
+    def entry(self, entry: str, allowed_by: str = "") -> Candidate:
+        """A NAME[/device] of `fallback`, `op fallback` or `op backends`."""
+        named = Request.parse(entry)
+        device = str(named.device or self._registry.default_device(named.backend))
+        return self._candidate(named.backend, device, False, [])[0]._replace(allowed_by=allowed_by)
+
+    def _devices(self) -> tuple[tuple[str | None, ...], str]:
+        if self._request.device is not None:
+            option = Option(name="device", type=opts.devices)
+            asked = from_call("device", self._request.device, [option])
+        elif self._name == "auto" and "device" in self._model:
+            asked = self._model["device"]
+        else:
+            return (None,), ""
+        return asked.value, asked.citation
+
+    def _choose(self, device: str | None, reasons: list[str]) -> str:
+        """The name that `auto` stands for."""
+        registry, named = self._registry, self._model.get("backend")
+        if named and named.value != "auto":
+            wrong_device = registry.is_npu(named.value) and device not in (None, "npu")
+            if self._refusal(named.value, device or registry.default_device(named.value)):
+                reasons.append(f"{named.citation}, but that backend is not enabled.")
+            elif not wrong_device:
+                reasons.append(f"{named.citation}, which auto follows.")
+                return str(named.value)
+        own_npu = str(self._npu.value) if self._npu else None
+        if device == "npu":
+            return own_npu or "auto"
+        ranked = [n for n in registry.ranked() if self._request.is_read_by(registry.backends[n])]
+        usable_npu = own_npu if device is None else None
+        readers = [name for name in ranked if name == usable_npu or not registry.is_npu(name)]
+        able = [name for name in readers if device in (None, *registry.backends[name].devices)]
+        for name in filter(self._config.enabled, able):
+            runtime = serving(self._config, registry, name, device or registry.default_device(name))
+            options = {key: each.value for key, each in self._config.settings(runtime.name).items()}
+            if (
+                self._request.is_read_by(registry.backends.get(runtime.name))
+                and self._config.enabled(runtime.name)
+                and not registry.probe(runtime.name, options).unavailable
+            ):
+                what = self._model_name
+                reasons.append(f"auto chose {name}, the first installed backend that reads {what}.")
+                return name
+        # None is installed. The platform's ML API may yet serve it; if not, its error says why.
+        enabled = list(filter(self._config.enabled, able))
+        return next(iter(enabled or able or readers or ranked), table.DEFAULT_RUNTIME)
+
+    def _on_npu(self, name: str, device: str) -> bool:
+        return device == "npu" or self._registry.is_npu(name)
+
+    def _refusal(self, name: str, device: str) -> Setting | None:
+        """The `enabled = no` that rules out whoever would serve this."""
+        served = serving(self._config, self._registry, name, device)
+        return self._layers.disabling(served.name, served.device)
+
+    def _candidate(
+        self, asked: str, device: str, primary: bool, reasons: list[str]
+    ) -> tuple[Candidate, Setting | None]:
+        """The candidate, and the setting that names its fallbacks."""
+        label = f"{asked}/{device}"
+        served = serving(self._config, self._registry, asked, device)
+        name, served_on, steps = served.name, served.device, served.steps
+        if redirected := (name, served_on) != (asked, device):
+            reasons += [f"{step.citation}." for step in steps]
+        settings, overruled = self._layers.settings(asked, served, primary)
+        reasons += overruled
+        outcome: Route | InferenceEngineError
+        try:
+            if off := self._layers.disabling(name, served_on):
+                raise BackendUnavailableError(
+                    f"{off.citation}, so {name} is not offered on this platform.",
+                    advice="Ask for auto or another backend, or let `served by` name one for it.",
+                )
+            outcome = replace(self._route(name, served_on, settings, reasons), backend=asked)
+        except (BackendUnavailableError, ModelError) as error:
+            how = "".join(f"{step.citation}, but " for step in steps[-1:] if redirected)
+            outcome = error.reworded(how + error.reason)
+        request = Request(asked, device, self._layers.of_the_call(settings))
+        return Candidate(label, outcome, "", tuple(overruled), request), settings.get("fallback")
+
+    def _route(
+        self, name: str, device: str, settings: dict[str, Setting], reasons: list[str]
+    ) -> Route:
+        framework, runtime, why = self._rule(name, device, settings)
+        reasons.append(why)
+        plugin = table.MLAPI if framework == table.MLAPI else runtime
+        self._registry.get(plugin)
+        backend = self._registry.get(runtime)
+        self._check_able(backend, device)
+
+        values = self._layers.values(plugin, runtime, settings, reasons)
+        if (chosen := settings.get("api_framework")) and chosen.value != framework:
+            reasons.append(f"{chosen.citation}, which cannot apply to this request.")
+        values["api_framework"] = framework
+        isolation = "process"
+        if not self._in_service:
+            isolation = _isolation(backend, device, values, settings, reasons)
+        if isolation == "process" and "timeout" not in settings:
+            values["timeout"] = opts.WORKER_TIMEOUT
+            if backend.enforces_timeout:  # Its driver may want a default of its own.
+                values["timeout_is_default"] = True
+        if isolation == "none" and "load_timeout" in settings:
+            reasons.append("Without a worker, nothing holds the load itself to its load timeout.")
+        if values["verify"] == "auto":
+            values["verify"] = "yes" if _wants(backend.wants_verify, device) else "no"
+        return Route(
+            backend=name,
+            device=device,
+            framework=framework,
+            plugin=plugin,
+            runtime=runtime,
+            isolation=isolation,
+            options=FrozenDict(values),
+            reasons=tuple(reasons),
+        )
+
+    def _rule(self, name: str, device: str, settings: dict[str, Setting]) -> tuple[str, str, str]:
+        """The routing table: the framework, the runtime, and the reason."""
+        if self._on_npu(name, device):
+            by_name = self._registry.is_npu(name)
+            if self._npu is None:
+                types = listing((each.upper() for each in self._registry.npu_types), "or")
+                allowing = 'backend="auto", device="npu,cpu"' if by_name else 'device="npu,cpu"'
+                raise BackendUnavailableError(
+                    f"This platform has no NPU: {self._config.title} has no [NPU backend] type.",
+                    advice=f"Set that to {types}, or allow the CPU with {allowing}.",
+                )
+            if by_name and name != self._npu.value:
+                raise BackendUnavailableError(
+                    f"{self._npu.citation}, so this platform has no {name.upper()} NPU.",
+                    advice='Ask for device="npu" to get whichever it has.',
+                )
+            why = f"{self._npu.citation}; NPUs are served through MLAPI."
+            return table.MLAPI, self._npu.value, why
+        if name == table.MLAPI:
+            runtime = table.DEFAULT_RUNTIME
+            return name, runtime, f"The backend {name} means {runtime} through MLAPI."
+        if fixed := self._registry.fixed_framework(name):
+            how = "through MLAPI" if fixed == table.MLAPI else "by Internal"
+            return fixed, name, f"{name.upper()} is always served {how}."
+        if framework := settings.get("api_framework"):
+            return framework.value, name, f"{framework.citation}."
+        why = (
+            f"Internal is the default: {self._config.title} has no [{name.upper()}] API framework."
+        )
+        return "internal", name, why
+
+    def _check_able(self, backend: Backend, device: str) -> None:
+        if device not in backend.devices:
+            raise BackendUnavailableError(
+                f"{backend.name} does not run on the {device.upper()}.",
+                advice=f"Ask for {listing(sorted(backend.devices), 'or')}, or for another backend.",
+            )
+        reads, source = self._request.is_read_by, self._request.source
+        if source and not reads(backend):
+            formats = listing(sorted(frozenset().union(*map(formats_of, source.forms))))
+            readers = [name for name, each in self._registry.backends.items() if reads(each)]
+            raise ModelError(
+                f"{source.name} is in the {formats} format, which {backend.name} does not read.",
+                advice=f"Ask for {listing(readers, 'or')}." if readers else "No plugin here does.",
+            )
+
+
+def _wants(declared: bool | Collection[str], device: str) -> bool:
+    return declared if isinstance(declared, bool) else device in declared
+
+
+def _isolation(
+    backend: Backend,
+    device: str,
+    values: Mapping[str, Any],
+    settings: Mapping[str, Setting],
+    reasons: list[str],
+) -> str:
+    if values["isolation"] == "none":
+        for key in WORKER_KEYS:
+            if is_set(values[key]) and not (key == "timeout" and backend.enforces_timeout):
+                raise ConfigError(
+                    f"{settings[key].citation}, which needs a worker for {backend.name}. "
+                    f"{settings['isolation'].citation}, which forbids one. Remove one of the two."
+                )
+    if values["isolation"] != "auto":
+        return str(values["isolation"])
+    causes = {
+        "every MLAPI route does": values["api_framework"] == table.MLAPI,
+        "a timeout is set": values["timeout"] is not None,
+        "another Python is named": values["python"] is not None,
+        **{f"`{opts.spelled(key)}` is set": is_set(values[key]) for key in WORKER_KEYS},
+        f"the {backend.name} plugin asks for one": _wants(backend.wants_worker, device),
+    }
+    if cause := next((cause for cause, holds in causes.items() if holds), None):
+        reasons.append(f"It runs in a worker process, because {cause}.")
+    return "process" if cause else "none"

@@ -1,1 +1,0 @@
-"""Runners in supervised processes, so that no crash or hang reaches the app."""
