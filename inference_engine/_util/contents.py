@@ -100,7 +100,7 @@ def place(contents: Contents, path: str, *, link: bool) -> None:
         file.write(contents)
 
 
-def chunks(descriptor: int, size: int | None = None, step: int = 1 << 20) -> Iterator[bytes]:
+def chunks(descriptor: int, size: int | None = None, step: int = 1 << 17) -> Iterator[bytes]:
     """A file in pieces. Unlike a mapping, this survives truncation and adds nothing to our RSS."""
     offset, end = 0, os.fstat(descriptor).st_size if size is None else size
     while chunk := os.pread(descriptor, min(step, end - offset), offset):

@@ -8,7 +8,7 @@ import importlib.metadata
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import pluggy
@@ -140,10 +140,14 @@ def _modified(place: str) -> int:
 @functools.lru_cache(maxsize=1)
 def _discover(places: tuple[tuple[str, int], ...]) -> Registry:
     """`places` only keys the cache."""
+    os.close(os.open(os.devnull, os.O_RDONLY))  # With no free descriptor it would find nothing.
+    return register(importlib.metadata.entry_points(group=_GROUP))
+
+
+def register(points: Iterable[importlib.metadata.EntryPoint]) -> Registry:
     backends: dict[str, Backend] = {}
     origins: dict[str, importlib.metadata.EntryPoint] = {}
     problems = []
-    points = importlib.metadata.entry_points(group=_GROUP)
     # Ours come first, so that installing another package cannot change what a standard name means.
     for point in sorted(points, key=lambda point: _owner(point) != _DISTRIBUTION):
         title = f"The {point.name} plugin ({point.value}, from {_owner(point)})"

@@ -211,11 +211,14 @@ def _kind(path: str, strings: bool = False) -> str:
         return "npy"
     if strings or extension in _TEXT:
         return "text"
+    by_magic = (kind for kind, (_, magic) in _NOT_READ.items() if head.startswith(magic))
+    foreign = foreign or next(by_magic, None)
+    if head[8:12] == b"WEBP":  # It starts as a WAV file does.
+        return "picture"
     # A plugin may have taught Pillow another format.
     if (not foreign or "picture" in foreign) and is_picture(path):
         return "picture"
-    by_magic = (kind for kind, (_, magic) in _NOT_READ.items() if head.startswith(magic))
-    if foreign := foreign or next(by_magic, None):
+    if foreign:
         return foreign
     if extension in EXTENSIONS:
         return "picture"

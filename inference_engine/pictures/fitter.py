@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ _YUV = np.array([[1.164, 0, 1.596], [1.164, -0.391, -0.813], [1.164, 2.018, 0]])
 _YUV = np.column_stack([_YUV, -_YUV @ (16, 128, 128)])
 #: Reduced right down to the model's size, a JPEG is blurred enough to move an SSD's boxes.
 _LINEAR_MARGIN = 1.5
+#: OpenCV crashes on more.
+_MOST_PIXELS = 1 << 30
 
 
 class Origin(NamedTuple):
@@ -93,6 +96,8 @@ class Fitter:
             read = read_picture(picture, channels == 4, self.steps.bits, self._reduction)
             pixels, order, source, notes = read
             color = "rgb"
+        if math.prod(pixels.shape[:2]) > _MOST_PIXELS:
+            raise MemoryError
         placement = self._place(frame_size(pixels, order), source)
 
         if order == "nv12":

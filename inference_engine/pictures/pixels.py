@@ -21,6 +21,8 @@ _MODES = {1: "L", 3: "RGB", 4: "CMYK"}
 _TABLE_TYPES = frozenset(map(np.dtype, "u1 i1 u2 i2 i4 f4 f8".split()))  # noqa: SIM905
 #: A picture is halved while it is more than this many times too large, and only then filtered.
 HALVED_FROM = 4
+#: On so few pixels the filter alone takes under a millisecond.
+_FEW_PIXELS = 1 << 18
 
 
 @functools.cache
@@ -105,7 +107,7 @@ def _antialiased(pixels: Array, size: Size) -> Array:
     from PIL.Image import Resampling
 
     width, height = map(float, pixels.shape[1::-1])
-    while width > HALVED_FROM * size[0] and height > HALVED_FROM * size[1]:
+    while width * height > _FEW_PIXELS and min(width / size[0], height / size[1]) > HALVED_FROM:
         pixels, width, height = _halved(pixels), width / 2, height / 2
     return np.asarray(_image(pixels).resize(size, Resampling.BILINEAR, (0, 0, width, height)))
 

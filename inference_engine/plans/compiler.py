@@ -90,9 +90,15 @@ class Compiler:
                 "Pin by type."
             )
         members = [_Member(model, self._reader(model)) for model in models]
-        runner = self._open_unless_stale(form, members)
-        if runner is None:
-            runner, _ = self._open(form, members, use_cache=False)
+        try:
+            runner = self._open_unless_stale(form, members)
+            if runner is None:
+                runner, _ = self._open(form, members, use_cache=False)
+        except ModelError as error:
+            if len(members) > 1 or not members[0].irregular:
+                raise
+            cause = f"{form.name} has {listing(members[0].irregular)}, so it has to be rewritten."
+            raise error.reworded(f"{cause} {error.reason}") from error.__cause__
         notes = list(self._notes)
         for member in members:
             notes += self._explain(member, f"{member.model.name}: " if len(members) > 1 else "")
@@ -237,7 +243,8 @@ class Compiler:
             return *lower(prober, start, member.label, self._fallbacks), prober.hosts.identities
 
     def _refusal(self, member: _Member, why: str) -> ModelError:
-        return ModelError(member.cite(why), details=self._notes)
+        reason, *causes = member.cite(why).split("\n  ")
+        return ModelError(reason, details=[*causes, *self._notes])
 
     def _label(self, entry: str) -> str:
         if isinstance(binding := self._entries[entry], InferenceEngineError):

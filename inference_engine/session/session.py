@@ -35,13 +35,14 @@ class Session(ModelInfo):
 
     # What the usual call touches is quicker to reach here than in so large a dictionary.
     __slots__ = ("_any_layout", "_run", "_runs", "_usual_dtype", "_usual_shape", "turn")
+    #: Whether a run depends on earlier ones, until `reset`.
+    stateful: bool
 
     def __init__(
         self, runner: FailoverRunner, source: Source, profiler: Profiler | None = None
     ) -> None:
         self._route, self._faults = runner.route, runner.faults
         super().__init__(source, runner.inputs, runner.outputs, self._route.options["float_io"])
-        #: Whether a run depends on earlier ones, until `reset`.
         self.stateful = runner.stateful
         #: Whoever holds it keeps other threads' calls waiting.
         self.turn = threading.RLock()

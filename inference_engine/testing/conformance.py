@@ -25,9 +25,10 @@ _SUBJECT = pytest.StashKey[Subject]()
 _DECLARE = """
 from inference_engine.config import registry
 point, name, options = given()
-before = set(sys.modules)
+def packages(): return {module.partition(".")[0] for module in sys.modules}
+before = packages()
 registry.register([point]).probe(name, options)
-print(*{module.partition(".")[0] for module in set(sys.modules) - before})
+print(*packages() - before)
 """
 _OPEN = """
 import importlib
@@ -125,6 +126,7 @@ class Conformance:
         done = subject.apart(_OPEN, (spec, subject.case(first).sample(0), not binding.python))
         assert done.returncode == 0, done.stderr
         core = {name for name in done.stdout.split() if name.startswith("inference_engine.")}
+        core = {name for name in core if not name.startswith("inference_engine.cache.")}
         assert not core, "a worker under another Python may lack what these need"
 
     def test_the_signature_is_the_files(self, subject: Subject, name: str) -> None:

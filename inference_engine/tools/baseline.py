@@ -18,7 +18,7 @@ from inference_engine.inputs.files import read_inputs
 from inference_engine.models.info import ModelInfo
 from inference_engine.models.signatures import check_chosen
 from inference_engine.models.source import Source, formats_of
-from inference_engine.pictures.preprocess import Preprocess
+from inference_engine.pictures.preprocess import SETTINGS, Preprocess
 from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
 from inference_engine.tensors import Array
@@ -125,9 +125,9 @@ def open_baseline(
                     baseline.trials = trials
                 elif not baseline.plain:  # Some runtimes load a model that they cannot run.
                     baseline.seeded()
-            except InputError:  # The user's files are at fault, not this route.
-                raise
             except InferenceEngineError as error:
+                if isinstance(error, InputError) or error.code == SETTINGS:
+                    raise  # The user's files or flags are at fault, not this route.
                 if isinstance(error, InferenceTimeoutError) and serving is plain:
                     # Haste is no reason to trust another route's answers.
                     raise InferenceTimeoutError(

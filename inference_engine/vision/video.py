@@ -119,8 +119,8 @@ class VideoFile:
             count, last = self._av.logging.get_last_error()
             if count != self._errors_seen and last[1] == format:
                 raise _LossError(last[2])  # The container's reader has skipped something.
-            if packet.is_corrupt:
-                raise _LossError("a frame is incomplete")
+            if packet.is_corrupt:  # The file has ended in the middle of it.
+                raise _CutShortError if self.length else _LossError("a frame is incomplete")
             if packet.size:
                 # An AVI repeats a frame by an empty packet, which only its successor's time shows.
                 packets = packet.dts + 1 if format == "avi" else packets + 1

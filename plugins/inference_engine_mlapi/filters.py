@@ -11,6 +11,8 @@ from inference_engine_mlapi import capi
 from inference_engine_mlapi.library import Library
 
 XNNPACK = "Delegate:XNNPACK"
+#: In the .tflite schema: the operator FULLY_CONNECTED, and a tensor type.
+_DENSE, _INT8 = 9, 9
 
 
 class Filter(NamedTuple):
@@ -88,7 +90,7 @@ def request_obstacles(filter: Filter, device: str, options: Mapping[str, Any]) -
 
 def model_obstacles(filter: Filter, model: Model, library: Library) -> Iterator[str]:
     if not model.paths:
-        yield "it is not used for a plan's segment, or any other model that has no file"
+        yield "it is given only whole model files, and this is a rewritten part of one"
     if model.format not in filter.formats:
         yield f"its {filter.name} filter does not read the {model.format} format"
     signature = model.signature
@@ -115,3 +117,15 @@ def model_obstacles(filter: Filter, model: Model, library: Library) -> Iterator[
         s.dynamic for s in signature.inputs
     ):
         yield "it needs the sizes of the outputs before a run, and here they depend on the data"
+
+
+def unprepared(filter: Filter, model: Model) -> str:
+    """Why a filter that has opened a model reports no tensors: its runtime failed a trial run."""
+    if filter.nnfw == capi.NNFW_NNFW:
+        from inference_engine.models.schema import read_outline
+
+        graph = read_outline(model.buffer)[0]
+        for position, operator in enumerate(graph.operators):
+            if operator.code == _DENSE and graph.tensors[operator.inputs[0]].type == _INT8:
+                return f"onert has no kernel for operator {position} (FULLY_CONNECTED) in int8"
+    return f"the runtime under its {filter.name} filter cannot run it; the system log says why"

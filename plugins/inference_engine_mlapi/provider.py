@@ -63,7 +63,14 @@ def open_platform(
             return mends.open_tflite(model, open_filter)
         return open_filter(mends.without_dynamic_sizes(model))
     except CallError as error:
+        if scalar := _scalar(model) if "is NULL" in str(error) else None:
+            raise ModelError(f"{start}: it has no scalar tensors, and {scalar} is one.") from None
         raise _refusal(f"{start}: {error}.", error.code, filter) from None
+
+
+def _scalar(model: Model) -> str | None:
+    specs = (*model.signature.inputs, *model.signature.outputs) if model.signature else ()
+    return next((f'"{spec.name}"' for spec in specs if not spec.shape), None)
 
 
 def _refusal(message: str, code: str | None, filter: filters.Filter) -> InferenceEngineError:

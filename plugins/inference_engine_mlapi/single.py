@@ -139,6 +139,8 @@ class SingleRunner(Runner):
         getter = f"ml_single_get_{noun}_info"
         with library.owned("ml_tensors_info_destroy", getter, self._handle) as info:
             specs = library.read_info(info, noun)
+            if not specs:
+                raise CallError(filters.unprepared(self._filter, self._model))
             if declared is not None:
                 specs = _reconcile(declared, specs, noun, library.extended)
             data = library.owned("ml_tensors_data_destroy", "ml_tensors_data_create", info)
@@ -171,7 +173,7 @@ def _reconcile(declared: Specs, found: Specs, noun: str, keeps_rank: bool) -> Sp
         specs.append(replace(spec, shape=shape))
     if not len(specs) == len(declared) == len(found):
         raise CallError(
-            f"it sees the {noun}s as {', '.join(map(str, found)) or 'none'}, where the model has "
+            f"it sees the {noun}s as {', '.join(map(str, found))}, where the model has "
             f"{', '.join(map(str, declared))}"
         )
     return tuple(specs)

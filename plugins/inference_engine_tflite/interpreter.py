@@ -290,12 +290,8 @@ class TFLiteRunner(Runner):
         self._unbind()
         try:
             # Some delegates keep the graph that they compiled, and leave new rows as they are.
-            if interrupted or self._delegate:
+            if interrupted or self._delegate or not self._resized_in_place(shapes):
                 self._build(shapes)
-            else:
-                for index, shape in zip(self._input_indices, shapes, strict=True):
-                    self._interpreter.resize_tensor_input(index, shape)
-                self._interpreter.allocate_tensors()
         except (RuntimeError, ValueError, ModelError) as error:
             self._build()  # A failed allocation leaves the interpreter unusable.
             raise InputError(
@@ -305,6 +301,16 @@ class TFLiteRunner(Runner):
             ) from None
         self._bind()
         self._shapes = shapes
+
+    def _resized_in_place(self, shapes: _Shapes) -> bool:
+        """LiteRT also refuses while the traceback of an earlier call still refers to it."""
+        try:
+            for index, shape in zip(self._input_indices, shapes, strict=True):
+                self._interpreter.resize_tensor_input(index, shape)
+            self._interpreter.allocate_tensors()
+        except (RuntimeError, ValueError):
+            return False
+        return True
 
 
 def _private_calls(interpreter: Any) -> tuple[Any, Any, Any] | None:

@@ -122,13 +122,10 @@ def start(add, folder, output, cluster):
 
 def test_no_row_is_lost_or_doubled_when_a_worker_is_killed(cluster, start, output):
     direct, isolated = cluster.add("", "API framework = MLAPI")
-    direct.gate.shut(0)
-    isolated.gate.shut(8)  # It is dealt that sample only after it has delivered others.
+    isolated.gate.shut(40)  # By then it has delivered others.
     run = start()
-    direct.gate.wait_until_held()
     isolated.gate.wait_until_held()
     isolated.kill()
-    direct.gate.open()
     assert run.result() == Tally(300, 0, 300, 0)
     rows = read_rows(output)
     assert answers(rows) == sums(range(300))

@@ -183,6 +183,8 @@ int ml_tensors_data_destroy(struct data *data)
 int ml_tensors_data_get_tensor_data(struct data *data, unsigned index, void **memory, size_t *size)
 {
     ENTER()
+    if (setting("DOUBLE_NO_DATA", 0))
+        return message = "The parameter, data, is NULL.", -22;
     *memory = ((struct data *)checked(data, 'D'))->memory[index];
     *size = data->sizes[index];
     return 0;
@@ -350,6 +352,8 @@ static int get_info(struct single *single, int side, struct info **out)
     struct info *info = *out = make(sizeof *info, 'I', "info");
     info->count = ((struct single *)checked(single, 'H'))->model.count[side];
     memcpy(info->tensors, single->model.tensors[side], sizeof info->tensors);
+    if (side && setting("DOUBLE_UNPREPARED", 0))
+        info->count = 0;
     return 0;
 }
 

@@ -97,7 +97,7 @@ def test_published_models_of_both_formats_give_their_known_results():
         (scores,) = session.run(known["inputs"][None])
     np.testing.assert_allclose(scores.ravel(), known["outputs"].ravel(), rtol=1e-4, atol=1e-3)
     with ie.load(shared("models/resnet8_float.tflite"), "openvino", verify="no") as session:
-        (scores,) = session.run(session.preprocess(shared("inputs/cat.bmp")))
+        (scores,) = session.run(session.preprocess(shared("inputs/cat.bmp"), std=1))
     assert scores[0, 3] == pytest.approx(0.945, abs=0.005)
 
 

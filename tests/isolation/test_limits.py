@@ -44,7 +44,7 @@ def test_a_worker_is_named_for_its_backend_and_model(tmp_path):
         process = Path(f"/proc/{session.worker_pids[0]}")
         words = (process / "cmdline").read_text().split("\0")
         assert words[-4:] == ["inference-engine-worker", "tflite", "face\\x1b[2J.tflite", ""]
-        assert (process / "comm").read_text() == "tflite:face?[2J\n"
+        assert (process / "comm").read_text() == "tflite:face\\x1b\n"
 
 
 def test_cpus_that_the_board_lacks_are_named(add):

@@ -18,7 +18,7 @@ ALTERNATE = {"op_backends": "MUL:beta, SUB:beta"}
 
 def test_one_worker_a_backend_serves_all_its_segments_and_ends_with_the_session(load, four):
     session = load(four, isolation="process", **ALTERNATE)
-    assert len(session._runner.plan.steps) == 4
+    assert len(session._runner.serving.runner.plan.steps) == 4
     assert session.run(X)[0].tolist() == FOUR
     pids = session.worker_pids
     assert len(pids) == 2
@@ -122,7 +122,7 @@ def test_the_arena_follows_a_dynamic_batch(load, tmp_path, isolation):
     for batch in (1, 40, 40, 4):
         x = np.arange(batch * 4, dtype=np.float32).reshape(batch, 4)
         np.testing.assert_array_equal(session.run(x)[0], -(x + 2) * 2 - 2)
-        assert session._runner.arena.peak == 2 * x.nbytes
+        assert session._runner.serving.runner.arena.peak == 2 * x.nbytes
 
 
 def test_a_batch_that_only_the_input_declares_passes_through_a_cut(load, tmp_path):

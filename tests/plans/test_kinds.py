@@ -36,7 +36,7 @@ def test_op_fallback_unpacks_sparse_weights_once(tmp_path, backend, dtype):
     with ie.load(model, backend, op_fallback="tflite") as session:
         assert session.run([[1, 2, 3, 5]])[0].tolist() == [[-5, -6, -6, -4]]
         assert session.route.shares[backend] >= 1
-        assert 0 in session._runner.plan.folded[0].operations
+        assert 0 in session._runner.serving.runner.plan.folded[0].operations
 
 
 def test_strings_enter_and_leave_a_plan(load, tmp_path):

@@ -16,7 +16,9 @@ def reasons(session):
 
 
 def layout(session):
-    return [(step.backend, list(step.operations)) for step in session._runner.plan.steps]
+    return [
+        (step.backend, list(step.operations)) for step in session._runner.serving.runner.plan.steps
+    ]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,7 @@ def test_pins_place_operators_by_type_or_index(load, four, pins, segments):
 @pytest.mark.parametrize("pins", ["CONV_2D:beta", "edgetpu-custom-op:beta", "MUL:alpha"])
 def test_pins_that_move_nothing_make_no_plan(load, four, pins):
     session = load(four, op_backends=pins)
-    assert type(session._runner).__name__ == "Double"
+    assert type(session._runner.serving.runner).__name__ == "Double"
     assert session.route.shares == {"alpha": 4}
     assert "op backends pins" in reasons(session)
 
@@ -168,7 +170,7 @@ def test_many_faults_in_company_are_repaired_by_type(load, tmp_path):
 @pytest.mark.parametrize("setting", ["", "refuses alone = MUL"])
 def test_a_model_that_the_backend_runs_whole_gets_no_plan(load, four, setting):
     session = load(four, f"[ALPHA]\n{setting}", op_fallback="tflite")
-    assert type(session._runner).__name__ == "Double"
+    assert type(session._runner.serving.runner).__name__ == "Double"
     assert "Verified: it agrees with tflite" in reasons(session)
 
 

@@ -127,7 +127,7 @@ def test_the_public_edge_graphs_are_right_with_no_setting(name, backend):
 
 def test_a_constant_shared_across_backends_is_written_into_each_segment(load, four):
     session = load(four, op_backends="MUL:beta, SUB:gamma")
-    assert [len(step.inputs) for step in session._runner.plan.steps] == [1, 1, 1, 1]
+    assert [len(step.inputs) for step in session._runner.serving.runner.plan.steps] == [1, 1, 1, 1]
     assert session.run(X)[0].tolist() == [[-4, -6, -8, -10]]
 
 
@@ -136,7 +136,7 @@ def test_weights_unpacked_by_another_backend_stay_constants(load, tmp_path):
         half_weights(tmp_path / "m.tflite"), "[ALPHA]\nrefuses = DEQUANTIZE", op_fallback="tflite"
     )
     assert session.route.shares == {"alpha": 2, "tflite": 1}
-    (step,) = session._runner.plan.steps
+    (step,) = session._runner.serving.runner.plan.steps
     assert (step.backend, len(step.inputs)) == ("alpha", 1)
     assert session.run(X)[0].tolist() == [[-2, -3, -4, -5]]
 

@@ -69,8 +69,8 @@ def test_split_equals_unsplit_and_no_live_tensors_overlap(load, tmp_path, progra
         other = [array[:, ::-1] + 1 for array in inputs]
         for results, wanted in [(split.run(*other), whole.run(*other)), (earlier, expected)]:
             assert [array.tolist() for array in results] == [array.tolist() for array in wanted]
-        if plan := getattr(split._runner, "plan", None):
-            assert_no_overlap(plan, split._runner._values)
+        if plan := getattr(split._runner.serving.runner, "plan", None):
+            assert_no_overlap(plan, split._runner.serving.runner._values)
             for step in plan.steps:
                 assert {pins[index] for index in step.operations} == {step.backend}
 

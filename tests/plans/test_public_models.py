@@ -48,7 +48,7 @@ def assert_agrees_or_takes_nothing(path, backend):
         assert path.stem in MAY_REFUSE[backend]
         return
     tolerance = tolerance_for(source.forms[0])
-    with session, contextlib.closing(loader.open(Request("tflite", source=source))[0]) as litert:
+    with session, contextlib.closing(loader.open(Request("tflite", source=source))) as litert:
         # A seed that probing does not use.
         (trial,) = answer(litert, [seeded_inputs(litert.inputs, seed=101)], tolerance)
         assert trial.fault(litert.outputs, session.run(*trial.inputs), tolerance) is None, path

@@ -1,9 +1,11 @@
 """Every plugin of ours, through the suite that a third party's would run."""
 
+import dataclasses
 import os
 from dataclasses import replace
 
 from inference_engine.testing import Case, Conformance
+from inference_engine.testing.cases import plain
 from tests.doubles import stand_in
 from tests.doubles.delegate import build_delegate
 from tests.doubles.ml_api import build_ml_api, write_network
@@ -51,6 +53,15 @@ class TestOne(OnItsRuntime):
 
 class TestOnnxRuntime(OnItsRuntime):
     backend = "onnxruntime"
+
+    def case_ort(self, directory):
+        import onnxruntime
+
+        case, options = plain(directory / "m.onnx"), onnxruntime.SessionOptions()
+        options.optimized_model_filepath = str(directory / "m.ort")
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        onnxruntime.InferenceSession(case.model, options)
+        return dataclasses.replace(case, model=options.optimized_model_filepath)
 
 
 class TestOpencv(OnItsRuntime):

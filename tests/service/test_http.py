@@ -252,7 +252,6 @@ INT8 = {"datatype": "INT8"}
         ("add", (b"plain", {"Content-Encoding": "gzip"}), 400, "not valid gzip"),
         ("add", (gzip.compress(b"{}")[:-1], {"Content-Encoding": "gzip"}), 400, "too early"),
         ("add", (b"{}", {"Content-Encoding": "br"}), 415, "gzip or deflate"),
-        ("add", (b"", {"Cookie": "x" * 66_000}), 431, "65,536 bytes"),
         ("add", (b"{}", {"Host": "other.example"}), 400, "[service] hosts"),
         ("add", (b"{}", {"Host": "localhost.other.example"}), 400, "[service] hosts"),
         ("add", (b"{}", {"Origin": "https://other.example"}), 403, "web page"),

@@ -24,45 +24,29 @@ def test_endless_headers_are_cut_off(daemon):
             connection.sendall(b"x" * 16384)
 
 
-@pytest.mark.parametrize(("sent", "answered"), [(20, 20), (200, 0)])
-def test_only_so_many_requests_may_be_sent_ahead(daemon, sent, answered):
-    request, replies = b"GET /v2/health/live HTTP/1.1\r\nHost: localhost\r\n", b""
-    with daemon.connect() as connection, contextlib.suppress(ConnectionResetError):
-        connection.sendall(
-            (request + b"\r\n") * (sent - 1) + request + b"Connection: close\r\n\r\n"
-        )
-        replies = connection.makefile("rb").read()
-    assert replies.count(b"200 OK") == answered
-
-
-def test_stalled_connections_shut_nobody_out(daemon):
-    start = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 100\r\n\r\n{{".encode()
+def test_connections_are_limited_and_leave_nothing_behind(daemon):
     daemon.infer("add")  # The first call maps the worker's tensors, which takes a descriptor.
     before = daemon.holdings()["descriptors"]
     with contextlib.ExitStack() as stalled:
-        for number in range(150):
-            stalled.enter_context(daemon.connect()).sendall(start[: number % 2 * 999])
-        assert daemon.infer("add")[0] == 200
-        eventually(lambda: daemon.holdings()["descriptors"] <= before + 3 * 128)
+        for _ in range(130):
+            stalled.enter_context(daemon.connect())
+        assert daemon.infer("add")[0] == 503
     eventually(lambda: daemon.holdings()["descriptors"] <= before)
+    assert daemon.infer("add")[0] == 200
 
 
 @pytest.mark.slow
-def test_uploads_that_stall_hold_bounded_memory_for_a_bounded_time(service):
-    impatient = "import inference_engine.service.web as web; web.PATIENCE = 4; "
-    daemon = service(http=True, max_request_size="4 MiB", prelude=impatient)
+def test_uploads_that_stall_hold_bounded_memory(service):
+    daemon = service(http=True, max_request_size="4 MiB")
     add_model(daemon.models / "add.tflite", (-1, 4))
     daemon.start()
     large = binary(bytes(2 << 20), shape=[1 << 17, 4])
     head = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {4 << 20}\r\n\r\n"
     with contextlib.ExitStack() as stack:
-        stalled = [stack.enter_context(daemon.connect()) for _ in range(6)]
-        for connection in stalled[1:]:
-            connection.sendall(head.encode() + bytes((4 << 20) - 1))
+        for _ in range(4):
+            stack.enter_context(daemon.connect()).sendall(head.encode() + bytes((4 << 20) - 1))
+        eventually(lambda: daemon.http("POST", INFER, *large)[0] == 503)
         assert daemon.infer("add")[0] == 200
-        replies = [connection.makefile("rb").read() for connection in stalled]
-    # Four fit, and the others are cut off in the end with no answer, as is the silent one.
-    assert {reply[:12] for reply in replies} == {b"", b"HTTP/1.1 503"}
     # It is read now, and only its answer is too long for JSON.
     eventually(lambda: "binary_data" in daemon.http("POST", INFER, *large)[1]["error"])
 

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import inference_engine as ie
+from inference_engine.isolation.deadline import Deadline
 from inference_engine.service.scheduler import PATIENCE, Scheduler
 from tests.support import eventually
 
@@ -62,15 +63,12 @@ def test_a_full_queue_refuses_that_client_alone_and_a_late_call_leaves_it():
 
 
 def test_a_pause_does_not_count_against_a_waiting_call_and_its_caller_is_told():
-    scheduler, extension = Scheduler(), [0.0]
+    scheduler, deadline = Scheduler(), Deadline()
     scheduler.enter("model", "holder", "normal", 1, 1)
-    scheduler.pause()
     with ThreadPoolExecutor() as threads:
-        call = threads.submit(scheduler.enter, "model", "a", "normal", 0.1, 1, extension)
-        try:
-            eventually(lambda: extension[0] > 0.3)
+        with scheduler.paused():
+            call = threads.submit(scheduler.enter, "model", "a", "normal", 0.1, 1, deadline)
+            eventually(lambda: deadline.extension > 0.3)
             assert scheduler.waiting("model") == 1
-        finally:
-            scheduler.resume()
         with pytest.raises(ie.InferenceTimeoutError):
             call.result()

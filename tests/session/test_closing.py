@@ -54,7 +54,7 @@ def test_ctrl_c_in_close_ends_a_hung_worker_and_cancels_the_rest(gated, gate, tm
     gate.wait_until_held()
 
     def interrupt():
-        eventually(lambda: pool._executor._refusal)
+        eventually(lambda: pool.executor._refusal)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -162,7 +162,7 @@ import os, resource, signal, sys, time, numpy as np, inference_engine as ie
 x = np.ones((1, 4), "f")
 with ie.Pool(sys.argv[1], "tflite", size=4, isolation="process") as pool:
     list(pool.map([x] * 8))
-    for member in pool._executor.members:
+    for member in pool.executor.members:
         os.kill(member.session.worker_pids[0], signal.SIGKILL)
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))

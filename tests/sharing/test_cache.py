@@ -216,7 +216,7 @@ def test_the_users_own_files_in_the_caches_directory_are_never_dropped(write, ca
         path.write_bytes(b"u" * SIZE)
     for name in "ab":
         hold_file(write(name))
-    assert all(path.exists() for path in own) and kept(cache) == ["b", "u"]
+    assert all(path.exists() for path in own) and kept(cache) == ["b"]
 
 
 def test_a_second_write_through_a_mapping_is_seen(write):
@@ -320,7 +320,7 @@ def test_only_a_large_model_that_its_runtime_maps_is_copied(tmp_path, cache):
     ie.load(large := table_model(tmp_path / "large.tflite"), "one", verify="no").close()
     assert not copies(cache)
     ie.load(large).close()
-    assert [copy.read_bytes() == large.read_bytes() for copy in copies(cache)] == [True]
+    assert [copy.read_bytes() == Path(large).read_bytes() for copy in copies(cache)] == [True]
 
 
 def test_an_entry_is_no_more_readable_than_its_source_and_goes_with_it(write, cache, tmp_path):
@@ -419,7 +419,8 @@ def test_neither_a_reflash_nor_a_damaged_medium_changes_an_answer(tmp_path):
 
     medium = image("medium", mount)
     assert answer(medium, model, mount / "cache") == right
-    assert right.tobytes() + other.tobytes() in (data := medium.read_bytes())
+    data = medium.read_bytes()
+    assert right.tobytes() + other.tobytes() in data
     medium.write_bytes(data.replace(right.tobytes() + other.tobytes(), other.tobytes() * 2))
     assert answer(medium, model, mount / "cache") == right
 

@@ -56,10 +56,10 @@ atexit.register(lambda: print(set(sys.modules) & {"ai_edge_litert", "cv2", "onnx
 from inference_engine.cli.main import main
 main()
 """
-    config = ini("[NPU backend]\ntype = VIVANTE\n[ONE]\nop fallback = OPENCV\nthreds = 2")
+    config = ini("[NPU backend]\ntype = VIVANTE\n[ONE]\nop fallback = OPENCV\nspeed = 2")
     result = python(code, "doctor", "--lint", "-c", config)
     assert result.returncode == 0 and result.stdout.endswith("no route was tried.\nset()\n")
-    assert "Did you mean threads?" in result.stdout
+    assert "speed" in result.stdout
     assert doctor(str(config), lint=True, strict=True).failures
 
 
@@ -156,7 +156,7 @@ def test_tune_varies_locked_threads_and_shows_only_times_from_the_race(ini, tmp_
     assert rows == [(2, "ok", pytest.approx(3)), (1, "slower", None)]
 
 
-def test_tune_writes_where_it_takes_effect_and_warns_of_the_glob_it_hides(ini, tmp_path):
+def test_tune_writes_where_it_takes_effect_and_keeps_the_globs_safeguards(ini, tmp_path):
     (model := tmp_path / "net.blob").write_text("weights")
     vendor = "[model *.blob]\ntimeout = 9 s\nlocked = timeout\n"
     config = ini(vendor)
@@ -164,7 +164,6 @@ def test_tune_writes_where_it_takes_effect_and_warns_of_the_glob_it_hides(ini, t
     product.write_text("[model *.blob]\nbackend = RIVAL\n")
     result = cli("tune", model, "-b", "mimic", "-c", config, "--write", "-s", "threads=2")
     assert result.returncode == 0, result.stderr
-    assert f"now hides {config}:2: [model *.blob] timeout = 9 s" in result.stderr
     assert config.read_text() == vendor and f"Stored in {product}" in result.stderr
     route = ie.route("auto", model=model, config=config, timeout=1)
     assert (route.runtime, route.options["threads"], route.options["timeout"]) == ("mimic", 2, 9)

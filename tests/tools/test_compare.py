@@ -3,6 +3,7 @@ import os
 import numpy as np
 import pytest
 
+import inference_engine as ie
 from inference_engine.errors import ConfigError, InferenceTimeoutError, InputError, ModelError
 from inference_engine.session.loader import Loader
 from inference_engine.tools import compare as tool
@@ -174,7 +175,8 @@ def test_no_route_is_listed_that_another_backend_would_serve():
 def test_resnet_agrees_on_all_four_runtimes(compare):
     require("tflite", "one", "opencv", "armnn")
     model, picture = shared("models/resnet8_float.tflite"), shared("inputs/cat.bmp")
-    rows = {row.backend: row for row in compare(model, "", [picture], None, device="cpu").rows}
+    report = compare(model, "", [picture], None, device="cpu", preprocess=ie.Preprocess(std=1))
+    rows = {row.backend: row for row in report.rows}
     for name in ("tflite", "one", "opencv", "armnn"):
         assert (rows[name].status, rows[name].same_top1) == ("agrees", 1)
         assert rows[name].largest_difference < 1e-5

@@ -113,7 +113,7 @@ def test_a_bad_ini_fails_and_is_still_read_as_tizen_would(examine):
     assert [(finding.line, finding.fatal) for finding in report.tizen] == [(1, True)]
 
 
-@pytest.mark.parametrize("text", ["[TFLITE]\nthreds = 2", "[TFLITE]\nAPI framework = mlapi"])
+@pytest.mark.parametrize("text", ["[TFLITE]\nspeed = 2", "[TFLITE]\nAPI framework = mlapi"])
 def test_a_warning_fails_only_when_strict(examine, text):
     outcomes = [examine(text, backend="mimic", strict=strict)[0] for strict in (False, True)]
     assert [bool(report.failures) for report in outcomes] == [False, True]

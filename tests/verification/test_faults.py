@@ -167,7 +167,7 @@ def test_no_room_for_temporary_files_is_not_taken_for_an_operators_fault(tmp_pat
 
 def test_a_verdict_of_another_release_is_not_trusted(load, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(ie, "__version__", "0.1.0")
+        patch.setattr("inference_engine.cache.findings.VERSION", "0.1.0")
         load(verify="yes").close()
     with load(verify="yes") as session:
         assert "from the cache" not in session.route.reasons[-1]

@@ -15,17 +15,21 @@ X = np.float32([[1, 2, 3, 4]])
 pytestmark = pytest.mark.usefixtures("faulty")
 
 
+def checker(session):
+    return session._runner.serving.runner._checker
+
+
 def checked(session, *inputs):
     """Make one call, and wait until it has been checked."""
     before = session.stats.spot_checks
     outputs = session.run(*inputs)
-    eventually(lambda: (session.stats.spot_checks > before and session._runner._checker.idle)
-               or session._runner._checker.ending)  # fmt: skip
+    eventually(lambda: (session.stats.spot_checks > before and checker(session).idle)
+               or checker(session).health.given_up)  # fmt: skip
     return outputs
 
 
 def reference_pid(session):
-    return session._runner._checker._runner.pids[0]
+    return checker(session)._runner.pids[0]
 
 
 def test_one_call_in_n_is_checked_at_low_priority_and_the_worker_ends_with_the_session(add):
@@ -71,7 +75,7 @@ def test_a_busy_or_dead_reference_neither_delays_the_caller_nor_counts_against_t
             session.run(x)[0][...] = x[...] = len(x) + x.sum() % 7
         assert session.stats.spot_checks == 1
         os.kill(pid, signal.SIGCONT)
-        eventually(lambda: session._runner._checker.idle)
+        eventually(lambda: checker(session).idle)
         os.kill(pid, signal.SIGKILL)
         eventually(lambda: session.run(X) and session.stats.spot_checks > 2)
         assert (session.stats.disagreements, session.stats.crashes) == (0, 0)

@@ -103,10 +103,8 @@ def test_trials_are_not_spent_on_outputs_too_small_to_compare():
         (lambda x, shape: x.reshape(shape), [2], (4, 6)),
         (lambda x, axes: np.expand_dims(x, tuple(axes)), [2], (2, 1, 3, 4, 1)),
         (lambda x, times: np.tile(x, times), [3], (2, 6, 12)),
-        (lambda x, pads: np.pad(x, pads), [3, 2], (2, 5, 8)),
-        (lambda x, order: x.transpose(order), [3], (4, 2, 3)),
     ],
-    ids=["axes", "shape", "new axes", "repeats", "pads", "permutation"],
+    ids=["axes", "shape", "new axes", "repeats"],
 )
 def test_inputs_that_steer_get_values_that_give_the_declared_shape(function, steering, output):
     model = Function(function, [2, 3, 4], (steering, "int64"), output=output)

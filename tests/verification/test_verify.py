@@ -248,8 +248,8 @@ def test_the_largest_difference_does_not_wrap_around():
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "complex64"])
 @pytest.mark.parametrize("shape", [(), (0, 2), (-1, 5, -1)])
 def test_seeded_inputs_fit_and_repeat(dtype, shape):
-    spec = TensorSpec("x", shape, dtype)
+    spec, usual = TensorSpec("x", shape, dtype), (1, 5, 64) if -1 in shape else shape
     for seed in range(8):
         (first,), (second,) = seeded_inputs([spec], seed), seeded_inputs([spec], seed)
-        assert (type(first), first.dtype, first.shape) == (np.ndarray, dtype, spec.smallest_shape)
+        assert (type(first), first.dtype, first.shape) == (np.ndarray, dtype, usual)
         np.testing.assert_array_equal(first, second)

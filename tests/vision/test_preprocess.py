@@ -59,7 +59,13 @@ def test_exif_rotation_is_applied(tmp_path):
 @pytest.mark.parametrize(
     ("steps", "spec", "shape", "first_values", "words"),
     [
-        (Preprocess(), ((1, 4, 6, 3), "float32"), (1, 4, 6, 3), [200, 100, 0], "from 5x7 to 6x4"),
+        (
+            Preprocess(std=1),
+            ((1, 4, 6, 3), "float32"),
+            (1, 4, 6, 3),
+            [200, 100, 0],
+            "from 5x7 to 6x4",
+        ),
         (Preprocess(), ((1, 2, 2, 3), "int8"), (1, 2, 2, 3), [72, -28, -128], "pixel - 128"),
         (Preprocess(color="bgr"), ((2, 2, 3), "uint8"), (2, 2, 3), [0, 100, 200], "BGR, HWC"),
         (Preprocess(color="grey"), ((2, 2, 3), "uint8"), (2, 2, 3), [118] * 3, "grey"),
@@ -175,7 +181,7 @@ def test_the_field_cases_of_a_float_tiff_and_a_letterbox():
     case = shared("cases/field/float-tiff")
     assert ie.load(case / "model.tflite").preprocess(case / "picture.tif", std=1).max() > 200
     case = shared("cases/field/letterbox")
-    array = ie.load(case / "model.yaml").preprocess(case / "picture.png")
+    array = ie.load(case / "model.yaml").preprocess(case / "picture.png", std=1)
     assert array.tolist() == np.load(case / "data.npz")["out_preprocessed"].tolist()
 
 

@@ -135,7 +135,7 @@ def test_a_comma_in_the_temporary_directory_is_not_passed_on(load, add, tmp_path
 @pytest.mark.parametrize(
     ("generation", "model", "device", "options", "reason"),
     [
-        ("rank16", dataclasses.replace(model_of(X), paths=()), "cpu", {}, "a plan's segment"),
+        ("rank16", dataclasses.replace(model_of(X), paths=()), "cpu", {}, "a rewritten part"),
         ("rank16", model_of(X, stateful=True), "cpu", {}, "cannot reset"),
         ("rank16", model_of(), "cpu", {}, "1 to 256 inputs, not 0"),
         ("rank16", model_of(X, outputs=(X,) * 257), "cpu", {}, "1 to 256 outputs, not 257"),
@@ -167,7 +167,7 @@ def test_what_the_ml_api_cannot_honour_is_builtin_or_refused(
     assert info["provider"] == "builtin" and reason in info["notes"][0]
     with pytest.raises((ie.ModelError, ie.BackendUnavailableError), match=reason):
         open_with(provider="platform")
-    with pytest.raises(ie.BackendUnavailableError, match=f"No runtime.\n.*{reason}"):
+    with pytest.raises(ie.BackendUnavailableError, match=f"No runtime. .*{reason}"):
         open_with(provider="auto", builtin_unavailable="No runtime.")
     assert platform.calls("open") == []
 
@@ -217,3 +217,30 @@ def test_a_vivante_network_without_the_ml_api_is_refused(tmp_path, ini, has_dele
     config = ini(VIVANTE + f"delegate = {paths[1]}" * has_delegate)
     with pytest.raises(ie.BackendUnavailableError, match=r"needs the .*ML API.* is not installed"):
         ie.load(paths, device="npu", config=config)
+
+
+@any_generation
+def test_a_scalar_that_the_platform_cannot_hold_is_named(load, affine, monkeypatch):
+    monkeypatch.setenv("DOUBLE_NO_DATA", "1")
+    with pytest.raises(ie.ModelError, match='no scalar tensors, and "x" is one'):
+        load(affine(()), provider="platform")
+
+
+@any_generation
+def test_an_int8_dense_layer_on_one_is_named(load, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOUBLE_UNPREPARED", "1")
+    graph, unit = GraphBuilder(), ie.Quantization(1.0, 0)
+    weights = graph.constant(np.ones((4, 4), np.int8), quantization=unit)
+    x = graph.input("x", (1, 4), "int8", unit)
+    model = graph.save(tmp_path / "m.tflite", [graph.op("FULLY_CONNECTED", [x, weights, -1])])
+    with pytest.raises(ie.ModelError, match=r"operator 0 \(FULLY_CONNECTED\) in int8"):
+        load(model, "one", provider="platform")
+
+
+@any_generation
+def test_what_is_irregular_in_a_graph_that_one_refuses_is_named(load, tmp_path):
+    graph = GraphBuilder()
+    x = graph.input("x", (1, 4))
+    model = graph.save(tmp_path / "m.tflite", [graph.op("ADD", [x, x]), x])
+    with pytest.raises(ie.ModelError, match="has an input that is passed straight out, so it"):
+        load(model, "one", provider="platform")

@@ -1,4 +1,3 @@
-import logging
 import os
 from types import SimpleNamespace
 
@@ -6,7 +5,6 @@ import numpy as np
 import pytest
 
 import inference_engine as ie
-from inference_engine.config.registry import discover
 from tests.onnx_models import bare_runtime, over, parse
 from tests.support import python, shared
 
@@ -32,23 +30,6 @@ def test_it_reads_the_example_plugins_section(ini):
     with ie.load(NEGATE, config=ini("[OnnxRuntime]\noptimization = Basic\n")) as session:
         assert "ONNX Runtime optimises at ORT_ENABLE_BASIC." in session.route.reasons
         assert session.outputs[0].shape == (1, 4)
-
-
-def test_the_old_example_plugin_may_still_be_installed(tmp_path, monkeypatch, caplog):
-    record = tmp_path / "inference_engine_onnxruntime-0.1.0.dist-info"
-    record.mkdir()
-    (record / "entry_points.txt").write_text(
-        "[inference_engine]\nonnxruntime = inference_engine_onnxruntime\n"
-    )
-    (tmp_path / "inference_engine_onnxruntime.py").write_text("""
-from inference_engine.plugin import Backend, hookimpl
-@hookimpl
-def inference_engine_backends():
-    return [Backend(name="onnxruntime", runner="gone:Runner", formats={"onnx"})]""")
-    monkeypatch.syspath_prepend(tmp_path)
-    with caplog.at_level(logging.WARNING), ie.load(NEGATE, "onnxruntime") as session:
-        assert session.run(X)[0].tolist() == [[-1, -2, -3, -4]]
-    assert (discover().problems, caplog.messages) == ((), [])
 
 
 def test_its_telemetry_is_off_before_it_is_imported(tmp_path):

@@ -3,12 +3,14 @@
 import os
 import resource
 import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import inference_engine as ie
+from inference_engine.cache import Cache
 from inference_engine.cache import entries as store
 from inference_engine.tensors import Quantization
 from inference_engine.testing import GraphBuilder
@@ -35,10 +37,24 @@ def dense_model(size=64):
 MODEL = dense_model()
 
 
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def saved(model):
+    """An entry stays only as long as its source does, so it needs one."""
+    if not isinstance(model, bytes):
+        return model
+    if not (path := Path(f"{zlib.crc32(model)}.tflite")).exists():
+        path.write_bytes(model)
+    return path
+
+
 def answer(model, wanted="yes", batches=(1,), **options):
     """The outputs' bytes for seeded inputs, and whether the weights were shared."""
     random, results = np.random.default_rng(1), []
-    with ie.load(model, "tflite", weight_cache=wanted, **options) as session:
+    with ie.load(saved(model), "tflite", weight_cache=wanted, **options) as session:
         for batch in batches:
             shapes = ([batch if n == -1 else n for n in spec.shape] for spec in session.inputs)
             inputs = [
@@ -50,7 +66,7 @@ def answer(model, wanted="yes", batches=(1,), **options):
 
 
 def entries(cache):
-    return sorted(cache.glob("weights/*/*"))
+    return sorted(cache.glob("weights/*/*-*"))
 
 
 def half(g, x):
@@ -135,11 +151,13 @@ def test_a_small_model_imports_nothing_for_shared_weights_delegates_or_onnx(tmp_
         for name in python(code, tmp_path / "m.tflite").stdout.split()
     }
     assert "interpreter" in names and not names & {"weights", "xnnpack", "delegate"}
-    assert not names & {"inference_engine.models.onnx", "inference_engine.cache.entries", "logging"}
+    assert not names & {"inference_engine.models.onnx", "inference_engine.cache.entries"}
 
 
 def test_workers_map_one_file(cache):
-    sessions = [ie.load(MODEL, "tflite", weight_cache="yes", isolation="process") for _ in "ab"]
+    sessions = [
+        ie.load(saved(MODEL), "tflite", weight_cache="yes", isolation="process") for _ in "ab"
+    ]
     with sessions[0], sessions[1]:
         (entry,) = entries(cache)
         for session in sessions:
@@ -171,15 +189,24 @@ def test_a_damaged_entry_is_made_again(cache, damage):
     assert answer(MODEL) == right
 
 
-def test_an_entry_that_xnnpack_rejects_is_neither_used_nor_truncated(cache):
+@pytest.mark.parametrize("spoil", ["version", "fingerprint"])
+def test_an_intact_entry_that_xnnpack_rejects_is_neither_used_nor_truncated(cache, spoil):
     right = answer(MODEL)[0]
-    (entry,) = entries(cache)
-    shutil.rmtree(entry.parent)
+    (file,) = entries(cache)
+    (entry,) = store.entries(Cache.at(), ["weights"])
+    data = bytearray(file.read_bytes())
+    # The header starts with its version. What kernels packed it is told at the end.
+    place = slice(0, 8) if spoil == "version" else slice(-8, None)
+    data[place] = b"\x01" * 8
+    entry.remove()
+    origins = ie.load(saved(MODEL)).source.forms[0].origins
     foreign = store.find_or_make(
-        entry.parent.name, 0, lambda file: os.write(file, b"x" * 999), None, public=False
+        Cache.at(), "weights", entry.key, len(data), lambda fd: os.write(fd, data), origins
     )
+    code = "import sys, inference_engine as ie; ie.load(sys.argv[1], weight_cache='yes').close()"
+    assert python(code, saved(MODEL)).returncode == 0
     assert answer(MODEL)[0] == right
-    assert foreign[:] == b"x" * 999
+    assert foreign[:] == data
 
 
 def test_another_cpu_gets_an_entry_of_its_own(cache, monkeypatch):
@@ -198,7 +225,7 @@ def test_without_a_cache_the_model_runs_and_the_route_says_why(cache, monkeypatc
     else:
         monkeypatch.setattr(xnnpack, "_RELEASES", ())
     assert answer(MODEL) == answer(MODEL, "no")
-    with ie.load(MODEL, "tflite", weight_cache="yes") as session:
+    with ie.load(saved(MODEL), "tflite", weight_cache="yes") as session:
         assert any("not shared, because" in reason for reason in session.route.reasons)
 
 

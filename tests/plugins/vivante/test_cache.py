@@ -55,7 +55,7 @@ def test_a_changed_model_never_meets_the_old_graph(answer, model, tmp_path):
 def test_the_cache_option_says_where_graphs_are_kept(board, model, tmp_path, cache):
     config = board(build_delegate(tmp_path), f"cache = {tmp_path / 'kept'}")
     ie.load(model, "vivante", config=config, isolation="none").close()
-    assert list(tmp_path.glob("kept/vivante/*/*.nb")) and not (cache / "vivante").exists()
+    assert list(tmp_path.glob("kept/compiled/*/*/*.nb")) and not (cache / "compiled").exists()
 
 
 def test_an_updated_delegate_compiles_again(answer, tmp_path):
@@ -71,7 +71,7 @@ def test_an_updated_delegate_compiles_again(answer, tmp_path):
 def test_a_damaged_cache_costs_only_time(answer, cache, tmp_path, pattern, damage):
     delegate = build_delegate(tmp_path)
     answer(delegate)
-    (file,) = cache.glob(f"vivante/*/{pattern}")
+    (file,) = cache.glob(f"compiled/*/*/{pattern}")
     file.write_bytes(damage)
     assert [answer(delegate), answer(delegate)] == [SUM, SUM]
     assert graphs(delegate) == [COMPILE, COMPILE, "cached"]
@@ -87,7 +87,7 @@ def test_a_compilation_that_was_killed_leaves_nothing_that_is_used(
         time.sleep(0.01)
     app.kill()
     app.wait()
-    assert len(list(cache.glob("vivante/*/*.nb"))) == 1
+    assert len(list(cache.glob("compiled/*/*/*.nb"))) == 1
     assert answer(delegate) == SUM
 
 
@@ -122,7 +122,7 @@ def test_a_read_only_cache_is_read_where_filled_and_else_left_alone(
     chain_model(model, "MUL")
     assert answer(delegate) == PRODUCT
     assert graphs(delegate) == [COMPILE, "cached", COMPILE]
-    assert len(list(cache.glob("vivante/*/*.nb"))) == 1
+    assert len(list(cache.glob("compiled/*/*/*.nb"))) == 1
 
 
 def test_the_apps_own_cache_settings_are_neither_used_nor_lost(answer, tmp_path, monkeypatch):
