@@ -45,6 +45,9 @@ class Option:
     affects_results: bool = True
     #: Whether only a worker can honour it.
     needs_worker: bool = False
+    #: Whether it names a library that computes in the runtime's place, as a delegate does. Where
+    #: it is set, the route gets a worker and is verified.
+    replaces_kernels: bool = False
     #: Whether an app may set it for the service. By default it may, if it is a number, a switch
     #: or one of `choices`, since any other text could be a path.
     client_may_set: bool | None = None
@@ -161,4 +164,9 @@ class Hooks:
     @hookspec
     def inference_engine_backends(self) -> list[Backend]:
         """Return the backends that this plugin provides."""
+        raise NotImplementedError
+
+    @hookspec
+    def inference_engine_decoders(self) -> list[Any]:
+        """Return the kinds of model that this plugin decodes for `vision`."""
         raise NotImplementedError

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from inference_engine.cli import common, reports
+from inference_engine.cli.progress import progress
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.errors import printable
 from inference_engine.routing.request import Request
@@ -48,7 +49,7 @@ def command(
     source = loader.read(
         common.model_paths(model), signature, Request(backend or "auto", device, options)
     )
-    with reports.progress("Trying") as progress:
+    with progress() as show:
         report = compare(
             loader,
             source,
@@ -68,7 +69,7 @@ def command(
             timeout=timeout,
             thorough=thorough,
             locate=locate,
-            progress=progress,
+            progress=lambda doing: show(f"Trying {doing}"),
         )
     for note in report.notes:
         common.say(f"input {note}")

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from inference_engine.cli import common, reports
+from inference_engine.cli.progress import progress
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.config.reader import Config
 from inference_engine.errors import printable
@@ -52,7 +53,7 @@ def command(
         raise typer.BadParameter("--signature needs a MODEL.")
     options = common.overrides(settings)
     logging.getLogger("inference_engine").setLevel(logging.ERROR)  # The report has the warnings.
-    with reports.progress("Checking") as progress:
+    with progress() as show:
         report = doctor(
             config,
             common.model_paths(model) if model else None,
@@ -64,7 +65,7 @@ def command(
             lint=lint,
             timeout=timeout,
             strict=strict,
-            progress=progress,
+            progress=lambda doing: show(f"Checking {doing}"),
         )
     if as_json:
         common.print_json(report.to_dict())

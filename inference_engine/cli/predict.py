@@ -22,6 +22,7 @@ from inference_engine.batch.folders import save
 from inference_engine.batch.predictions import Predictions
 from inference_engine.batch.results import LINE_EXTENSIONS, holds_rows
 from inference_engine.cli import common, run_folder
+from inference_engine.cli.progress import progress
 from inference_engine.errors import InputError, printable
 from inference_engine.models.decode import KINDS, Decode, task_name
 from inference_engine.models.labels import read_labels
@@ -262,7 +263,7 @@ def _video(
             if recorder := recipe.draw and Recorder(recipe.draw, video.rate):
                 stack.callback(recorder.close)
             rows: TextIO = stack.enter_context(open(output, "w")) if output else sys.stdout
-            show = stack.enter_context(run_folder.progress(output, "opening"))
+            show = stack.enter_context(progress(rows_on_stdout=output is None))
             for found in results(frames(video)):
                 pixels, seconds = waiting.popleft()
                 if recorder:
@@ -278,7 +279,7 @@ def _video(
                 rows.write(f"{line}\n")
                 rows.flush()
                 done += 1
-                show(done, total, f"{done:,} of {total:,} frames" if total else f"{done:,} frames")
+                show(f"{done:,} of {total:,} frames" if total else f"{done:,} frames", done, total)
     except KeyboardInterrupt:
         common.say(f"interrupted after {done:,} frames")
         raise typer.Exit(128 + signal.SIGINT) from None

@@ -1,12 +1,10 @@
-"""What compare, doctor and tune share: a time as a flag, progress, and figures as text."""
+"""What compare, doctor and tune share: a time as a flag, and figures as text."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-import sys
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -32,21 +30,6 @@ TimeoutOption = Annotated[
         parser=seconds, metavar="TIME", help="The limit for each load and run: 30, 500ms or 2min."
     ),
 ]
-
-
-@contextlib.contextmanager
-def progress(verb: str, total: float | None = None) -> Iterator[Callable[..., None]]:
-    """A bar on a terminal's stderr. Call it with what is under way, and how much is done."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
-    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    hidden = not sys.stderr.isatty()
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=hidden) as bar:
-        task = bar.add_task(verb, total=total)
-        yield lambda doing, done=None: bar.update(
-            task, description=printable(f"{verb} {doing}"), completed=done
-        )
 
 
 def milliseconds(value: float | None) -> str:

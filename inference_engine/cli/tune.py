@@ -10,6 +10,7 @@ import typer
 
 from inference_engine._util.text import listing
 from inference_engine.cli import common, reports
+from inference_engine.cli.progress import progress
 from inference_engine.config import writer
 from inference_engine.config.options import spelled
 from inference_engine.config.reader import SYSTEM_PATH
@@ -69,7 +70,7 @@ def command(
     if path:  # Fail now, and not when the time has been spent.
         common.check_targets(source, Config(), inputs or (), {"--config": path})
         writer.store(path, source.name, {"backend": "AUTO"}, main=main, dry_run=True)
-    with reports.progress("Trying", budget) as progress:
+    with progress() as show:
         report = tune(
             loader,
             source,
@@ -87,7 +88,7 @@ def command(
                 bits=bits,
             ),
             budget=budget,
-            progress=progress,
+            progress=lambda doing, spent: show(f"Trying {doing}", spent, budget),
         )
     for note in report.notes:
         common.say(f"input {note}")

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from inference_engine._util.frozen import FrozenDict
 from inference_engine._util.log import warn
@@ -91,8 +92,7 @@ def parse_config(text: str, path: str, registry: Registry) -> Config:
 
 def parse_files(texts: Mapping[str, str], path: str, registry: Registry) -> Config:
     """`texts` are by path, and each is laid over the ones before."""
-    warnings: list[str] = []
-    near_misses: list[str] = []
+    slips = _Slips([], [], [])
     keys_of = functools.cache(functools.partial(_section_options, registry=registry))
 
     def allowed(name: str) -> _Keys | None:
@@ -103,7 +103,7 @@ def parse_files(texts: Mapping[str, str], path: str, registry: Registry) -> Conf
     locks: dict[str, list[tuple[syntax.Statement, str]]] = {}
     for file, text in texts.items():
         parsed = syntax.parse(text, file)
-        own_titles, statements = _known(parsed, file, allowed, registry, warnings, near_misses)
+        own_titles, statements = _known(parsed, file, allowed, registry, slips)
         # The first glob that matches counts, so those of a later file go in front.
         titles = [*own_titles, *titles]
         for (name, key), statement in statements.items():
@@ -126,13 +126,26 @@ def parse_files(texts: Mapping[str, str], path: str, registry: Registry) -> Conf
         fixed = table.MLAPI if name == NPU_SECTION else registry.fixed_framework(name)
         if key == "api_framework" and fixed not in (None, setting.value):
             how = "through MLAPI" if fixed == table.MLAPI else "by Internal"
-            warnings.append(f"{setting.citation} is ignored: it is always served {how}.")
+            slips.warnings.append(f"{setting.citation} is ignored: it is always served {how}.")
     frozen = FrozenDict({name: FrozenDict(settings) for name, settings in sections.items()})
     config = Config(path, frozen, files=tuple(texts))
     if any(key == "served_by" for _, key in latest):
         for name in registry.names:  # A cycle shows now, and not in the app that meets it.
             serving(config, registry, name, registry.default_device(name))
-    return replace(config, warnings=tuple(map(printable, warnings)), near_misses=tuple(near_misses))
+    return replace(
+        config,
+        warnings=tuple(map(printable, slips.warnings)),
+        near_misses=tuple(slips.near_misses),
+        service_slips=tuple(slips.in_service),
+    )
+
+
+class _Slips(NamedTuple):
+    """As `Config` keeps them."""
+
+    warnings: list[str]
+    near_misses: list[str]
+    in_service: list[str]
 
 
 def _known(
@@ -140,10 +153,10 @@ def _known(
     path: str,
     keys_of: Callable[[str], _Keys | None],
     registry: Registry,
-    warnings: list[str],
-    near_misses: list[str],
+    slips: _Slips,
 ) -> tuple[list[str], dict[tuple[str, str], syntax.Statement]]:
     """A file's known sections, and the last statement of each known key. It warns of the rest."""
+    warnings, near_misses = slips.warnings, slips.near_misses
     titles: list[str] = []
     latest: dict[tuple[str, str], syntax.Statement] = {}
     for statement in statements:
@@ -170,7 +183,9 @@ def _known(
             where += f"[{statement.section}] {statement.key}"
             if key not in allowed:
                 warnings.append(where + _unknown_key(key, allowed))
-                if nearest(key, allowed, NEAR):
+                if name == SERVICE_SECTION:
+                    slips.in_service.append(warnings[-1])
+                if name == SERVICE_SECTION or nearest(key, allowed, NEAR):
                     near_misses.append(warnings[-1])
                 continue
             if earlier := latest.get((name, key)):

@@ -38,6 +38,8 @@ class Registry(NamedTuple):
     problems: tuple[Problem, ...] = ()
     #: Where each backend came from.
     entry_points: Mapping[str, importlib.metadata.EntryPoint] = FrozenDict()
+    #: The hooks of each plugin that loaded, by its title in messages. Ours come first.
+    hooks: Mapping[str, pluggy.HookRelay] = FrozenDict()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -147,18 +149,20 @@ def _discover(places: tuple[tuple[str, int], ...]) -> Registry:
 def register(points: Iterable[importlib.metadata.EntryPoint]) -> Registry:
     backends: dict[str, Backend] = {}
     origins: dict[str, importlib.metadata.EntryPoint] = {}
-    problems = []
+    problems, hooks = [], {}
     # Ours come first, so that installing another package cannot change what a standard name means.
     for point in sorted(points, key=lambda point: _owner(point) != _DISTRIBUTION):
         title = f"The {point.name} plugin ({point.value}, from {_owner(point)})"
         try:
-            declared = _declared(point)
+            hook = _hooks_of(point)
+            declared = _backends_of(hook)
         except (Exception, SystemExit) as error:
             if isinstance(error, OSError) and is_shortage(error):
                 raise
             reason = f"{title} failed to load: {type(error).__name__}: {error}."
             problems.append(Problem(point.name.lower(), reason))
             continue
+        hooks[title] = hook
         for backend in declared:
             name = backend.name.lower()
             if name in backends:
@@ -169,7 +173,7 @@ def register(points: Iterable[importlib.metadata.EntryPoint]) -> Registry:
                 backends[name], origins[name] = backend, point
     for problem in problems:
         warn(problem.reason)
-    return Registry(FrozenDict(backends), tuple(problems), FrozenDict(origins))
+    return Registry(FrozenDict(backends), tuple(problems), FrozenDict(origins), FrozenDict(hooks))
 
 
 def _owner(point: importlib.metadata.EntryPoint) -> str:
@@ -182,14 +186,20 @@ def _distribution_name(distribution: importlib.metadata.Distribution | None) -> 
     return distribution.name if distribution else "an unknown package"
 
 
-def _declared(point: importlib.metadata.EntryPoint) -> list[Backend]:
+def _hooks_of(point: importlib.metadata.EntryPoint) -> pluggy.HookRelay:
     """Each plugin has a manager of its own, so that a broken one breaks no other."""
     manager = pluggy.PluginManager(_GROUP)
     manager.add_hookspecs(plugin.Hooks)
     manager.register(point.load())
     manager.check_pending()
-    backends = [backend for found in manager.hook.inference_engine_backends() for backend in found]
-    if not backends or not all(isinstance(backend, Backend) for backend in backends):
+    return manager.hook
+
+
+def _backends_of(hook: pluggy.HookRelay) -> list[Backend]:
+    backends = [backend for found in hook.inference_engine_backends() for backend in found]
+    has_hook = hook.inference_engine_backends.get_hookimpls()
+    has_hook = has_hook or hook.inference_engine_decoders.get_hookimpls()
+    if not has_hook or not all(isinstance(backend, Backend) for backend in backends):
         raise TypeError("its @hookimpl inference_engine_backends must return a list of Backend")
     for backend in backends:
         _check_declaration(backend)

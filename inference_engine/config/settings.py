@@ -55,6 +55,8 @@ class Config:
     warnings: tuple[str, ...] = ()
     #: The warnings of a section or key that is nearly a known one, and so was surely meant.
     near_misses: tuple[str, ...] = ()
+    #: Those of an unknown key in [service], where a slip could leave HTTP open.
+    service_slips: tuple[str, ...] = ()
     #: The files that were read, in order.
     files: tuple[str, ...] = ()
 

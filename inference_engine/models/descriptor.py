@@ -13,11 +13,11 @@ from inference_engine._util.text import did_you_mean, listing
 from inference_engine.errors import InputError, ModelError, printable
 from inference_engine.models import yaml_nodes
 from inference_engine.models.decode import KINDS, Decode, task_name
-from inference_engine.models.files import Opener, hold_file, read_file
+from inference_engine.models.files import Opener, hold_file, peek_file, read_file
 from inference_engine.models.formats import identify
 from inference_engine.models.forms import read_form
 from inference_engine.models.labels import from_ids, read_labels
-from inference_engine.models.source import Package, Source
+from inference_engine.models.source import Package, Source, digest_of
 from inference_engine.models.tflite.read import DTYPES
 from inference_engine.models.yaml_nodes import Value
 from inference_engine.pictures.preprocess import Preprocess
@@ -27,6 +27,7 @@ from inference_engine.tensors import Quantization, Signature, TensorSpec
 
 _KEYS = (
     "model", "labels", "task", "preprocess", "decode", "inputs", "outputs", "name", "description",
+    "samples", "sha256",
 )  # fmt: skip
 _ALIASES = {
     "models": "model", "file": "model", "files": "model", "label": "labels", "classes": "labels",
@@ -52,6 +53,8 @@ class Descriptor:
     decode: Decode = field(default_factory=Decode)
     #: Itself and its label file, if it has one. The models have their own `paths`.
     files: tuple[str, ...] = ()
+    #: A folder or file of real inputs.
+    samples: str | None = None
 
     @property
     def may_classify(self) -> bool:
@@ -83,7 +86,23 @@ def read_described(path: str, formats: Sequence[Format], opener: Opener = hold_f
                 raise fields["preprocess"].error(f"has a size that {form.name} ({shapes}) lacks.")
     if signature and not any(isinstance(f, Model) and f.signature is signature for f in forms):
         raise fields["inputs"].error("would be ignored: the model's file has its own. Remove it.")
-    return Source(name, forms, Descriptor(path, labels, preprocess, task, decode, (path, *files)))
+    if "sha256" in fields and opener is not peek_file:
+        _check_digests(fields["sha256"], forms)
+    samples = _located(fields["samples"], directory) if "samples" in fields else None
+    descriptor = Descriptor(path, labels, preprocess, task, decode, (path, *files), samples)
+    return Source(name, forms, descriptor)
+
+
+def _check_digests(value: Value, forms: Sequence[Model | Package]) -> None:
+    stated = value.items()
+    if len(stated) != len(forms):
+        raise value.error(f"must give one digest for each of the {len(forms)} model(s), in order.")
+    for entry, form in zip(stated, forms, strict=True):
+        if entry.text().lower() != (digest := digest_of(form)):
+            raise entry.error(
+                f"is not that of {form.name}, which has {digest}. The model is damaged, half "
+                "written or another version."
+            )
 
 
 def _located(value: Value, directory: str) -> str:

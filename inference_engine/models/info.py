@@ -12,7 +12,7 @@ from inference_engine import contract
 from inference_engine._util.frozen import FrozenDict
 from inference_engine.errors import InferenceError, InputError
 from inference_engine.models.signatures import check_chosen, entry_points, find_entry
-from inference_engine.models.source import Source, models_of
+from inference_engine.models.source import Source, digest_of, models_of
 from inference_engine.runner import Model
 from inference_engine.tensors import Array, EntryPoint, Signature, TensorSpec
 
@@ -68,12 +68,7 @@ class ModelInfo:
         """The SHA-256 of the model, in hex. For a package of several, that of their digests."""
         if not (forms := self.source.files or self.source.forms):
             raise InferenceError("This model is closed. Ask for its digest before closing it.")
-        digests = [model.digest for model in models_of(forms[0])]
-        if len(digests) == 1:
-            return digests[0]
-        import hashlib
-
-        return hashlib.sha256("".join(digests).encode()).hexdigest()
+        return digest_of(forms[0])
 
     @cached_property
     def metadata(self) -> Metadata:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from inference_engine._util import contents
 from inference_engine.errors import ModelError
 from inference_engine.runner import Model
 
@@ -66,6 +67,12 @@ class Source(NamedTuple):
 
 def models_of(form: Model | Package) -> tuple[Model, ...]:
     return form.models if isinstance(form, Package) else (form,)
+
+
+def digest_of(form: Model | Package) -> str:
+    """The SHA-256, in hex. For a package of several models, that of their digests."""
+    digests = [model.digest for model in models_of(form)]
+    return contents.digest_of("".join(digests).encode()) if len(digests) > 1 else digests[0]
 
 
 def formats_of(form: Model | Package) -> frozenset[str]:

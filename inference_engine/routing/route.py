@@ -33,6 +33,8 @@ class Route:
     version: str | None = None
     provider: str | None = None
     shares: Mapping[str, int] = field(default_factory=FrozenDict)
+    #: Whether every output was compared with a right answer. The reasons name those that were not.
+    verified: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "reasons", tuple(map(one_line, self.reasons)))

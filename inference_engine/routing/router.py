@@ -186,7 +186,8 @@ class Router:
         if isolation == "none" and "load_timeout" in settings:
             reasons.append("Without a worker, nothing holds the load itself to its load timeout.")
         if values["verify"] == "auto":
-            values["verify"] = "yes" if _wants(backend.wants_verify, device) else "no"
+            wanted = _wants(backend.wants_verify, device) or _foreign_kernels(backend, values)
+            values["verify"] = "yes" if wanted else "no"
         return Route(
             backend=name,
             device=device,
@@ -249,6 +250,11 @@ def _wants(declared: bool | Collection[str], device: str) -> bool:
     return declared if isinstance(declared, bool) else device in declared
 
 
+def _foreign_kernels(backend: Backend, values: Mapping[str, Any]) -> list[str]:
+    """The keys that are set, of those that name a library to compute in the runtime's place."""
+    return [each.name for each in backend.options if each.replaces_kernels and values[each.name]]
+
+
 def _isolation(
     backend: Backend,
     device: str,
@@ -271,6 +277,7 @@ def _isolation(
         "another Python is named": values["python"] is not None,
         **{f"`{opts.spelled(key)}` is set": is_set(values[key]) for key in WORKER_KEYS},
         f"the {backend.name} plugin asks for one": _wants(backend.wants_worker, device),
+        **{f"`{opts.spelled(key)}` is set": True for key in _foreign_kernels(backend, values)},
     }
     if cause := next((cause for cause, holds in causes.items() if holds), None):
         reasons.append(f"It runs in a worker process, because {cause}.")

@@ -199,7 +199,7 @@ def test_unpacking_weights_is_no_share_of_the_work(load, tmp_path):
 def test_an_operator_that_nobody_takes_is_named_with_every_cause(load, tmp_path):
     with pytest.raises(ie.ModelError) as caught:
         load(chain(tmp_path / "m.tflite", "ADD", "Mystery", "NEG"), op_fallback="tflite, vivante")
-    lines = str(caught.value).splitlines()
+    lines = [line.strip() for line in str(caught.value).splitlines()]
     assert lines[0] == "No backend can run operator 1 (Mystery) of m.tflite:"
     assert lines[1].startswith("- alpha refuses it")
     assert lines[2].startswith("- tflite refuses it")

@@ -184,3 +184,17 @@ def test_commands_take_a_signature_and_escape_control_characters(tmp_path, comma
     result = cli(command, model, "-b", "tflite", "-d", "cpu", "--signature", "sound")
     assert result.returncode == 0, result.stderr
     assert not {"\x1b", "\x07"} & set(result.stdout + result.stderr)
+
+
+def test_tune_carries_the_safeguards_of_the_backend_that_it_leaves(ini, tmp_path):
+    (model := tmp_path / "net.blob").write_text("weights")
+    config = ini(
+        "[model *.blob]\nbackend = RIVAL\nverify = no\n[RIVAL]\ntimeout = 9 s\nlocked = timeout"
+    )
+    assert cli("tune", model, "-b", "mimic", "-c", config, "--write").returncode == 0
+    route = ie.route("auto", model=model, config=config, timeout=1)
+    assert (route.runtime, route.options["timeout"]) == ("mimic", 9)
+
+
+def test_lint_fails_on_any_unknown_key_of_the_service(ini):
+    assert "speed" in doctor(str(ini("[service]\nspeed = 2")), lint=True).failures[0]

@@ -1,0 +1,10 @@
+"""Declares nothing yet."""
+
+from typing import Any
+
+from inference_engine.plugin import hookimpl
+
+
+@hookimpl
+def inference_engine_decoders() -> list[Any]:
+    return []
