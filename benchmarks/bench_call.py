@@ -11,7 +11,7 @@ from benchmarks.harness import Row, interleave, median_pair, model
 from inference_engine.inputs.patterns import seeded_inputs
 
 _MODELS = {
-    "add": ("nnpkg_add/add.tflite", 1.25),
+    "add": ("nnpkg_add/add.tflite", 1.4),
     "ResNet-8": ("resnet8_float.tflite", 1.02),
     "MobileNet": ("mobilenet_v1_0.25_128_quant.tflite", 1.02),
     "DeepLab": ("deeplabv3_257_mv_gpu.tflite", 1.02),

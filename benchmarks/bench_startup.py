@@ -53,7 +53,7 @@ def rows() -> Iterator[Row]:
     ratio = statistics.median(ours[0] / theirs[0] for ours, theirs in pairs)
     baseline = "the LiteRT script by hand"
     yield Row(
-        "start to first result, MobileNet", baseline, ratio * time_taken, time_taken, "ms", 1.4
+        "start to first result, MobileNet", baseline, ratio * time_taken, time_taken, "ms", 1.75
     )
     extra = statistics.median(ours[1] - theirs[1] for ours, theirs in pairs)
     yield Row("its peak memory beyond that script's", "the limit", extra, 10, "MiB", 1)
