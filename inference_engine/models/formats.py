@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 from inference_engine._util.contents import Contents
-from inference_engine._util.text import listing
+from inference_engine._util.text import decode, listing
 from inference_engine.errors import InferenceEngineError, ModelError
-from inference_engine.models.files import Opener
+from inference_engine.models.files import Opener, read_file
 from inference_engine.models.tflite import read as tflite
 from inference_engine.plugin import Format
 from inference_engine.runner import Model
@@ -44,18 +46,23 @@ KNOWN_FORMATS = (
     ),
 )
 
-_FOREIGN = {
+#: Formats whose second file holds only weights, so that it may be found beside the first: a
+#: descriptor names only that one. A second file that is a library must be named by the app.
+_WEIGHTS_BESIDE = {"ncnn": ".bin", "openvino": ".bin"}
+#: What Ultralytics writes beside such files. It travels with the model, as one of its `external`.
+ULTRALYTICS_METADATA = "metadata.yaml"
+
+#: Models that need someone else's plugin, by extension: the maker, and a magic number's place.
+_NEED_A_PLUGIN = {
+    ".rknn": ("Rockchip's RKNN", 0, b"RKNN"),
+    ".hef": ("Hailo's HailoRT", 0, b"\x01HEF"),
+    ".pte": ("ExecuTorch", 4, b"ET12"),
+}
+_NO_MODELS: dict[bytes | tuple[bytes, ...], str] = {
     b"\xff\xd8\xff": "a JPEG picture",
     b"\x89PNG": "a PNG picture",
-    b"\x93NUMPY": "a NumPy array",
-    b"\x89HDF": "an HDF5 (Keras) file",
-    b"\x1f\x8b": "a gzip archive",
-    b"PK\x03\x04": "a zip archive",
     b"\x7fELF": "a program or library",
-    b"GGUF": "a GGUF file",
-    b"<!DOCTYPE": "a web page, perhaps from a failed download",
-    b"<!doctype": "a web page, perhaps from a failed download",
-    b"<html": "a web page, perhaps from a failed download",
+    (b"<!DOCTYPE", b"<!doctype", b"<html"): "a web page, perhaps from a failed download",
 }
 
 
@@ -71,16 +78,23 @@ def make_model(
     A file that the model itself names must be among `external`, unless an `opener` may read it.
     """
     path, data = paths[0] if paths else "The model", contents[0]
-    for each, content in zip(paths or [path], contents, strict=True):
-        _check_real(each, content)
+    _check_real(path, data)
     format = identify(path, data, formats)
     if format is None:
         raise _foreign(path, data, [*KNOWN_FORMATS, *formats])
+    if opener and format.name in _WEIGHTS_BESIDE:
+        external = _ultralytics_metadata(os.path.dirname(path))
+        if len(paths) == 1:
+            paths = [path, os.path.splitext(path)[0] + _WEIGHTS_BESIDE[format.name]]
+            contents = [data, opener(paths[1])]
     if len(contents) != format.files:
         raise ModelError(
             f"{path} is in the {format.name} format, which takes {format.files} "
             f"file{'s' * (format.files > 1)}, but {len(contents)} given."
         )
+    for other, content in zip(paths[1:], contents[1:], strict=True):
+        if content or format.name not in _WEIGHTS_BESIDE:  # A model may have no weights.
+            _check_real(other, content)
     try:
         signature = format.signature(_view(data, format)) if format.signature else None
     except ModelError as error:
@@ -102,19 +116,26 @@ def make_model(
 
 def identify(path: str, data: Contents, formats: Sequence[Format]) -> Format | None:
     """By content first, and by extension only among formats that have no known magic."""
-    candidates = [*KNOWN_FORMATS, *formats]
-    for format in candidates:
-        try:
-            if format.sniff is not None and format.sniff(_view(data, format)):
+    if known := next((f for f in KNOWN_FORMATS if f.sniff and f.sniff(_view(data, f))), None):
+        return known
+    copy = data[:]
+    for format in formats:
+        with contextlib.suppress(Exception):  # One plugin's faulty test must not hide the others.
+            if format.sniff is not None and format.sniff(copy):
                 return format
-        except Exception:  # One plugin's faulty test must not hide every format after it.
-            continue
-    return next((f for f in candidates if f.sniff is None and _named_for(path, f)), None)
+    return next((f for f in formats if f.sniff is None and _named_for(path, f)), None)
 
 
 def _view(data: Contents, format: Format) -> Any:
     """Our own readers take a mapped file as it is. A plugin's were promised bytes."""
-    return data if any(format is known for known in KNOWN_FORMATS) else data[:]
+    return data if format in KNOWN_FORMATS else data[:]
+
+
+def _ultralytics_metadata(folder: str) -> dict[str, Contents]:
+    path = os.path.join(folder, ULTRALYTICS_METADATA)
+    data = read_file(path) if os.path.isfile(path) else b""
+    is_theirs = re.search(r"""^author: ["']?Ultralytics""", decode(data, "replace"), re.MULTILINE)
+    return {ULTRALYTICS_METADATA: data} if is_theirs else {}
 
 
 def _named_for(path: str, format: Format) -> bool:
@@ -129,9 +150,18 @@ def _check_real(path: str, data: Contents) -> None:
 
 
 def _foreign(path: str, data: Contents, formats: Sequence[Format]) -> ModelError:
-    kind = next((k for magic, k in _FOREIGN.items() if data[:64].lstrip().startswith(magic)), None)
+    extension, head = os.path.splitext(path)[1].lower(), data[:64]
+    kind = next((k for magic, k in _NO_MODELS.items() if head.lstrip().startswith(magic)), None)
+    for own_extension, (runtime, offset, magic) in _NEED_A_PLUGIN.items():
+        if head.startswith(magic, offset) or (extension == own_extension and kind is None):
+            return ModelError(
+                f"{path} is a model for {runtime}, which no installed plugin reads.",
+                advice="Install a plugin for it, or write one with the plugin API: see "
+                "docs/plugins.md. Or give the .onnx or .tflite model that it was made from.",
+            )
     if kind is None and len(data) < 8 and any(_named_for(path, format) for format in formats):
         return ModelError(f"{path} is truncated, at {len(data)} bytes. Copy or download it again.")
     names = listing(dict.fromkeys(format.name for format in formats))
     looks = f"it looks like {kind}" if kind else f"it starts with {data[:12]!r}"
-    return ModelError(f"{path} is not a model in a known format ({names}): {looks}.")
+    hint = " If it holds weights, name only the .param or .xml file." if extension == ".bin" else ""
+    return ModelError(f"{path} is not a model in a known format ({names}): {looks}.{hint}")

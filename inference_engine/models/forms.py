@@ -17,7 +17,7 @@ from inference_engine.models.files import (
     read_file,
     read_head,
 )
-from inference_engine.models.formats import make_model
+from inference_engine.models.formats import ULTRALYTICS_METADATA, make_model
 from inference_engine.models.source import Package, models_of
 from inference_engine.plugin import Format
 from inference_engine.runner import Model
@@ -26,7 +26,10 @@ from inference_engine.runner import Model
 def read_form(
     paths: Sequence[str], formats: Sequence[Format], opener: Opener = hold_file
 ) -> Model | Package:
-    """The model, or the nnpackage directory or zip, at these paths."""
+    """The model at these paths, which may be an nnpackage, or a folder that Ultralytics wrote."""
+    if len(paths) == 1 and os.path.isfile(os.path.join(paths[0], ULTRALYTICS_METADATA)):
+        names = [name for name in os.listdir(paths[0]) if name.endswith((".param", ".xml"))]
+        paths = [os.path.join(paths[0], names[0])] if len(names) == 1 else paths
     origins: list[tuple[str, int]] = []
     mapped = 0
 

@@ -33,11 +33,6 @@ ALWAYS_UNPACKED_BYTES = 64 << 20
 MAX_EXPANSION = 100
 
 _Reader = Callable[[str], Contents]
-_OTHER_ARCHIVES = {
-    "data.pkl": "a PyTorch checkpoint",
-    "model.weights.h5": "a Keras model",
-    ".npy": "a NumPy .npz archive",
-}
 
 
 def read_package(
@@ -247,7 +242,11 @@ def _archive(path: str, data: bytes) -> _Reader:
     # Zipping the directory, and not its contents, puts everything under one folder.
     tops = [n.removesuffix(MANIFEST) for n in entries if re.fullmatch(f"([^/]+/)?{MANIFEST}", n)]
     if not tops:
-        raise _other_archive(path, list(entries))
+        held = [*list(entries)[:4], "more"] if len(entries) > 4 else entries
+        raise ModelError(
+            f"{path} is a zip archive without {MANIFEST}, so it is not an nnpackage. It holds "
+            f"{listing(held)}. Give a model file in a format that a backend reads."
+        )
     if len(tops) > 1 and "" not in tops:
         raise ModelError(f"{path} holds {len(tops)} nnpackages. Zip each one by itself.")
     top = min(tops)
@@ -277,19 +276,6 @@ def _archive(path: str, data: bytes) -> _Reader:
             raise _damaged(path, error) from None
 
     return read
-
-
-def _other_archive(path: str, names: Sequence[str]) -> ModelError:
-    for ending, kind in _OTHER_ARCHIVES.items():
-        if any(name.endswith(ending) for name in names):
-            return ModelError(
-                f"{path} is not an nnpackage: it looks like {kind}. Give a .tflite, .circle or "
-                ".onnx model."
-            )
-    return ModelError(
-        f"{path} is a zip archive without {MANIFEST}, so it is not an nnpackage. It holds "
-        f"{listing([*names[:4], *['more'] * (len(names) > 4)])}. Unzip it and give the model file."
-    )
 
 
 def _text(port: Port) -> str:

@@ -11,22 +11,19 @@ from typing import Any
 
 from inference_engine.errors import ModelError
 from inference_engine.models.onnx.read import sniff
-from inference_engine.models.onnx.wire import read_varint
+from inference_engine.models.onnx.wire import SCHEMA, read_field
+from inference_engine.models.tflite import slots
 from inference_engine.models.tflite.flatbuffer import RepeatedError, Table, TruncatedError
+from inference_engine.models.tflite.read import buffer_span
 
 #: Anything smaller is read, since it may be a shape.
 _LARGE = 16 << 10
 #: Past this many parts, reading the rest of the file is the quicker way.
 _MOST_PARTS = 50_000
-#: The fields of onnx.proto that lead to weights, by number. None holds a tensor's values.
-_ONNX: dict[str, dict[int, str | None]] = {
-    "model": {7: "graph"},
-    "graph": {1: "node", 5: "tensor"},
-    "node": {5: "attribute"},
-    "attribute": {5: "tensor", 6: "graph"},
-    "tensor": dict.fromkeys((4, 5, 7, 9, 10, 11)),
-}
-
+#: TensorProto's fields of values: floats, int32s, int64s, raw bytes, doubles and uint64s.
+_ONNX_VALUES = (4, 5, 7, 9, 10, 11)
+#: The longest that a protobuf field's key and length can be.
+_FIELD_HEAD = 20
 _Span = tuple[int, int]
 
 
@@ -53,7 +50,8 @@ def without_weights(descriptor: int) -> bytes:
             spans = sorted(_flatbuffer_weights(file))
         elif sniff(file[:4]):
             spans = list(filter(None, islice(_onnx_weights(file, 0, len(file)), _MOST_PARTS)))
-    copy, done = io.BytesIO(bytes(len(file))), 0  # Nobody else has the zeros, so none is copied.
+    copy = io.BytesIO(bytes(len(file)))  # Pages of zeros take no memory until they are written.
+    done = 0
     with copy.getbuffer() as view:
         for start, size in [*spans, (len(file), 0)]:
             while count := os.preadv(descriptor, [view[done:start]], min(done, len(file))):
@@ -64,28 +62,26 @@ def without_weights(descriptor: int) -> bytes:
 
 def _flatbuffer_weights(file: Any) -> Iterator[_Span]:
     root = Table.root(file)
-    if root.count(4) + root.count(6) > _MOST_PARTS:
+    if root.count(slots.Model.BUFFERS) + root.count(slots.Model.METADATA) > _MOST_PARTS:
         return
-    metadata = {entry.scalar(1, "I") for entry in root.tables(6)}
-    for index, buffer in enumerate(root.tables(4)):
-        for start, size in buffer.span(0, 1), (buffer.scalar(1, "Q"), buffer.scalar(2, "Q")):
-            if start > 1 and size >= _LARGE and index not in metadata:
-                yield start, size
+    entries = root.tables(slots.Model.METADATA)
+    metadata = {entry.scalar(slots.Metadata.BUFFER, "I") for entry in entries}
+    for index, buffer in enumerate(root.tables(slots.Model.BUFFERS)):
+        start, size = buffer_span(buffer, len(file))
+        if size >= _LARGE and index not in metadata:
+            yield start, size
 
 
 def _onnx_weights(file: _Slices, at: int, end: int, kind: str = "model") -> Iterator[_Span | None]:
     """None for each other field, so that they can be counted."""
+    messages: dict[int, str] = dict(f for f in SCHEMA[kind].values() if isinstance(f, tuple))
     while at < end:
-        head = memoryview(file[at : at + 20])
-        key, used = read_varint(head, 0)
-        size = {1: 8, 5: 4}.get(key & 7, 0)
-        if not size:
-            value, used = read_varint(head, used)
-            size = value if key & 7 == 2 else 0
-        start, at = at + used, at + used + size
-        if size < _LARGE or at > end or key >> 3 not in _ONNX[kind]:
-            yield None
-        elif inner := _ONNX[kind][key >> 3]:
-            yield from _onnx_weights(file, start, at, inner)
+        key, _, first, last = read_field(memoryview(file[at : at + _FIELD_HEAD]), 0)
+        number, start, at = key >> 3, at + first, at + last
+        is_large = start + _LARGE <= at <= end
+        if is_large and number in messages:
+            yield from _onnx_weights(file, start, at, messages[number])
+        elif is_large and kind == "tensor" and number in _ONNX_VALUES:
+            yield start, at - start
         else:
-            yield start, size
+            yield None

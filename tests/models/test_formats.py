@@ -1,12 +1,14 @@
 import os
 import random
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import inference_engine as ie
 from inference_engine.models.reader import read_source
-from inference_engine.models.schema import pack, unpack
+from inference_engine.models.schema import pack, schema, unpack
+from inference_engine.models.tflite import slots
 from inference_engine.models.tflite.read import read_outline, read_signature
 from inference_engine.testing import GraphBuilder
 from tests.support import DIGITS, add_model, shared, shared_names
@@ -133,3 +135,57 @@ def test_a_custom_operators_empty_shape_is_unknown_and_a_builtin_ones_is_a_scala
     outputs = read_signature(graph.build([graph.op("Mine", [x]), graph.op("NEG", [x])])).outputs
     assert list(map(str, outputs)) == ["float32[...]", "float32[]"]
     assert [ie.TensorSpec.from_dict(spec.to_dict()) for spec in outputs] == list(outputs)
+
+
+COMPILED = {
+    "m.rknn": (b"RKNN" + bytes(60), "Rockchip's RKNN"),
+    "m.hef": (b"\x01HEF" + bytes(60), "Hailo"),
+    "m.pte": (b"<\0\0\0ET12" + bytes(60), "ExecuTorch"),
+}
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_another_runtimes_model_is_refused_with_a_pointer_to_the_plugin_api(tmp_path, name):
+    data, runtime = COMPILED[name]
+    files = {name: data, "renamed.tflite": data, name.upper(): b"a newer version's magic"}
+    for file, content in files.items():
+        (tmp_path / file).write_bytes(content)
+    for model in (data, *(tmp_path / file for file in files)):
+        with pytest.raises(ie.ModelError, match=f"a model for {runtime}.*plugin API"):
+            ie.load(model)
+
+
+@pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.parametrize("by_content", [True, False])
+def test_a_plugin_for_such_a_model_wins(tmp_path, install_plugin, name, by_content):
+    data = COMPILED[name][0]
+    sniff = f"lambda data: data == {data}" if by_content else None
+    source = f"""
+        from inference_engine.plugin import Backend, Format, hookimpl
+
+        @hookimpl
+        def inference_engine_backends():
+            format = Format(name="theirs", extensions=["{name[1:]}"], sniff={sniff})
+            return [Backend(name="theirs", runner="theirs:Runner", formats=[format])]
+    """
+    install_plugin("theirs", source=source)
+    (tmp_path / name).write_bytes(data)
+    assert ie.route(model=tmp_path / name).runtime == "theirs"
+
+
+def test_a_failed_download_of_such_a_model_is_called_that(tmp_path):
+    (tmp_path / "m.rknn").write_text("<!DOCTYPE html>")
+    with pytest.raises(ie.ModelError, match="a web page"):
+        ie.load(tmp_path / "m.rknn")
+
+
+@pytest.mark.parametrize(
+    "table", [each for each in vars(slots).values() if isinstance(each, type)], ids=str
+)
+def test_the_slots_are_those_of_the_published_schema(table):
+    generated = {name.lower(): each for name, each in vars(schema("tflite")).items()}
+    for name, slot in vars(table).items():
+        if name.isupper() and name not in ("CIRCLE_DATA_FORMAT", "DEPRECATED_TAG"):
+            builder = mock.Mock()
+            generated[f"{table.__name__}Add{name}".replace("_", "").lower()](builder, 0)
+            assert builder.method_calls[0].args[0] == slot, name

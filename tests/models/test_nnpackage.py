@@ -270,7 +270,7 @@ def test_what_is_no_package_is_called_what_it_is(tmp_path):
     with zipfile.ZipFile(tmp_path / "download.zip", "w") as archive:
         archive.writestr("detect.tflite", b"")
     for name, complaint in [
-        ("arrays.npz", "looks like a NumPy .npz"),
+        ("arrays.npz", r"not an nnpackage. It holds \w+.npy"),
         ("download.zip", "It holds detect.tflite"),
         (".", "directory without metadata/MANIFEST"),
     ]:

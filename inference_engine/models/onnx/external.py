@@ -48,7 +48,8 @@ def with_external_data(model: Model, opener: Opener | None) -> Model:
                     "download that file again; with Git LFS, run: git lfs pull"
                 )
     except ModelError as error:
-        raise error.reworded(f"{(*model.paths, 'The model')[0]} {error.reason}") from None
+        title = model.paths[0] if model.paths else "The model"
+        raise error.reworded(f"{title} {error.reason}") from None
     model = replace(model, external=files) if files else model
     return replace(model, data=b"".join(_with_inline(model, _SMALL))) if any_small else model
 

@@ -101,7 +101,8 @@ def _brought_up_to_date(
                 for axis in (axis for axis, size in enumerate(spec.shape) if size == -1):
                     declared[spec.name][axis].dim_value = extent if axis else batch
             inferred = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.output
-            outputs = tuple(map(_opened, outputs, (v.type.tensor_type.shape.dim for v in inferred)))
+            shapes = (value.type.tensor_type.shape.dim for value in inferred)
+            outputs = tuple(map(_opened, outputs, shapes))
     except Exception:  # Whether the model can run is for its runtime to say.
         pass
     return outputs
@@ -111,4 +112,5 @@ def _opened(spec: TensorSpec, inferred: Sequence[Any]) -> TensorSpec:
     if len(inferred) != len(spec.shape):
         return replace(spec, shape=(), unknown_rank=True) if inferred else spec
     pairs = zip(spec.shape, (size.dim_value for size in inferred), strict=True)
-    return replace(spec, shape=tuple(-1 if 0 < new != old else old for old, new in pairs))
+    # A size that inference could not work out is 0.
+    return replace(spec, shape=tuple(old if new <= 0 or new == old else -1 for old, new in pairs))

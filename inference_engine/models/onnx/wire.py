@@ -13,7 +13,7 @@ from typing import Any
 from inference_engine.errors import ModelError
 
 #: The fields of onnx.proto that we read. A pair is a number and the kind of message that it holds.
-_SCHEMA: dict[str, dict[str, Any]] = {
+SCHEMA: dict[str, dict[str, Any]] = {
     "model": {
         "ir_version": 1,
         "graph": (7, "graph"),
@@ -51,6 +51,7 @@ _SCHEMA: dict[str, dict[str, Any]] = {
 _HOLD_TENSORS = ("graph", "function", "node", "attribute", "sparse", "tensor")
 #: Many times what the largest published graphs need. The depth is protobuf's own limit.
 _MOST_FIELDS, _DEEPEST = 500_000, 100
+#: Protobuf's wire types.
 _VARINT, _LENGTH_DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
 
 
@@ -62,7 +63,7 @@ class Message:
     """One message, split into its fields. As in protobuf, several `parts` make one message."""
 
     def __init__(self, kind: str, parts: list[memoryview], parent: Message | None = None) -> None:
-        self._schema = _SCHEMA[kind]
+        self._schema = SCHEMA[kind]
         self._root: Message = parent._root if parent else self
         self._depth: int = parent._depth + 1 if parent else 0
         self._count = 0
@@ -85,7 +86,7 @@ class Message:
         for packed in self.raw(name):
             at = 0
             while at < len(packed):
-                value, at = read_varint(packed, at)
+                value, at = _read_varint(packed, at)
                 values.append(value)
         return list(map(_signed, values))
 
@@ -143,6 +144,7 @@ class Message:
         return pieces
 
     def _key(self, name: str, wire_type: int) -> int:
+        """As in protobuf, the field's number above three bits for its wire type."""
         field = self._schema[name]
         return (field if isinstance(field, int) else int(field[0])) << 3 | wire_type
 
@@ -159,18 +161,10 @@ class Message:
                 raise ModelError(
                     f"is damaged or too intricate: its graph has over {_MOST_FIELDS:,} parts."
                 )
-            key, at = read_varint(data, at)
-            if key & 7 in (_VARINT, _LENGTH_DELIMITED):
-                size, at = read_varint(data, at)
-                if key & 7 == _VARINT:
-                    yield key, size
-                    continue
-            elif not (size := _FIXED_SIZES.get(key & 7, 0)):
-                raise damaged("it is not valid protobuf")
-            if at + size > end:
+            key, value, start, at = read_field(data, at)
+            if at > end:
                 raise damaged("it ends in the middle of a field")
-            yield key, data[at : at + size]
-            at += size
+            yield key, data[start:at] if value is None else value
 
 
 def read_model(data: Any) -> Message:
@@ -181,7 +175,19 @@ def _is_plain_node(kind: str, data: memoryview) -> bool:
     return kind == "node" and not re.search(b"location", data)
 
 
-def read_varint(data: memoryview, at: int) -> tuple[int, int]:
+def read_field(data: memoryview, at: int) -> tuple[int, int | None, int, int]:
+    """A field's key, its value if that is a varint, and where its bytes start and end."""
+    key, at = _read_varint(data, at)
+    wire_type = key & 7
+    if wire_type in _FIXED_SIZES:
+        return key, None, at, at + _FIXED_SIZES[wire_type]
+    if wire_type not in (_VARINT, _LENGTH_DELIMITED):
+        raise damaged("it is not valid protobuf")
+    value, at = _read_varint(data, at)
+    return (key, value, at, at) if wire_type == _VARINT else (key, None, at, at + value)
+
+
+def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
     value = shift = 0
     while at < len(data) and shift < 70:
         byte = data[at]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -12,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from inference_engine.errors import InferenceEngineError, ModelError
+from inference_engine.models.tflite import slots
 from inference_engine.models.tflite.edit import VERSIONS, Editor, code_number, integers
 from inference_engine.models.tflite.flatbuffer import Table
 from inference_engine.models.tflite.graph import Graph
-from inference_engine.models.tflite.objects import pack, schema
+from inference_engine.models.tflite.objects import enum_names, pack
 from inference_engine.models.tflite.read import read_signature
 from inference_engine.runner import Model
 from inference_engine.tensors import Array
 
 _SUBGRAPH_FIELDS = ("SubgraphIndex", "SubgraphIndices", "subgraph", "calledComputations")
-_CIRCLE_DATA_FORMAT = 5
 _UINT8 = 3
 
 
@@ -128,11 +127,6 @@ class _Writer:
         return tensor
 
     def _tensor(self, old: Any, filled: bool = True) -> Any:
-        if getattr(old, "externalBuffer", 0):
-            raise ModelError(
-                f"{self._graph.model.name} keeps weights in another file, so it cannot be split. "
-                "Export it as one file."
-            )
         tensor = copy.copy(old)
         tensor.buffer = 0
         if filled and self._old.buffers and self._old.buffers[old.buffer].data is not None:
@@ -185,16 +179,16 @@ def _convert(tree: Any, model: Model, format: str) -> None:
     """Circle extends TFLite's schema, so a part that uses none of the extensions is both."""
 
     def check(enumeration: str, value: int) -> None:
-        name = _names(model.format, enumeration).get(value)
-        if name is None or name != _names(format, enumeration).get(value):
+        name = enum_names(model.format, enumeration).get(value)
+        if name is None or name != enum_names(format, enumeration).get(value):
             refuse(f"it uses {name or f'{enumeration} {value}'}")
 
     def refuse(why: str) -> None:
         raise ModelError(f"This part of {model.name} has no {format} form: {why}.")
 
-    graphs = Table.root(model.contents[0]).tables(2) if model.format == "circle" else []
-    if any(graph.scalar(_CIRCLE_DATA_FORMAT, "b") for graph in graphs):
-        refuse("its tensors are channels-first")
+    for graph in Table.root(model.contents[0]).tables(slots.Model.SUBGRAPHS):
+        if model.format == "circle" and graph.scalar(slots.SubGraph.CIRCLE_DATA_FORMAT, "b"):
+            refuse("its tensors are channels-first")
     for code in tree.operatorCodes:
         check("BuiltinOperator", code_number(code))
     for graph in tree.subgraphs:
@@ -212,9 +206,3 @@ def _convert(tree: Any, model: Model, format: str) -> None:
                 if tensor.type == _UINT8 and np.size(quantization.scale) > 1:
                     refuse("it has uint8 weights with a scale for each channel")
     tree.version = VERSIONS[format]
-
-
-@functools.cache
-def _names(format: str, enumeration: str) -> dict[int, str]:
-    members = vars(getattr(schema(format), enumeration))
-    return {value: name for name, value in members.items() if not name.startswith("_")}

@@ -16,7 +16,7 @@ Bytes = bytes | memoryview | mmap.mmap
 #: As in FlatBuffers' own verifier.
 MOST_TABLES = 1_000_000
 _MOST_SLOTS = 16
-_SLOTS = [f"<{count}H" for count in range(_MOST_SLOTS + 1)]
+_VTABLE_LAYOUTS = [f"<{count}H" for count in range(_MOST_SLOTS + 1)]
 _ABSENT = (0,) * _MOST_SLOTS
 
 
@@ -29,21 +29,17 @@ class RepeatedError(Exception):
 
 
 class _File:
-    """The bytes, and how many more `bytes` and `tables` may be listed in them."""
-
-    __slots__ = ("bytes", "data", "tables")
+    """The bytes, and how many more bytes and tables may be listed in them."""
 
     def __init__(self, data: Bytes) -> None:
         self.data = data
         # Some writers store equal shapes and names once, and some parts are looked at twice.
-        self.bytes: float = 8 * len(data) + 65536
-        self.tables: float = min(len(data) // 2, MOST_TABLES)
+        self.bytes_left: float = 8 * len(data) + 65536
+        self.tables_left: float = min(len(data) // 2, MOST_TABLES)
 
 
 class Table:
-    """One table. A slot is a field's position in the schema, from 0."""
-
-    __slots__ = ("_data", "_fields", "_file", "position")
+    """One table. A slot is a field's position in the schema, from 0: see slots.py."""
 
     def __init__(self, file: _File, position: int) -> None:
         self._file, self.position = file, position
@@ -51,7 +47,7 @@ class Table:
         vtable = position - _unpack("<i", data, position)[0]
         count = min(max(_unpack("<H", data, vtable)[0] - 4, 0) // 2, _MOST_SLOTS)
         # Padded, so that any slot can be looked up without a check. Every load does thousands.
-        self._fields = _unpack(_SLOTS[count], data, vtable + 4) + _ABSENT
+        self._fields = _unpack(_VTABLE_LAYOUTS[count], data, vtable + 4) + _ABSENT
 
     @classmethod
     def root(cls, data: Bytes) -> Table:
@@ -59,7 +55,7 @@ class Table:
 
     def trust(self) -> None:
         """Stop counting what is read from this file, now that all of it has been gone through."""
-        self._file.bytes = self._file.tables = math.inf
+        self._file.bytes_left = self._file.tables_left = math.inf
 
     def scalar(self, slot: int, code: str, default: int = 0) -> Any:
         """The number in a slot. `code` is its type in the struct module's letters."""
@@ -72,8 +68,8 @@ class Table:
 
     def tables(self, slot: int) -> list[Table]:
         start, count = self.span(slot, 4)
-        self._file.tables -= count
-        if self._file.tables < 0:
+        self._file.tables_left -= count
+        if self._file.tables_left < 0:
             raise RepeatedError
         offsets = _unpack(f"<{count}I", self._data, start)
         return [Table(self._file, start + 4 * i + offset) for i, offset in enumerate(offsets)]
@@ -82,32 +78,34 @@ class Table:
         start, count = self.span(slot, struct.calcsize(code))
         return _unpack(f"<{count}{code}", self._data, start)
 
-    def text(self, slot: int) -> str:
+    def raw(self, slot: int) -> bytes:
         start, count = self.span(slot, 1)
-        return str(self._data[start : start + count], errors="replace")
+        return bytes(self._data[start : start + count])
+
+    def text(self, slot: int) -> str:
+        return self.raw(slot).decode(errors="replace")
 
     def count(self, slot: int) -> int:
         """How many items a vector claims to have."""
         position = self.follow(slot)
-        return position and int(_unpack("<I", self._data, position)[0])
+        return int(_unpack("<I", self._data, position)[0]) if position else 0
 
     def span(self, slot: int, itemsize: int) -> tuple[int, int]:
         """Where a vector's items start, and how many there are."""
-        if not self._fields[slot]:
+        if not (position := self.follow(slot)):
             return 0, 0
-        position = self.follow(slot)
         count = _unpack("<I", self._data, position)[0]
         if position + 4 + count * itemsize > len(self._data):
             raise TruncatedError
-        self._file.bytes -= count * itemsize
-        if self._file.bytes < 0:
+        self._file.bytes_left -= count * itemsize
+        if self._file.bytes_left < 0:
             raise RepeatedError
         return position + 4, count
 
     def locate(self, slot: int) -> int:
         """Where a field lies in the file, or 0 if it is left out."""
         offset: int = self._fields[slot]
-        return offset and self.position + offset
+        return self.position + offset if offset else 0
 
     def follow(self, slot: int) -> int:
         """Where the table, vector or text of a field lies, or 0."""
@@ -123,7 +121,7 @@ def _unpack(layout: str, data: Bytes, position: int) -> tuple[Any, ...]:
     try:
         try:
             return struct.unpack_from(layout, data, position)
-        except TypeError:  # It has slices, but no buffer.
+        except TypeError:  # A file that peek.py reads has slices, but no buffer.
             return struct.unpack(layout, data[position : position + struct.calcsize(layout)])
     except struct.error:
         raise TruncatedError from None

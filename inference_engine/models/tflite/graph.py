@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from inference_engine.errors import ModelError
-from inference_engine.models.tflite.flatbuffer import TruncatedError
 from inference_engine.models.tflite.objects import operator_name, unpack
 from inference_engine.models.tflite.read import DTYPES, Subgraph, Tensor, read_outline
 from inference_engine.runner import Model
 from inference_engine.tensors import Array
 
 _RESOURCE = 13
-_SHAPE_SIGNATURE = 7
 _CALLERS = ("IF", "WHILE", "CALL", "CALL_ONCE")
 
 
@@ -58,13 +56,7 @@ class Graph:
         self.model = model
         main, *others = read_outline(model.contents[0])
         self.inputs, self.outputs = main.inputs, main.outputs
-        try:
-            self.operands = [_operand(tensor) for tensor in main.tensors]
-        except TruncatedError:
-            raise ModelError(
-                f"{model.name} is damaged: a tensor's shape lies outside the file. "
-                "Copy or download it again."
-            ) from None
+        self.operands = [_operand(tensor) for tensor in main.tensors]
         self.operations = [
             Operation(
                 operator_name(operator.code, operator.custom, model.format),
@@ -157,17 +149,13 @@ class Graph:
         )
 
     def _units(self, main: Subgraph) -> list[range]:
+        def may_touch_resource(position: int) -> bool:
+            operation = self.operations[position]
+            types = (main.tensors[index].type for index in operation.inputs + operation.outputs)
+            return operation.calls or _RESOURCE in types
+
         # Resources are found by name inside one interpreter, so all who may touch one go together.
-        ties = [
-            [
-                position
-                for position in self.stateful
-                if (operation := self.operations[position]).calls
-                or any(
-                    main.tensors[i].type == _RESOURCE for i in operation.inputs + operation.outputs
-                )
-            ]
-        ]
+        ties = [list(filter(may_touch_resource, self.stateful))]
         for operand in self.operands:
             if operand.state or (operand.dtype is None and not operand.constant):
                 made = [] if operand.definition is None else [operand.definition]
@@ -176,8 +164,9 @@ class Graph:
         reach = list(range(len(self.operations)))
         for tie in filter(None, ties):
             reach[min(tie)] = max(reach[min(tie)], *tie)
-        ends = [i + 1 for i, far in enumerate(itertools.accumulate(reach, max)) if far == i]
-        return list(itertools.starmap(range, itertools.pairwise([0, *ends])))
+        furthest = itertools.accumulate(reach, max)
+        ends = [position + 1 for position, last in enumerate(furthest) if last == position]
+        return [range(start, end) for start, end in itertools.pairwise([0, *ends])]
 
 
 def ranges(indices: Iterable[int]) -> str:
@@ -188,10 +177,9 @@ def ranges(indices: Iterable[int]) -> str:
 
 
 def _operand(tensor: Tensor) -> Operand:
-    dynamic = () if tensor.constant else tensor.table.vector(_SHAPE_SIGNATURE, "i")
     return Operand(
         name=tensor.name,
-        shape=dynamic or tensor.shape,
+        shape=tensor.shape if tensor.constant else tensor.dynamic_shape,
         dtype=np.dtype(DTYPES[tensor.type]) if tensor.type in DTYPES else None,
         constant=tensor.constant and not tensor.variable,
         state=_holds_state(tensor),

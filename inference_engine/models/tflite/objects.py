@@ -85,11 +85,11 @@ def pack(tree: Any, format: str) -> bytes:
 
 def operator_name(code: int, custom: str, format: str) -> str:
     """CONV_2D for a built-in operator, and its own name for a custom one."""
-    name = _operator_names(format).get(code, f"OPERATOR_{code}")
+    name = enum_names(format, "BuiltinOperator").get(code, f"OPERATOR_{code}")
     return custom if name == "CUSTOM" and custom else name
 
 
 @functools.cache
-def _operator_names(format: str) -> dict[int, str]:
-    members = vars(schema(format).BuiltinOperator)
-    return {code: name for name, code in members.items() if name.isupper()}
+def enum_names(format: str, enumeration: str) -> dict[int, str]:
+    members = vars(getattr(schema(format), enumeration))
+    return {value: name for name, value in members.items() if not name.startswith("_")}

@@ -13,47 +13,31 @@ from typing import Any
 import flatbuffers
 
 from inference_engine.models.tflite.flatbuffer import Bytes, Table
+from inference_engine.models.tflite.read import Operator, read_outline
+from inference_engine.models.tflite.slots import Buffer, Model, SignatureDef
+from inference_engine.models.tflite.slots import Operator as OperatorSlots
 
-#: For each operator that calls graphs: the slot of its options, and their slots that hold a graph.
-_CALLS = {31: (4, [0]), 118: (4, [0, 1]), 119: (4, [0, 1]), 129: (4, [0]), 206: (12, [1])}
+_CALL, _IF, _WHILE, _CALL_ONCE, _COMPOSITE = 31, 118, 119, 129, 206
+#: For each operator that calls graphs, the slots of its options that hold a graph's number.
+_CALLS = {_CALL: [0], _IF: [0, 1], _WHILE: [0, 1], _CALL_ONCE: [0], _COMPOSITE: [1]}
 _WEIGHT_ALIGNMENT = 64
 
 
 def promote(data: Bytes, graph: int) -> bytes:
     """The model with `graph` first. Its metadata is left out, as it describes graphs by number."""
-    root = Table.root(data)
+    outline, root = read_outline(data), Table.root(data)
     root.trust()
-    graphs = root.tables(2)
-    order = list(range(len(graphs)))
-    if graph in _called(root, graphs):  # It must then keep its own number too.
+    operators = [operator for each in outline for operator in each.operators]
+    order = list(range(len(outline)))
+    if graph in _called(operators):  # It must then keep its own number too.
         order = [graph, *order[1:], 0]
     else:
         order[0], order[graph] = graph, 0
-
-    # A builder counts offsets back from its end, so what follows it has negative ones.
-    builder = flatbuffers.Builder(1024)
-    entries = []
-    for entry in root.tables(7):
-        builder.StartObject(5)
-        for slot in (0, 1, 2):
-            builder.PrependUOffsetTRelativeSlot(slot, -entry.follow(slot), 0)
-        builder.PrependUint32Slot(4, order.index(entry.scalar(4, "I")), 0)
-        entries.append(builder.EndObject())
-    fields = {slot: -root.follow(slot) for slot in (1, 3, 4)}
-    fields[2] = _vector(builder, [-graphs[index].position for index in order])
-    fields[7] = _vector(builder, entries)
-    builder.StartObject(8)
-    builder.PrependUint32Slot(0, root.scalar(0, "I"), 0)
-    for slot, offset in fields.items():
-        builder.PrependUOffsetTRelativeSlot(slot, offset, 0)
-    model = builder.EndObject()
-    builder.minalign = _WEIGHT_ALIGNMENT
-    builder.Finish(model, file_identifier=bytes(data[4:8]))
-    head = builder.Output()
+    head = _new_root(root, order, bytes(data[4:8]))
 
     # Weights and options that lie after the FlatBuffer are found from the start of the file.
-    holders = [(buffer, 1) for buffer in root.tables(4)]
-    holders += [(operator, 9) for each in graphs for operator in each.tables(3)]
+    holders = [(buffer, Buffer.OFFSET) for buffer in root.tables(Model.BUFFERS)]
+    holders += [(each.table, OperatorSlots.LARGE_CUSTOM_OPTIONS_OFFSET) for each in operators]
     offsets = {table.locate(slot): table.scalar(slot, "Q") for table, slot in holders}
     parts, done, view = [head], 0, memoryview(data)
     for position, offset in sorted(offsets.items()):
@@ -63,12 +47,37 @@ def promote(data: Bytes, graph: int) -> bytes:
     return b"".join([*parts, view[done:]])
 
 
-def _called(root: Table, graphs: Sequence[Table]) -> Iterator[int]:
-    codes = [max(code.scalar(0, "b"), code.scalar(3, "i")) for code in root.tables(1)]
-    for operator in (operator for graph in graphs for operator in graph.tables(3)):
-        holder, slots = _CALLS.get(codes[operator.scalar(0, "I")], (0, []))
-        if slots and (options := operator.table(holder)):
-            yield from (options.scalar(slot, "i") for slot in slots)
+def _new_root(root: Table, order: list[int], identifier: bytes) -> Any:
+    # A builder counts offsets back from its end, so what follows it has negative ones.
+    builder, entries = flatbuffers.Builder(1024), []
+    for entry in root.tables(Model.SIGNATURE_DEFS):
+        builder.StartObject(SignatureDef.SUBGRAPH_INDEX + 1)
+        for slot in (SignatureDef.INPUTS, SignatureDef.OUTPUTS, SignatureDef.SIGNATURE_KEY):
+            builder.PrependUOffsetTRelativeSlot(slot, -entry.follow(slot), 0)
+        number = order.index(entry.scalar(SignatureDef.SUBGRAPH_INDEX, "I"))
+        builder.PrependUint32Slot(SignatureDef.SUBGRAPH_INDEX, number, 0)
+        entries.append(builder.EndObject())
+    graphs = root.tables(Model.SUBGRAPHS)
+    kept = Model.OPERATOR_CODES, Model.DESCRIPTION, Model.BUFFERS
+    fields = {slot: -root.follow(slot) for slot in kept}
+    fields[Model.SUBGRAPHS] = _vector(builder, [-graphs[index].position for index in order])
+    fields[Model.SIGNATURE_DEFS] = _vector(builder, entries)
+    builder.StartObject(Model.SIGNATURE_DEFS + 1)
+    builder.PrependUint32Slot(Model.VERSION, root.scalar(Model.VERSION, "I"), 0)
+    for slot, offset in fields.items():
+        builder.PrependUOffsetTRelativeSlot(slot, offset, 0)
+    model = builder.EndObject()
+    builder.minalign = _WEIGHT_ALIGNMENT
+    builder.Finish(model, file_identifier=identifier)
+    return builder.Output()
+
+
+def _called(operators: Sequence[Operator]) -> Iterator[int]:
+    for operator in operators:
+        is_newer = operator.code == _COMPOSITE
+        holder = OperatorSlots.BUILTIN_OPTIONS_2 if is_newer else OperatorSlots.BUILTIN_OPTIONS
+        if operator.code in _CALLS and (options := operator.table.table(holder)):
+            yield from (options.scalar(slot, "i") for slot in _CALLS[operator.code])
 
 
 def _vector(builder: Any, offsets: Sequence[int]) -> int:

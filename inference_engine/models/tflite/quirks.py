@@ -9,20 +9,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from inference_engine.errors import ModelError
+from inference_engine.models.tflite import slots
 from inference_engine.models.tflite.edit import Editor, integers
 from inference_engine.models.tflite.flatbuffer import Table, TruncatedError
-from inference_engine.models.tflite.read import builtin_code
+from inference_engine.models.tflite.read import operator_codes
 from inference_engine.runner import Model
 
 _DETECTOR = "TFLite_Detection_PostProcess"
 _CONV_2D, _DEPTHWISE_CONV_2D, _FULLY_CONNECTED = 3, 4, 9
-_QUANTIZATION, _QUANTIZED_DIMENSION = 4, 6
 _INT16, _INT8 = 7, 9
 
 #: The position of a count among a model's outputs, and those of the rows that it counts.
@@ -34,19 +33,11 @@ def mended(model: Model, *, zeroes_rows: bool = False) -> tuple[Model, list[Coun
 
     A caller that `zeroes_rows` past each count itself spares the usual detector a rewrite.
     """
-    counted = []
     try:
-        rewrite = _has_misplaced_axis(Table.root(model.buffer))
-        for number, graph, operator, is_detector in _suspects(Table.root(model.buffer)):
-            if not is_detector:
-                rewrite = True
-            elif zeroes_rows and number == 0 and (found := _counted(graph, operator)):
-                counted.append(found)
-            else:
-                rewrite = True
+        counted = _left_to_caller(Table.root(model.buffer))
     except (TruncatedError, IndexError):  # The runtime will say what is wrong with the file.
         return model, []
-    if not rewrite:
+    if counted is not None and (zeroes_rows or not counted):
         return model, counted
     try:
         main = Editor.open(model.buffer, model.format)
@@ -65,43 +56,40 @@ def mended(model: Model, *, zeroes_rows: bool = False) -> tuple[Model, list[Coun
     return dataclasses.replace(model, data=main.pack()), []
 
 
-def _has_misplaced_axis(root: Table) -> bool:
-    numbers = [builtin_code(code.scalar(0, "b"), code.scalar(3, "i")) for code in root.tables(1)]
-    for graph in root.tables(2) if _DEPTHWISE_CONV_2D in numbers or _CONV_2D in numbers else ():
-        tensors = graph.tables(0)
-        for operator in graph.tables(3):
-            if numbers[operator.scalar(0, "I")] in (_CONV_2D, _DEPTHWISE_CONV_2D):
-                for bias in (tensors[i] for i in operator.vector(1, "i")[2:3] if i >= 0):
-                    quantization = bias.table(_QUANTIZATION)
-                    if quantization and quantization.scalar(_QUANTIZED_DIMENSION, "i"):
-                        return True
-    return False
+def _left_to_caller(root: Table) -> list[Counted] | None:
+    """None where only a rewrite helps. It reads far less of the file than `read_outline` would."""
+    codes, counted = operator_codes(root), []
+    for number, graph in enumerate(root.tables(slots.Model.SUBGRAPHS)):
+        tensors = graph.tables(slots.SubGraph.TENSORS)
+        for operator in graph.tables(slots.SubGraph.OPERATORS):
+            code, custom = codes[operator.scalar(slots.Operator.OPCODE_INDEX, "I")]
+            inputs = operator.vector(slots.Operator.INPUTS, "i")
+            if code in (_CONV_2D, _DEPTHWISE_CONV_2D):
+                if len(inputs) > 2 and inputs[2] >= 0 and _quantized_axis(tensors[inputs[2]]):
+                    return None
+            elif code == _FULLY_CONNECTED:
+                ends = tensors[inputs[0]], tensors[operator.vector(slots.Operator.OUTPUTS, "i")[0]]
+                if [end.scalar(slots.Tensor.TYPE, "b") for end in ends] == [_INT8, _INT16]:
+                    return None
+            elif custom == _DETECTOR and operator.count(slots.Operator.OUTPUTS) == 4:
+                if number > 0 or (found := _counted(graph, operator)) is None:
+                    return None
+                counted.append(found)
+    return counted
 
 
-def _suspects(root: Table) -> Iterator[tuple[int, Table, Table, bool]]:
-    """Reads no more than it must, since every load comes here."""
-    codes = root.tables(1)
-    detectors = {i for i, code in enumerate(codes) if code.text(1) == _DETECTOR}
-    numbers = (builtin_code(code.scalar(0, "b"), code.scalar(3, "i")) for code in codes)
-    dense = {i for i, number in enumerate(numbers) if number == _FULLY_CONNECTED}
-    for number, graph in enumerate(root.tables(2) if detectors or dense else ()):
-        tensors = None
-        for operator in graph.tables(3):
-            code = operator.scalar(0, "I")
-            if code in detectors and operator.count(2) == 4:
-                yield number, graph, operator, True
-            elif code in dense:
-                tensors = tensors or graph.tables(0)
-                ends = (tensors[operator.vector(slot, "i")[0]].scalar(1, "b") for slot in (1, 2))
-                if tuple(ends) == (_INT8, _INT16):
-                    yield number, graph, operator, False
+def _quantized_axis(tensor: Table) -> int:
+    table = tensor.table(slots.Tensor.QUANTIZATION)
+    return table.scalar(slots.QuantizationParameters.QUANTIZED_DIMENSION, "i") if table else 0
 
 
 def _counted(graph: Table, detector: Table) -> Counted | None:
     """None unless the count is an output, and no operator reads the rows."""
-    outputs, (*rows, count) = graph.vector(2, "i"), detector.vector(2, "i")
-    users = (operator.vector(1, "i") for operator in graph.tables(3))
-    if count not in outputs or not all(map(set(rows).isdisjoint, users)):
+    outputs = graph.vector(slots.SubGraph.OUTPUTS, "i")
+    *rows, count = detector.vector(slots.Operator.OUTPUTS, "i")
+    operators = graph.tables(slots.SubGraph.OPERATORS)
+    read = {index for each in operators for index in each.vector(slots.Operator.INPUTS, "i")}
+    if count not in outputs or read.intersection(rows):
         return None
     return outputs.index(count), [place for place, index in enumerate(outputs) if index in rows]
 
