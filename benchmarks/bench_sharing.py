@@ -151,7 +151,9 @@ def rows() -> Iterator[Row]:
         yield Row(f"load and first run, {what}", "LiteRT from a path", *times, "ms", 0.3)
         yield Row("the same, with all imports but NumPy's", "the same", *longer, "ms")
         times, _ = _timed(model, 3, without="cache/digests")
-        yield Row("the first load and run from a warmed image", "LiteRT from a path", *times, "ms")
+        yield Row(
+            "the first load and run from a warmed image", "LiteRT from a path", *times, "ms", 1.5
+        )
         scripts = _run(_BY_HAND, model, 4)
         for title, script, count in (
             ("four apps", _SESSION, 4),
