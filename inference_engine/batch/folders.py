@@ -15,7 +15,7 @@ from inference_engine.batch.results import ResultsFile
 from inference_engine.batch.rows import Recipe, Row
 from inference_engine.errors import ConfigError, InferenceEngineError, InputError
 from inference_engine.inputs.samples import samples
-from inference_engine.models.labels import read_labels
+from inference_engine.models.labels import given_labels
 from inference_engine.models.signatures import check_chosen
 from inference_engine.models.source import MANIFEST, ModelPath, Source, models_of
 from inference_engine.pictures.preprocess import Preprocess
@@ -94,10 +94,6 @@ def make_recipe(
     preprocess = source.preprocess if preprocess is None else preprocess
     if not isinstance(preprocess, Preprocess):
         raise ConfigError(f"preprocess must be an ie.Preprocess, not {preprocess!r}.")
-    if isinstance(labels, str | os.PathLike):
-        labels = read_labels(os.fspath(labels))
-    if not len(labels) and source.descriptor:
-        labels = source.descriptor.labels
     recipe = Recipe(
         source=source,
         directory=os.path.realpath(directory),
@@ -107,7 +103,7 @@ def make_recipe(
         jobs=jobs,
         preprocess=preprocess,
         top=top,
-        labels=labels if isinstance(labels, tuple) else tuple(labels),
+        labels=given_labels(labels) or (source.descriptor.labels if source.descriptor else ()),
     )
     if top and not recipe.labels and recipe.model:
         return replace(recipe, labels=recipe.model.metadata.labels)

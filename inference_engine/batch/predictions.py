@@ -53,8 +53,7 @@ class Predictions(Recipe):
 
     @property
     def decoding(self) -> list[object]:
-        decode = {name: value for name, value in vars(self.decode).items() if value is not None}
-        return ["predict", self.task, decode, self.draw, self.masks]
+        return ["predict", self.task, self.decode.given, self.draw, self.masks]
 
     def _result(self, session: Session, name: str, path: str) -> tuple[dict[str, Any], Files]:
         predictor: Predictor = vars(self)["_predictor"]

@@ -12,7 +12,6 @@ from typing import Any, BinaryIO, Self
 
 from inference_engine._util.files import lock, replacing
 from inference_engine._util.text import listing
-from inference_engine.batch import older
 from inference_engine.batch.rows import Recipe, content_stamp
 from inference_engine.errors import InferenceEngineError, InputError
 
@@ -160,6 +159,8 @@ class ResultsFile:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise self._foreign(number) from None
         if differences == ["other settings"] and "content" not in row:
+            from inference_engine.batch import older
+
             if (key := (theirs[2], is_picture)) not in self._older:
                 self._older[key] = older.changes_needed(self._recipe, *key)
             if changes := self._older[key]:

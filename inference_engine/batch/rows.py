@@ -15,7 +15,6 @@ from inference_engine.config.options import CORE, as_text
 from inference_engine.errors import InputError, ModelError, printable
 from inference_engine.inputs.files import read_inputs
 from inference_engine.models.info import ModelInfo
-from inference_engine.models.preprocessing import completed
 from inference_engine.models.scores import best_of
 from inference_engine.models.source import Package, Source, models_of
 from inference_engine.pictures.preprocess import SETTINGS, Preprocess
@@ -24,7 +23,6 @@ from inference_engine.runner import Model
 from inference_engine.session.executor import Executor, is_members_fault
 from inference_engine.session.loader import ConfigSource, Loader
 from inference_engine.session.session import Session
-from inference_engine.tensors import Signature
 
 Files = tuple[tuple[str, bytes], ...]
 
@@ -97,9 +95,8 @@ class Recipe:
         model = self.model
         if model is None or not model.inputs or not Preprocess().fits(model.inputs[0]):
             return steps.without_preset()
-        tensors = Signature(inputs=model.inputs, outputs=model.outputs)
         try:
-            return completed(steps, 0, tensors, model.metadata)
+            return model.completed(0, steps)
         except ModelError:  # It matters only once a sample is a picture.
             return steps
 

@@ -8,13 +8,9 @@ import mimetypes
 import os
 import signal
 import sys
-import threading
-from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -24,19 +20,18 @@ from inference_engine.batch.results import LINE_EXTENSIONS, holds_rows
 from inference_engine.cli import common, run_folder
 from inference_engine.cli.progress import progress
 from inference_engine.errors import InputError, printable
-from inference_engine.models.decode import KINDS, Decode, task_name
+from inference_engine.models.decode import Decode, task_name, typed_classes
 from inference_engine.models.labels import read_labels
 from inference_engine.models.signatures import check_chosen
 from inference_engine.pictures.reading import is_picture
 from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
 from inference_engine.session.pool import Pool
-from inference_engine.vision import Keypoints, Predictor, Segmentation
+from inference_engine.session.session import Session
+from inference_engine.vision import Classification, Detections, Keypoints, Predictor, Segmentation
 from inference_engine.vision.drawing import encoded, mask_png
-from inference_engine.vision.video import CODECS, Camera, Frame, Recorder, VideoFile, open_video
-
-if TYPE_CHECKING:
-    from inference_engine.session.session import Session
+from inference_engine.vision.stream import Stream
+from inference_engine.vision.video import CODECS, TIMEOUT, Recorder, is_url, without_secrets
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 
@@ -49,9 +44,7 @@ def command(
     model: common.ModelArgument,
     given: Annotated[
         str,
-        typer.Argument(
-            metavar="INPUT", help="A picture, a folder, a video, or a camera: 0 or /dev/video0."
-        ),
+        typer.Argument(metavar="INPUT", help="A picture, folder, video, camera's number or URL."),
     ],
     backend: common.BackendOption = "auto",
     device: common.DeviceOption = None,
@@ -59,7 +52,7 @@ def command(
     settings: common.SetOption = None,
     signature: common.SignatureOption = None,
     task: Annotated[str | None, _option("NAME", "classify, detect, segment or pose.")] = None,
-    kind: Annotated[str | None, _option("NAME", f"The outputs: {', '.join(KINDS)}.")] = None,
+    kind: Annotated[str | None, _option("NAME", "The outputs' layout, such as yolov8.")] = None,
     mean: common.MeanOption = None,
     std: common.StdOption = None,
     normalize: common.NormalizeOption = None,
@@ -68,6 +61,8 @@ def command(
     bits: common.BitsOption = None,
     labels: Annotated[str | None, _option("FILE", "The classes' names.")] = None,
     threshold: Annotated[float | None, _option("SCORE", "The lowest score that counts.")] = None,
+    overlap: Annotated[float | None, _option("IOU", "Drop a box that overlaps more.")] = None,
+    classes: Annotated[str | None, _option("A,B", "Keep only these labels or ids.")] = None,
     top: Annotated[int | None, _option("K", "Give at most K results a picture.")] = None,
     draw: Annotated[
         str | None, _option("PATH", "Write the annotated picture, folder or video.")
@@ -79,9 +74,8 @@ def command(
         str | None,
         _option("FILE", "Write JSON Lines here. A folder's run resumes.", "--output", "-o"),
     ] = None,
-    frames: Annotated[
-        int | None, _option("N", "Stop a video or camera after N frames.", min=1)
-    ] = None,
+    frames: Annotated[int | None, _option("N", "Stop a video after N frames.", min=1)] = None,
+    timeout: Annotated[float, _option("SECONDS", "Reconnect a URL for this long.")] = TIMEOUT,
     jobs: Annotated[
         int, _option("N", "Run N pictures or frames at once.", "--jobs", "-j", min=1)
     ] = 1,
@@ -100,14 +94,14 @@ def command(
     source = loader.read(common.model_paths(model), signature, Request(backend, device, options))
     described = source.descriptor
     targets = {"--output": output, "--draw": draw, "--masks": masks}
-    common.check_targets(
-        source, loader.config, [given, labels, *common.model_paths(model)], targets
-    )
+    read = [None if is_url(given) else given, labels, *common.model_paths(model)]
+    common.check_targets(source, loader.config, read, targets)
     check_chosen(source)
     steps = common.preprocessing(
         source, mean=mean, std=std, normalize=normalize, fit=fit, resample=resample, bits=bits
     )
-    flags: dict[str, Any] = {"kind": kind, "threshold": threshold, "top": top}
+    flags: dict[str, Any] = {"kind": kind, "threshold": threshold, "overlap": overlap, "top": top}
+    flags["classes"] = None if classes is None else typed_classes(classes.split(","))
     try:
         recipe = Predictions(
             source=source,
@@ -120,9 +114,8 @@ def command(
             top=None,
             labels=read_labels(labels) if labels else described.labels if described else (),
             task=task_name(task) if task else described.task if described else None,
-            decode=replace(
-                described.decode if described else Decode(),
-                **{name: value for name, value in flags.items() if value is not None},
+            decode=(described.decode if described else Decode()).updated(
+                **{name: value for name, value in flags.items() if value is not None}
             ),
             draw=draw and os.path.realpath(draw),
             masks=masks and os.path.realpath(masks),
@@ -151,14 +144,17 @@ def command(
         if nature == "picture":
             _picture(predict, given, recipe, output, as_json)
         else:
-            _video(predict, given, recipe, output, as_json, frames)
+            with predict.stream(given, "bgr", timeout=timeout) as stream:
+                _video(stream, recipe, output, as_json, frames)
     for path in filter(None, (output, draw, masks)):
         common.say(f"saved {path}")
     return None
 
 
 def _nature(given: str) -> str:
-    """One of folder, picture and video. A camera is a video."""
+    """One of folder, picture and video. A camera is a video, and so is a URL."""
+    if is_url(given):
+        return "video"
     path = Path(given)
     if path.is_dir():
         return "folder"
@@ -166,7 +162,8 @@ def _nature(given: str) -> str:
         return "video"
     if not path.is_file():
         problem = "is not a regular file" if path.exists() else "does not exist"
-        raise InputError(f"{given} {problem}. Give a picture, a folder, a video or a camera.")
+        advice = "Give a picture, a folder, a video, a camera or a URL."
+        raise InputError(f"{without_secrets(given)} {problem}.", advice=advice)
     # By its name first: Pillow knows some videos as pictures, and FFmpeg plays any text file.
     kind = mimetypes.guess_type(given)[0] or ""
     if kind.startswith("video") or path.suffix.lower() in (*CODECS, ".ts", ".mjpeg", ".mjpg"):
@@ -182,25 +179,16 @@ def _check_flags(
     draw: str | None,
     masks: str | None,
 ) -> None:
-    endings = {"picture": _PICTURES, "video": tuple(CODECS), "folder": ("",)}[nature]
-    faults = [
-        ("--scheduler", scheduler is not None and nature != "folder", "It needs a folder."),
-        (
-            "--config",
-            scheduler is not None and config,
-            "On a cluster each machine has its own INI.",
-        ),
-        ("--frames", frames and nature != "video", "It needs a video or a camera."),
-        ("--draw", draw and not draw.lower().endswith(endings), f"End it in {', '.join(endings)}."),
-        (
-            "--masks",
-            nature == "picture" and masks and not masks.lower().endswith(".png"),
-            "End it in .png.",
-        ),
-    ]
-    for flag, wrong, advice in faults:
-        if wrong:
-            raise typer.BadParameter(advice, param_hint=flag)
+    if scheduler is not None and nature != "folder":
+        raise typer.BadParameter("It needs a folder.", param_hint="--scheduler")
+    if scheduler is not None and config:
+        raise typer.BadParameter("On a cluster each machine has its INI.", param_hint="--config")
+    if frames and nature != "video":
+        raise typer.BadParameter("It needs a video or a camera.", param_hint="--frames")
+    if nature != "folder":
+        common.check_extension("--draw", draw, _PICTURES if nature == "picture" else [*CODECS])
+    if nature == "picture":
+        common.check_extension("--masks", masks, [".png"])
 
 
 def _picture(
@@ -210,9 +198,9 @@ def _picture(
     line = json.dumps({"file": path, **found.to_dict()})
     if output:
         Path(output).write_text(f"{line}\n")
-    if as_json:
+    if as_json or not (table := _table(found)):
         print(line)
-    elif len(table := _table(found)) > 1:
+    elif len(table) > 1:
         common.print_table(table[0], table[1:])
     else:
         print("nothing found")
@@ -223,93 +211,61 @@ def _picture(
 
 
 def _video(
-    predict: Predictor,
-    given: str,
-    recipe: Predictions,
-    output: str | None,
-    as_json: bool,
-    limit: int | None,
+    stream: Stream, recipe: Predictions, output: str | None, as_json: bool, limit: int | None
 ) -> None:
-    done, waiting = 0, deque[tuple[Any, float]]()
-    reading, closed = threading.Lock(), False
+    done, total = 0, min(filter(None, (limit, stream.length)), default=None)
 
-    def frames(video: Iterable[Frame]) -> Iterator[Any]:
-        source = islice(video, limit)
-        while True:
-            with reading:
-                frame = None if closed else next(source, None)
-            if frame is None:
-                return
-            waiting.append((frame.pixels if recipe.draw else None, frame.seconds))
-            yield frame.pixels
-
-    def close(video: Camera | VideoFile) -> None:
-        nonlocal closed
-        with reading:  # A pool reads on a thread of its own.
-            closed = True
-            video.close()
-
-    def results(stream: Iterator[Any]) -> Iterator[Any]:
-        # A pool reads ahead by the size of its tensors, but a frame to draw on is kept whole.
-        more = 4 * recipe.jobs if recipe.draw else None
-        for first in stream:
-            yield from predict.map(chain([first], islice(stream, more)), "bgr")
+    def tally() -> str:
+        return f"{done:,} frames" + (f", {stream.dropped:,} dropped" if stream.live else "")
 
     try:
         with contextlib.ExitStack() as stack:
-            video = open_video(given if os.path.exists(given) else int(given))
-            stack.callback(close, video)
-            total = min(filter(None, (limit, video.length)), default=None)
-            if recorder := recipe.draw and Recorder(recipe.draw, video.rate):
+            if recorder := recipe.draw and Recorder(recipe.draw, stream.rate):
                 stack.callback(recorder.close)
             rows: TextIO = stack.enter_context(open(output, "w")) if output else sys.stdout
             show = stack.enter_context(progress(rows_on_stdout=output is None))
-            for found in results(frames(video)):
-                pixels, seconds = waiting.popleft()
+            for frame, found in islice(stream, limit):
+                number, seconds = stream.number, stream.seconds
                 if recorder:
-                    recorder.write(found.draw(pixels))
+                    recorder.write(found.draw(frame), seconds if stream.live else 0)
                 if recipe.masks:
-                    save(os.path.join(recipe.masks, f"{done:06}.png"), mask_png(found.mask))
+                    save(os.path.join(recipe.masks, f"{number:06}.png"), mask_png(found.mask))
                 if output or as_json:
-                    line = json.dumps(
-                        {"frame": done, "seconds": round(seconds, 3), **found.to_dict()}
-                    )
+                    row = {"frame": number, "seconds": round(seconds, 3)}
+                    row |= {"dropped": stream.dropped} if stream.live else {}
+                    line = json.dumps(row | found.to_dict())
                 else:
-                    line = printable(f"{done:6}  {seconds:8.2f} s  {_summary(found)}")
+                    line = printable(f"{number:6}  {seconds:8.2f} s  {_summary(found)}")
                 rows.write(f"{line}\n")
                 rows.flush()
                 done += 1
-                show(f"{done:,} of {total:,} frames" if total else f"{done:,} frames", done, total)
+                show(f"{done:,} of {total:,} frames" if total else tally(), done, total)
     except KeyboardInterrupt:
-        common.say(f"interrupted after {done:,} frames")
+        common.say(f"interrupted after {tally()}")
         raise typer.Exit(128 + signal.SIGINT) from None
-    common.say(f"{done:,} frames")
+    common.say(tally())
 
 
 def _table(found: Any) -> list[list[Any]]:
-    """A header, and a row for each thing found, which starts with a figure and a name."""
+    """A header, then a row for each thing found. Nothing for a plugin's own kind of result."""
+    rows: list[list[Any]] = []
     if isinstance(found, Segmentation):
-        return [["share", "label", "class"]] + [
-            [f"{each['pixels'] / found.mask.size:.1%}", each["label"], each["class_id"]]
-            for each in found.to_dict()["classes"]
-        ]
-    if isinstance(found, Keypoints):
-        return [["score", "person", "keypoint", "x", "y"]] + [
-            [
-                f"{score:.3f}",
-                person,
-                index,
-                *(f"{side:.0f}" for side in found.points[person, index]),
-            ]
-            for person, scores in enumerate(found.scores)
-            for index, score in enumerate(scores)
-        ]
-    rows = [["score", "label", "class"]]
-    rows += [
-        [f"{s:.3f}", *names]
-        for s, *names in zip(found.scores, found.labels, found.class_ids, strict=True)
-    ]
-    if found.task == "detect":
+        rows.append(["share", "label", "class"])
+        for each in found.to_dict()["classes"]:
+            rows.append(
+                [f"{each['pixels'] / found.mask.size:.1%}", each["label"], each["class_id"]]
+            )
+    elif isinstance(found, Keypoints):
+        rows.append(["score", "person", "keypoint", "x", "y"])
+        for person, points in enumerate(found.points):
+            for index, (x, y) in enumerate(points):
+                score = found.scores[person, index]
+                rows.append([f"{score:.3f}", person, index, f"{x:.0f}", f"{y:.0f}"])
+    elif isinstance(found, Classification | Detections):
+        rows.append(["score", "label", "class"])
+        for score, label, class_id in zip(found.scores, found.labels, found.class_ids, strict=True):
+            rows.append([f"{score:.3f}", label, class_id])
+    if isinstance(found, Detections):
         rows[0] += ["x1", "y1", "x2", "y2"]
         for row, box in zip(rows[1:], found.boxes, strict=True):
             row += [f"{side:.0f}" for side in box]
@@ -319,6 +275,8 @@ def _table(found: Any) -> list[list[Any]]:
 def _summary(found: Any) -> str:
     if isinstance(found, Keypoints):
         return "1 person" if len(found) == 1 else f"{len(found)} people"
-    things = [f"{label} {figure}" for figure, label, *_ in _table(found)[1:]]
+    if not (table := _table(found)):
+        return json.dumps(found.to_dict())
+    things = [f"{label} {figure}" for figure, label, *_ in table[1:]]
     more = f" and {len(things) - 5} more" if len(things) > 5 else ""
     return ", ".join(things[:5]) + more or "nothing found"

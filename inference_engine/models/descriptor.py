@@ -12,11 +12,12 @@ import numpy as np
 from inference_engine._util.text import did_you_mean, listing
 from inference_engine.errors import InputError, ModelError, printable
 from inference_engine.models import yaml_nodes
-from inference_engine.models.decode import KINDS, Decode, task_name
+from inference_engine.models.decode import CHOICES, Decode, task_name, typed_classes
 from inference_engine.models.files import Opener, hold_file, peek_file, read_file
 from inference_engine.models.formats import identify
 from inference_engine.models.forms import read_form
 from inference_engine.models.labels import from_ids, read_labels
+from inference_engine.models.preprocessing import for_kind
 from inference_engine.models.source import Package, Source, digest_of
 from inference_engine.models.tflite.read import DTYPES
 from inference_engine.models.yaml_nodes import Value
@@ -58,8 +59,8 @@ class Descriptor:
 
     @property
     def may_classify(self) -> bool:
-        """Whether it names no other task."""
-        return (self.task or KINDS.get(self.decode.kind or "", "classify")) == "classify"
+        """Whether it names no other task, and no kind but a row of scores."""
+        return self.task in (None, "classify") and self.decode.kind in (None, "scores", "logits")
 
 
 def read_described(path: str, formats: Sequence[Format], opener: Opener = hold_file) -> Source:
@@ -75,6 +76,7 @@ def read_described(path: str, formats: Sequence[Format], opener: Opener = hold_f
     task = _checked(fields["task"], task_name, fields["task"].text()) if "task" in fields else None
     decode = _decode(fields["decode"]) if "decode" in fields else Decode()
     preprocess = _preprocess(fields["preprocess"]) if "preprocess" in fields else Preprocess()
+    preprocess = for_kind(preprocess, decode.kind)
     signature = _signature(root, fields)
     entries = fields["model"].items()
     forms = tuple(_form(entry, directory, formats, signature, opener) for entry in entries)
@@ -152,30 +154,27 @@ def _labels(value: Value, directory: str) -> tuple[tuple[str, ...], tuple[str, .
         raise value.error(f"must be a list or a file: {error}") from None
 
 
-def _preprocess(value: Value) -> Preprocess:
-    keys = ("size", "color", "mean", "std", "fit", "fill", "resample", "normalize", "bits")
+def _preprocess(section: Value) -> Preprocess:
+    steps = Preprocess()
     # People write both "resize: 224" and "resize: letterbox".
-    fields = value.fields(keys, _ALIASES | {"resize": "fit" if _resize_is_fit(value) else "size"})
-    color = fields["color"].text().lower() if "color" in fields else "rgb"
-    if color not in ("rgb", "bgr", "gray", "grey", "grayscale", "greyscale"):
-        raise fields["color"].error(f'= "{color}" is not a colour order. Use RGB, BGR or grey.')
-    numbers = {key: fields[key].numbers() for key in ("mean", "std") if key in fields}
-    for key, values in numbers.items():
-        if len(values) not in (1, 3, 4):
-            raise fields[key].error("must be one number, or one for each channel.")
-    if 0 in numbers.get("std", ()):
-        raise fields["std"].error("cannot be 0: pixels are divided by it.")
-    steps = Preprocess(
-        size=_size(fields["size"]) if "size" in fields else None,
-        color=color,
-        mean=numbers.get("mean"),
-        std=numbers.get("std"),
-    )
-    for word in fields.keys() & {"fit", "resample", "normalize"}:
-        steps = _checked(fields[word], replace, steps, **{word: fields[word].text()})
-    for word in fields.keys() & {"fill", "bits"}:
-        steps = _checked(fields[word], replace, steps, **{word: _number(fields[word])})
+    aliases = _ALIASES | {"resize": "fit" if _resize_is_fit(section) else "size"}
+    readers: dict[str, Callable[[Value], Any]]
+    readers = {"size": _size, "mean": _channels, "std": _divisors, "fill": _number, "bits": _number}
+    for key, entry in section.fields(vars(steps), aliases).items():
+        steps = _checked(entry, replace, steps, **{key: readers.get(key, Value.text)(entry)})
     return steps
+
+
+def _channels(value: Value) -> tuple[float, ...]:
+    if len(numbers := value.numbers()) not in (1, 3, 4):
+        raise value.error("must be one number, or one for each channel.")
+    return numbers
+
+
+def _divisors(value: Value) -> tuple[float, ...]:
+    if 0 in (numbers := _channels(value)):
+        raise value.error("cannot be 0: pixels are divided by it.")
+    return numbers
 
 
 def _resize_is_fit(section: Value) -> bool:
@@ -187,10 +186,15 @@ def _resize_is_fit(section: Value) -> bool:
     )
 
 
-def _decode(value: Value) -> Decode:
-    decode = Decode()
-    for key, entry in value.fields(vars(decode), _ALIASES | {"type": "kind"}).items():
-        given = entry.text() if key in ("kind", "box_order", "units") else _number(entry)
+def _decode(section: Value) -> Decode:
+    decode, aliases = Decode(), _ALIASES | {"type": "kind", "classes": "classes"}
+    for key, entry in section.fields(vars(decode), aliases).items():
+        given: object
+        if key in ("columns", "classes"):
+            words = [item.text() for item in entry.items()]
+            given = words if key == "columns" else typed_classes(words)
+        else:
+            given = entry.text() if key in ("kind", *CHOICES) else _number(entry)
         decode = _checked(entry, replace, decode, **{key: given})
     return decode
 

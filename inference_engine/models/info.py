@@ -124,21 +124,28 @@ class ModelInfo:
         self, input: int = 0, steps: Preprocess | None = None, *, use_metadata: bool = True
     ) -> Fitter:
         """What makes pictures into one input. `steps` take the place of the descriptor's."""
-        key = input, steps, use_metadata
+        key = input, steps, steps and steps.states_color, use_metadata
         if (fitter := self._fitters.get(key)) is None:
-            from inference_engine.models.metadata import Metadata
-            from inference_engine.models.preprocessing import completed
             from inference_engine.pictures.fitter import Fitter
 
-            # The file's own outputs, so that the default filter is the same on every route.
-            outputs = self._stated.outputs if self._stated else self.outputs
-            tensors = Signature(inputs=self.stored_inputs, outputs=outputs)
-            metadata = self.metadata if use_metadata else Metadata()
-            steps = completed(steps or self.source.preprocess, input, tensors, metadata)
+            steps = self.completed(input, steps, use_metadata=use_metadata)
             fitter = Fitter(steps, self.stored_inputs[input], real=self.float_io)
             if len(self._fitters) < _KEPT_FITTERS:
                 self._fitters[key] = fitter
         return fitter
+
+    def completed(
+        self, input: int = 0, steps: Preprocess | None = None, *, use_metadata: bool = True
+    ) -> Preprocess:
+        """The steps that `fitter` applies, with every default chosen."""
+        from inference_engine.models.metadata import Metadata
+        from inference_engine.models.preprocessing import completed
+
+        # The file's own outputs, so that the default filter is the same on every route.
+        outputs = self._stated.outputs if self._stated else self.outputs
+        tensors = Signature(inputs=self.stored_inputs, outputs=outputs)
+        metadata = self.metadata if use_metadata else Metadata()
+        return completed(steps or self.source.preprocess, input, tensors, metadata)
 
     def entry_point(self, name: str) -> EntryPoint:
         """A signature as the model has it, or the main graph with the optional inputs in `name`."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from inference_engine._util.text import decode
-from inference_engine.errors import ModelError
+from inference_engine.errors import InputError, ModelError
 from inference_engine.models import label_forms as forms
 from inference_engine.models.files import read_file
 
@@ -56,7 +57,19 @@ def parse_labels(data: bytes, name: str) -> Labels:
     return labels
 
 
-def packed_labels(data: bytes, name: str) -> tuple[str, ...]:
+def given_labels(labels: object) -> tuple[str, ...]:
+    """From a call's argument: a list, a dict by id or a file."""
+    if isinstance(labels, str | os.PathLike):
+        return read_labels(os.fspath(labels))
+    if isinstance(labels, Mapping):
+        by_id = json.dumps({str(key): str(value) for key, value in labels.items()})
+        return parse_labels(by_id.encode(), "labels")
+    if isinstance(labels, Set) or not isinstance(labels, Iterable):
+        raise InputError(f"labels must be a list, a dict by id or a file, not {labels!r:.60}.")
+    return labels if isinstance(labels, Labels) else tuple(map(str, labels))
+
+
+def packed_lines(data: bytes, name: str) -> tuple[str, ...]:
     """A file in TFLite Metadata: line N names class N, and nothing in a line is interpreted."""
     text = _text(data, name).rstrip("\n")
     return tuple(text.split("\n")) if text else ()
@@ -68,6 +81,10 @@ def from_ids(names: Mapping[int, str], origin: str) -> Labels:
     labels = _labels(origin, *_by_id(names))
     labels.from_one = min(names, default=0) == 1
     return labels
+
+
+def is_background(label: str) -> bool:
+    return label.strip("_ ").lower() in ("background", "???")
 
 
 def fits(labels: Sequence[str], count: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,19 @@ class BoxFormat:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """Each class's score goes through `transform` (identity, log or logit), then a sigmoid.
+
+    A class's line is "scale,slope,offset", and perhaps the lowest score that it applies to. Below
+    that, or where the line is empty, the score becomes `default`.
+    """
+
+    transform: str
+    default: float
+    lines: tuple[str, ...] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TensorMetadata:
     """One input or output. `role` is "image", "boxes", "classes", "scores", "count" or None."""
 
@@ -37,7 +51,11 @@ class TensorMetadata:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     labels: tuple[str, ...] = field(default=(), repr=False)
+    #: The labels as they are shown in English.
+    display_names: tuple[str, ...] = field(default=(), repr=False)
     boxes: BoxFormat | None = None
+    threshold: float | None = None
+    calibration: Calibration | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,12 +70,26 @@ class Metadata:
     outputs: tuple[TensorMetadata, ...] = ()
     labels: tuple[str, ...] = field(default=(), repr=False)
     properties: Mapping[str, str] = field(default_factory=dict, hash=False, repr=False)
+    #: TFLite Metadata's custom entries by name, each in a format of its own.
+    custom: Mapping[str, bytes] = field(default_factory=dict, hash=False, repr=False)
     #: Why the file's metadata could not be read, if it could not.
     damage: str = ""
 
+    @property
+    def is_ultralytics(self) -> bool:
+        return self.properties.get("author") == "Ultralytics"
+
+    @property
+    def lists_finished_boxes(self) -> bool:
+        """Whether Ultralytics' settings say that the model itself leaves no duplicates."""
+        said = self.properties
+        with_nms = re.search(r"""["']nms["']: [Tt]rue""", said.get("args", ""))
+        is_end_to_end = said.get("end2end", "").lower() == "true"
+        return bool(with_nms) or is_end_to_end or said.get("head") == "RTDETRDecoder"
+
     def to_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""
-        return asdict(self)
+        return asdict(self) | {"custom": list(self.custom)}
 
 
 def read_metadata(model: Model | Package) -> Metadata:

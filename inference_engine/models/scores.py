@@ -11,7 +11,7 @@ import numpy as np
 from inference_engine._util.text import listing
 from inference_engine.contract import dequantize
 from inference_engine.errors import InferenceError, InputError
-from inference_engine.models.labels import fit_labels
+from inference_engine.models.labels import fit_labels, fits
 from inference_engine.tensors import Array, TensorSpec
 
 DEFAULT_TOP = 5
@@ -75,6 +75,16 @@ def best_classes(row: Array, top: int) -> Array:
     return np.asarray(candidates[(-row[candidates]).argsort(kind="stable")[:top]])
 
 
+def both_classes(chance: Array) -> Array:
+    """A lone score with two labels is the chance of the second. This puts the first's before it."""
+    if chance.min() < 0 or chance.max() > 1:
+        raise InputError(
+            "The model gives one score for two labels, but it is not a probability from 0 to 1.",
+            advice="If it is a logit, use `predict` with `decode: {activation: sigmoid}`.",
+        )
+    return np.concatenate([1 - chance, chance], axis=-1)
+
+
 def ranking(
     specs: Sequence[TensorSpec], outputs: Sequence[Array], top: int, labels: Sequence[str]
 ) -> list[dict[str, Any]]:
@@ -89,6 +99,8 @@ def ranking(
         )
     scores = dequantize(outputs[position], specs[position])
     rows = scores.reshape(len(scores) if scores.ndim > 1 else 1, -1)
+    if rows.shape[1] == 1 and fits(labels, 2) and not fits(labels, 1):
+        rows = both_classes(rows)
     names = fit_labels(labels, rows.shape[1])
     ranked = []
     for number, row in enumerate(rows):

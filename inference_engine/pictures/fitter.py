@@ -9,8 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inference_engine.errors import InputError
-from inference_engine.pictures.fitting import Placement, Size, padded, place
-from inference_engine.pictures.frames import frame_color, frame_size, read_frame
+from inference_engine.pictures.fitting import (
+    Placement,
+    Rectangle,
+    Size,
+    padded,
+    place,
+    region_within,
+)
+from inference_engine.pictures.frames import YUV, YUV_420, frame_color, frame_size, read_frame
 from inference_engine.pictures.normalizing import value_table
 from inference_engine.pictures.pixels import (
     HALVED_FROM,
@@ -24,9 +31,9 @@ from inference_engine.pictures.preprocess import Geometry, Preprocess
 from inference_engine.pictures.reading import on_white, read_picture
 from inference_engine.tensors import Array, TensorSpec
 
-#: BT.601 with video range, as OpenCV reads NV12: rows give R, G and B from (Y, U, V, 1).
-_YUV = np.array([[1.164, 0, 1.596], [1.164, -0.391, -0.813], [1.164, 2.018, 0]])
-_YUV = np.column_stack([_YUV, -_YUV @ (16, 128, 128)])
+#: BT.601 with video range, as OpenCV reads YUV: rows give R, G and B from (Y, U, V, 1).
+_TO_RGB = np.array([[1.164, 0, 1.596], [1.164, -0.391, -0.813], [1.164, 2.018, 0]])
+_TO_RGB = np.column_stack([_TO_RGB, -_TO_RGB @ (16, 128, 128)])
 #: Reduced right down to the model's size, a JPEG is blurred enough to move an SSD's boxes.
 _LINEAR_MARGIN = 1.5
 #: OpenCV crashes on more.
@@ -39,6 +46,16 @@ class Origin(NamedTuple):
     placement: Placement
     color: str
     notes: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> Size:
+        """The picture's width and height."""
+        return self.placement.source
+
+    def to_source(self, points: Any) -> Array:
+        """Points of [..., 2] as x, y in the input's pixels, as places in the picture."""
+        scale, offset = self.placement.scale_and_offset()
+        return np.asarray(points * scale + offset, np.float32)
 
 
 class Fitter:
@@ -64,10 +81,12 @@ class Fitter:
         unchanged = table.dtype == np.uint8 and np.array_equal(table.ravel(), range(256))
         self._table = None if unchanged else table
 
-    def __call__(self, picture: Any, color: str = "rgb") -> tuple[Array, Origin]:
+    def __call__(
+        self, picture: Any, color: str = "rgb", region: Any = None
+    ) -> tuple[Array, Origin]:
         """A new array, which shares nothing with the picture."""
         try:
-            return self._fit(picture, frame_color(color))
+            return self._fit(picture, frame_color(color), region)
         except Exception as error:
             raise_if_too_large(error)
             raise
@@ -81,27 +100,31 @@ class Fitter:
             notes.append(f"resized from {sizes} ({self.steps.resample}{fit})")
         return ", ".join([*notes, self.description])
 
-    def _fit(self, picture: Any, color: str) -> tuple[Array, Origin]:
+    def _fit(self, picture: Any, color: str, region: Any) -> tuple[Array, Origin]:
         channels, resample = self._geometry.channels, self.steps.resample
         source: Size | None = None
         notes: tuple[str, ...] = ()
         if isinstance(picture, np.ndarray):
             pixels, order = read_frame(picture, color, keeps_alpha=channels == 4)
-        elif color == "nv12" and isinstance(picture, bytes | bytearray | memoryview):
+        elif color in YUV and isinstance(picture, bytes | bytearray | memoryview):
+            shape = "-1, width" if color in YUV_420 else "-1, width, 2"
             raise InputError(
-                "A frame in nv12 must be an array, since bytes do not say its size.",
-                advice="Pass np.frombuffer(data, np.uint8).reshape(-1, width).",
+                f"A frame in {color} must be an array, since bytes do not say its size.",
+                advice=f"Pass np.frombuffer(data, np.uint8).reshape({shape}).",
             )
         else:
-            read = read_picture(picture, channels == 4, self.steps.bits, self._reduction)
+            reduction = self._reduction if region is None else None
+            read = read_picture(picture, channels == 4, self.steps.bits, reduction)
             pixels, order, source, notes = read
             color = "rgb"
         if math.prod(pixels.shape[:2]) > _MOST_PIXELS:
             raise MemoryError
-        placement = self._place(frame_size(pixels, order), source)
+        size = frame_size(pixels, order)
+        part = None if region is None else region_within(size, source or size, region)
+        placement = self._place(size, source or size, part)
 
-        if order == "nv12":
-            small, order = self._from_nv12(pixels, placement), "rgb"
+        if order in YUV:
+            small, order = self._from_yuv(pixels, order, placement), "rgb"
         else:
             small = resized(pixels, placement, resample)
         has_alpha = color in ("rgba", "bgra") and small.shape[2:] == (4,)
@@ -118,28 +141,31 @@ class Fitter:
             small = small.copy()
         return self._geometry.arranged(small), Origin(placement, color, notes)
 
-    def _placement(self, size: Size, source: Size | None) -> Placement:
-        canvas = self.steps.canvas(self._spec, source or size)
-        return place(size, canvas, self.steps.fit, source)
+    def _placement(self, size: Size, source: Size, part: Rectangle | None) -> Placement:
+        canvas = self.steps.canvas(self._spec, part[2:] if part else source)
+        return place(size, source, part or (0, 0, *size), canvas, self.steps)
 
     def _reduction(self, size: Size) -> int:
         """By what factor a picture of this size may be reduced while it is decoded."""
-        _, _, window, target, _ = self._place(size, None)
+        _, _, window, target, _ = self._place(size, size, None)
         excess = min(window[2] / target[2], window[3] / target[3])
         margin = _LINEAR_MARGIN if self.steps.resample == "linear" else HALVED_FROM
         return int(excess / margin)
 
-    def _from_nv12(self, pixels: Array, placement: Placement) -> Array:
+    def _from_yuv(self, pixels: Array, order: str, placement: Placement) -> Array:
+        """The target's pixels in RGB."""
         cv2, (width, height) = opencv(), placement.size
         window, canvas = placement.window, placement.canvas
         # Converting last rounds a little differently, and pays only for a much larger frame.
-        large = window[2] * window[3] > 9 * canvas[0] * canvas[1]
-        if not large or self.steps.resample != "linear" or any(side % 2 for side in window):
-            return resized(converted(pixels, "nv12", "rgb"), placement, self.steps.resample)
+        pays = math.prod(window[2:]) > 9 * math.prod(canvas) and self.steps.resample == "linear"
+        if order not in YUV_420 or not pays or any(side % 2 for side in window):
+            return resized(converted(pixels, order, "rgb"), placement, self.steps.resample)
+        if order == "i420":
+            chroma = [*pixels[height:].reshape(2, height // 2, width // 2)]
+        else:
+            chroma = [pixels[height:].reshape(height // 2, width // 2, 2)]
         half: Any = tuple(side // 2 for side in window)
-        chroma = pixels[height:].reshape(height // 2, width // 2, 2)
-        planes = [
-            resized(pixels[:height], placement, "linear"),
-            resized(chroma, placement._replace(window=half), "linear"),
-        ]
-        return cv2.transform(cv2.merge(planes), _YUV)  # type: ignore[no-any-return]
+        planes = [resized(pixels[:height], placement, "linear")]
+        planes += [resized(plane, placement._replace(window=half), "linear") for plane in chroma]
+        matrix = _TO_RGB[:, (0, 2, 1, 3)] if order == "nv21" else _TO_RGB
+        return np.asarray(cv2.transform(cv2.merge(planes), matrix))

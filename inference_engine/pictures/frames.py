@@ -9,15 +9,18 @@ from inference_engine.pictures.fitting import Size
 from inference_engine.pictures.preprocess import choice, color_name
 from inference_engine.tensors import Array, describe
 
-_ANY = "uint8 pixels of [height, width] or [height, width, 1, 3 or 4]"
+#: These hold a plane of brightness, and below it the colour of each 2x2 block.
+YUV_420 = ("nv12", "nv21", "i420")
+YUV = (*YUV_420, "yuyv")
 #: Each colour, with the array that it needs.
 COLORS = {
-    "rgb": _ANY,
-    "bgr": _ANY,
-    "rgba": "uint8 [height, width, 4]",
-    "bgra": "uint8 [height, width, 4]",
+    **dict.fromkeys(
+        ("rgb", "bgr"), "uint8 pixels of [height, width] or [height, width, 1, 3 or 4]"
+    ),
+    **dict.fromkeys(("rgba", "bgra"), "uint8 [height, width, 4]"),
     "grey": "uint8 [height, width]",
-    "nv12": "uint8 [height * 3 / 2, width], with an even height and width",
+    **dict.fromkeys(YUV_420, "uint8 [height * 3 / 2, width], with an even height and width"),
+    "yuyv": "uint8 [height, width, 2], with an even width",
 }
 
 
@@ -37,7 +40,9 @@ def read_frame(frame: Array, color: str, *, keeps_alpha: bool = False) -> tuple[
             return (frame[..., ::-1], color[::-1]) if frame.strides[2] < 0 else (frame, color)
         if len(shape) == 2 and color in ("rgb", "bgr", "grey"):
             return frame, "grey"
-        if len(shape) == 2 and color == "nv12" and shape[0] % 3 == shape[1] % 2 == 0:
+        if len(shape) == 2 and color in YUV_420 and shape[0] % 3 == shape[1] % 2 == 0:
+            return frame, color
+        if channels == (2,) and color == "yuyv" and shape[1] % 2 == 0:
             return frame, color
         if channels == (4,) and color in ("rgba", "bgra"):
             return frame, color
@@ -53,4 +58,4 @@ def read_frame(frame: Array, color: str, *, keeps_alpha: bool = False) -> tuple[
 
 
 def frame_size(pixels: Array, order: str) -> Size:
-    return pixels.shape[1], len(pixels) * 2 // 3 if order == "nv12" else len(pixels)
+    return pixels.shape[1], len(pixels) * 2 // 3 if order in YUV_420 else len(pixels)

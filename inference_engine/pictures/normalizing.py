@@ -14,7 +14,8 @@ from inference_engine.tensors import Array, TensorSpec
 def value_table(steps: Preprocess, spec: TensorSpec, channels: int) -> tuple[Array, str]:
     """The input's value for each pixel value, as [256, 1, channels], and the formula in words."""
     pixels = np.arange(256, dtype=np.float32).repeat(channels).reshape(256, 1, channels)
-    if not steps.is_normalizing:
+    asks_for_pixels = steps.std == (1,) and not steps.mean and spec.dtype.kind == "u"
+    if not steps.is_normalizing or (asks_for_pixels and spec.quantization is None):
         _check_takes_pixels(spec)
         if spec.dtype == np.int8:
             return (pixels - 128).astype(np.int8), "pixel - 128"

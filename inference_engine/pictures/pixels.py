@@ -13,6 +13,7 @@ import numpy as np
 
 from inference_engine.errors import BackendUnavailableError, InputError
 from inference_engine.pictures.fitting import Placement, Size
+from inference_engine.pictures.frames import YUV
 from inference_engine.tensors import Array
 
 #: Pillow's modes in which every channel is resized on its own. RGBA would be weighed by alpha.
@@ -65,12 +66,11 @@ def resized(pixels: Array, placement: Placement, resample: str | None) -> Array:
 
 
 def converted(pixels: Array, order: str, wanted: str) -> Array:
-    """From one of grey, rgb, bgr, rgba, bgra and nv12 to another. New alpha is opaque."""
+    """From one of grey, rgb, bgr, rgba and bgra, or from YUV, to another. New alpha is opaque."""
     if order == wanted:
         return pixels
-    if order == "nv12":
-        cv2 = opencv()
-        return np.asarray(cv2.cvtColor(pixels, _conversion(f"YUV2{wanted}_NV12")))
+    if order in YUV:
+        return np.asarray(opencv().cvtColor(pixels, _conversion(f"YUV2{wanted}_{order}")))
     if wanted == "grey":  # OpenCV rounds this one differently.
         return np.asarray(_image(converted(pixels, order, "rgb")).convert("L"))
     if cv2 := optional_opencv():

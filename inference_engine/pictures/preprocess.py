@@ -17,8 +17,13 @@ from inference_engine.tensors import Array, TensorSpec
 SETTINGS = "preprocess settings"
 FITS = ("stretch", "letterbox", "crop")
 RESAMPLINGS = ("linear", "antialias")
+ALIGNMENTS = ("center", "top-left")
 #: The mean and std that each `normalize` stands for, for R, G and B.
 PRESETS = {"imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375))}
+
+
+class _Unstated(str):
+    """A default that what a model's file says may replace."""
 
 
 class Geometry(NamedTuple):
@@ -63,13 +68,14 @@ class Preprocess:
     float input is refused. `size` is (width, height), by default the model's. `color` is rgb, bgr
     or grey; an input of one channel gets grey in any case.
 
-    `fit` is stretch, letterbox (centred between bars of the grey `fill`) or crop (the middle).
+    `fit` is stretch, letterbox (between bars of the grey `fill`) or crop (the middle). A letterbox
+    is centred unless `align` is top-left.
     `resample` is antialias, Pillow's bilinear filter, or linear, OpenCV's. `bits` is how many a
     16-bit picture really uses. What is left out comes from the model's metadata, or is a default.
     """
 
     size: tuple[int, int] | None = None
-    color: str = "rgb"
+    color: str = _Unstated("rgb")
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     fit: str | None = None
@@ -77,16 +83,24 @@ class Preprocess:
     resample: str | None = None
     normalize: str | None = None
     bits: int | None = None
+    align: str | None = None
 
     def __post_init__(self) -> None:
         color = color_name(self.color)
         if color not in ("rgb", "bgr", "grey"):
             raise InputError(f"color={self.color!r} is not a colour order. Use rgb, bgr or grey.")
-        object.__setattr__(self, "color", color)
+        if self.states_color:
+            object.__setattr__(self, "color", color)
         for name in ("size", "mean", "std"):
             if (given := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _numbers(name, given))
-        for name, known in (("fit", FITS), ("resample", RESAMPLINGS), ("normalize", PRESETS)):
+        words = {
+            "fit": FITS,
+            "resample": RESAMPLINGS,
+            "normalize": (*PRESETS,),
+            "align": ALIGNMENTS,
+        }
+        for name, known in words.items():
             if (given := getattr(self, name)) is not None:
                 object.__setattr__(self, name, choice(name, given, known))
         if np.ndim(self.fill) or self.fill not in range(256):
@@ -100,6 +114,19 @@ class Preprocess:
     @property
     def is_normalizing(self) -> bool:
         return bool(self.mean or self.std or self.normalize)
+
+    @property
+    def states_color(self) -> bool:
+        return not isinstance(self.color, _Unstated)
+
+    def with_defaults(self, **defaults: Any) -> Preprocess:
+        """With these settings for what is left out. A mean and a std count as one setting."""
+        stated = {name for name, value in vars(self).items() if value is not None}
+        if self.is_normalizing:
+            stated |= {"mean", "std"}
+        if not self.states_color:
+            stated.remove("color")
+        return replace(self, **{name: defaults[name] for name in defaults.keys() - stated})
 
     def updated(self, **settings: Any) -> Preprocess:
         """With these settings on top. A normalisation replaces one that was given another way."""

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from inference_engine._util.text import listing
 from inference_engine.errors import InferenceError, ModelError
 from inference_engine.models.decode import Decode
-from inference_engine.models.labels import fit_labels, fits
+from inference_engine.models.labels import Labels, fit_labels, fits, is_background
 from inference_engine.models.metadata import Metadata
-from inference_engine.pictures.fitter import Origin
 from inference_engine.pictures.fitting import Size
 from inference_engine.runner import Model
 from inference_engine.tensors import Array, TensorSpec, describe
-from inference_engine.vision.results import Result
+
+_CHECK = "Check the preprocessing, and the route with `inference-engine compare`."
 
 
 class Output:
@@ -46,11 +46,8 @@ class Output:
     def whole(self, outputs: Sequence[Array]) -> Array:
         return self.real(self.stored(outputs))
 
-    def broken(self, fault: str = "holds NaN") -> NoReturn:
-        raise InferenceError(
-            f'Output "{self.spec.name}" {fault}, so it has no result.',
-            advice="Check the preprocessing, and the route with `inference-engine compare`.",
-        )
+    def broken(self, fault: str = "holds NaN", advice: str = _CHECK) -> NoReturn:
+        raise InferenceError(f'Output "{self.spec.name}" {fault}.', advice=advice)
 
     def __str__(self) -> str:
         return f'"{self.spec.name}" {describe(self.spec.dtype, self.shape)}'
@@ -58,8 +55,11 @@ class Output:
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
+    """All that is known of a model. It holds the model's file, so a decoder should not keep it."""
+
+    inputs: tuple[TensorSpec, ...]
     outputs: tuple[Output, ...]
-    #: The input's width and height, and whether its channels come before them.
+    #: The picture input's width and height, and whether its channels come before them.
     canvas: Size
     channels_first: bool
     labels: tuple[str, ...]
@@ -71,9 +71,23 @@ class Facts:
     #: The outputs for a blank picture. It runs the model at the first call.
     trial: Callable[[], Sequence[Array]]
 
+    @property
+    def labels_start_at_one(self) -> bool:
+        """Whether they are numbered, and from 1."""
+        return isinstance(self.labels, Labels) and self.labels.from_one
+
+    @property
+    def starts_with_background(self) -> bool:
+        """Whether the first label names no object."""
+        return bool(self.labels) and is_background(self.labels[0])
+
     def has_labels_for(self, classes: int) -> bool:
         """A label file may be read in several ways, as when it counts from 1."""
         return bool(self.labels) and fits(self.labels, classes)
+
+    def names(self, classes: int | None) -> tuple[str, ...]:
+        """The labels for so many classes, or a ModelError. None is a number that is unknown."""
+        return fit_labels(self.labels, classes)
 
     def only(self, suits: Callable[[Output], object]) -> Output | None:
         """The one output that fits. Among several, it is the one with a size for each label."""
@@ -82,42 +96,6 @@ class Facts:
             found = [o for o in found if any(map(self.has_labels_for, o.shape))]
         return found[0] if len(found) == 1 else None
 
-    def misfit(self, problem: str, advice: str) -> ModelError:
+    def misfit(self, problem: str, advice: str, details: Iterable[str] = ()) -> ModelError:
         outputs = listing(map(str, self.outputs))
-        return ModelError(f"The model gives {outputs}: {problem}.", advice=advice)
-
-
-class Decoder:
-    """Reads one kind of output. It keeps nothing between calls, so threads may share it."""
-
-    #: The outputs that it reads, for messages.
-    needs: ClassVar[str]
-    #: How it reads them, for the Predictor's description.
-    steps: str
-    #: How many classes the outputs have, where their shape says.
-    classes: int | None = None
-    #: Every class's name.
-    names: tuple[str, ...] = ()
-
-    def __init__(self, facts: Facts) -> None:
-        raise NotImplementedError
-
-    def name_classes(self, labels: Sequence[str]) -> None:
-        self.names = fit_labels(labels, self.classes)
-
-    @classmethod
-    def fits(cls, facts: Facts) -> bool:
-        """Whether the outputs have shapes that it can read."""
-        raise NotImplementedError
-
-    @classmethod
-    def is_certain(cls, facts: Facts) -> bool:
-        """Whether outputs that fit can be nothing else, so that no task needs to be named."""
-        return len(facts.outputs) == 1
-
-    def __call__(self, outputs: Sequence[Array], origin: Origin) -> Result:
-        raise NotImplementedError
-
-    def labels(self, class_ids: Sequence[int]) -> tuple[str, ...]:
-        names, count = self.names, len(self.names)
-        return tuple([(names[i] if 0 <= i < count else "") or f"class {i}" for i in class_ids])
+        return ModelError(f"The model gives {outputs}: {problem}.", advice=advice, details=details)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from inference_engine._util.json_data import plain
+from inference_engine.errors import InputError
 from inference_engine.tensors import Array
 from inference_engine.vision.drawing import Canvas
 
@@ -33,14 +35,18 @@ class Result:
         return {"task": self.task, "width": self.size[0], "height": self.size[1], **self._data()}
 
     def _draw(self, canvas: Canvas) -> None:
-        raise NotImplementedError
+        raise InputError(f"A result of the task {self.task} cannot be drawn.")
 
     def _data(self) -> dict[str, Any]:
-        raise NotImplementedError
+        """By default, the fields that a plugin's subclass adds and shows."""
+        own = [each.name for each in fields(self) if each.repr and each.name != "size"]
+        return {name: plain(getattr(self, name)) for name in own}
 
 
 @dataclass(kw_only=True, eq=False)
-class _Scored(Result):
+class Scored(Result):
+    """An index, a slice, a mask or a list of positions gives a result of just those."""
+
     class_ids: Array
     scores: Array
     #: The name of each of `class_ids`. A class without one is "class 7".
@@ -48,6 +54,16 @@ class _Scored(Result):
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    def __getitem__(self, index: Any) -> Self:
+        rows = np.atleast_1d(np.arange(len(self))[index])
+        if rows.ndim > 1:  # As from found[found.labels == "cat"], which compares a tuple.
+            raise IndexError(f"{index!r:.60} is no position, slice, mask or list of positions.")
+        arrays = {name: each[rows] for name, each in vars(self).items() if hasattr(each, "dtype")}
+        return replace(self, labels=tuple(self.labels[row] for row in rows), **arrays)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[row] for row in range(len(self)))
 
     def _captions(self) -> list[tuple[int, str]]:
         rows = zip(self.class_ids.tolist(), self.labels, self.scores, strict=True)
@@ -59,7 +75,7 @@ class _Scored(Result):
 
 
 @dataclass(kw_only=True, eq=False)
-class Classification(_Scored):
+class Classification(Scored):
     task = "classify"
 
     def _draw(self, canvas: Canvas) -> None:
@@ -67,7 +83,7 @@ class Classification(_Scored):
 
 
 @dataclass(kw_only=True, eq=False)
-class Detections(_Scored):
+class Detections(Scored):
     task = "detect"
     #: float32 [N, 4] as x1, y1, x2, y2.
     boxes: Array

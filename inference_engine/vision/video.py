@@ -1,21 +1,27 @@
-"""Reads the frames of a video file or a camera, and writes a video.
+"""Reads the frames of a video file, a camera or a stream's URL, and writes a video.
 
-Files go through PyAV, since OpenCV reports neither a lost frame nor a failed write.
+Files and URLs go through PyAV, since OpenCV reports neither a lost frame nor a failed write.
 """
 
 from __future__ import annotations
 
 import contextlib
+import numbers
 import os
-from collections.abc import Iterator
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from inference_engine._util.log import warn
 from inference_engine._util.text import listing
 from inference_engine.errors import BackendUnavailableError, InferenceEngineError, InputError
-from inference_engine.pictures.pixels import opencv
+from inference_engine.pictures.pixels import converted, opencv
 from inference_engine.pictures.reading import check_size
 from inference_engine.tensors import Array
 
@@ -23,27 +29,107 @@ from inference_engine.tensors import Array
 CODECS = dict.fromkeys((".mp4", ".mov", ".mkv"), ("mpeg4", "yuv420p")) | {
     ".avi": ("mjpeg", "yuvj420p")
 }
+#: For how many seconds a URL may give no frame, by default.
+TIMEOUT = 15.0
 _USUAL_RATE = 30.0
+_URL = re.compile(r"[a-z][a-z0-9]+://", re.IGNORECASE)
+_NETWORK_OPTIONS = {
+    # A server must not lead to a file of this machine.
+    "protocol_whitelist": "http,https,httpproxy,tcp,tls,udp,rtp,rtmp,rtmps,srt,crypto",
+    "rtsp_flags": "prefer_tcp",  # UDP loses parts of frames.
+    "analyzeduration": "500000",  # In microseconds. By default the first frame takes 5 s.
+    "tls_verify": "1",
+}
+_SECONDS_BETWEEN_TRIES = 0.25
 
 
-class Frame(NamedTuple):
-    #: In BGR.
-    pixels: Array
-    seconds: float
+class Frame:
+    """Its pixels are converted when they are first wanted, which a dropped frame's never are."""
+
+    def __init__(self, convert: Callable[[], Array], seconds: float) -> None:
+        self._pixels: Array | Callable[[], Array] = convert
+        self.seconds = seconds
+
+    @property
+    def pixels(self) -> Array:
+        if callable(self._pixels):
+            self._pixels = self._pixels()
+        return self._pixels
 
 
-def open_video(source: str | int) -> Camera | VideoFile:
-    """A file, or a camera by its number or its path under /dev."""
-    is_file = isinstance(source, str) and os.path.isfile(source)
-    return VideoFile(str(source)) if is_file else Camera(source)
+class Video:
+    """A source of frames. Only the thread that reads it may close it. Any may set `stopping`."""
+
+    #: Whether frames come at their own pace, however slowly they are taken.
+    live = True
+    rate = _USUAL_RATE
+    #: How many frames its header promises, if it says.
+    length: int | None = None
+
+    def __init__(self, name: str) -> None:
+        self.name, self.stopping = name, threading.Event()
+
+    def __iter__(self) -> Iterator[Frame]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
 
 
-class Camera:
-    length = None
+def open_video(source: Any, color: str = "bgr", timeout: float = TIMEOUT) -> Video:
+    """A file, a camera by its number or its path, a URL, or an app's own frames."""
+    source = os.fspath(source) if isinstance(source, os.PathLike) else source
+    if isinstance(source, Iterable) and not isinstance(source, str | bytes | np.ndarray):
+        return _OwnFrames(source)
+    if not isinstance(source, str | int):
+        kinds = "a file, a camera, a URL or an iterable of frames"
+        raise InputError(f"A stream's source is {kinds}, not {type(source).__name__}.")
+    if color not in ("rgb", "bgr"):
+        raise InputError(f"A video's frames are given in rgb or bgr, not in {color}.")
+    if not (isinstance(timeout, numbers.Real) and timeout > 0):
+        raise InputError(f"timeout={timeout!r} is not valid. Give a number of seconds above 0.")
+    if isinstance(source, int) or (source.isdecimal() and not os.path.exists(source)):
+        return _Camera(int(source), color)
+    if is_url(source):
+        return _Url(source, color, timeout)
+    if not os.path.exists(source):
+        raise InputError(f"{without_secrets(source)} does not exist.")
+    return _File(source, color) if os.path.isfile(source) else _Camera(source, color)
 
-    def __init__(self, source: str | int) -> None:
-        cv2 = self._cv2 = opencv()
-        self.name = f"Camera {source}"
+
+def is_url(source: str) -> bool:
+    return bool(_URL.match(source))
+
+
+def without_secrets(source: str) -> str:
+    """Of a URL, even a mistyped one, only the host. Cameras take passwords in its path too."""
+    if not (is_url(source) or re.search(r":.*[@=]", source)):
+        return source
+    scheme = match[0] if (match := _URL.match(source)) else ""
+    user, _, rest = source.removeprefix(scheme).rpartition("@")
+    host = re.match(r"(\[[\w:.]+]|[\w.-]+)(:\d{1,5})?(?=[/?#]|$)", rest)
+    # After a "=", the "@" may be within a password, and then so is what follows it.
+    return scheme + (host[0] if host and "=" not in user else "...")
+
+
+class _OwnFrames(Video):
+    def __init__(self, frames: Iterable[Any]) -> None:
+        super().__init__("the frames")
+        self._frames, self.live = frames, not isinstance(frames, Sequence)
+
+    def __iter__(self) -> Iterator[Frame]:
+        start = time.monotonic()
+        for pixels in self._frames:
+            if not isinstance(pixels, np.ndarray):
+                raise InputError(f"A frame must be an array, not {type(pixels).__name__}.")
+            # A copy, since a camera may fill the same buffer again.
+            yield Frame(partial(np.asarray, pixels.copy()), time.monotonic() - start)
+
+
+class _Camera(Video):
+    def __init__(self, source: str | int, color: str) -> None:
+        super().__init__(f"Camera {source}")
+        cv2, self._color = opencv(), color
         self._capture = cv2.VideoCapture(source, cv2.CAP_V4L2)
         if not self._capture.isOpened():
             raise InputError(
@@ -53,11 +139,9 @@ class Camera:
         self.rate = _believable(self._capture.get(cv2.CAP_PROP_FPS))
 
     def __iter__(self) -> Iterator[Frame]:
-        count, start = 0, None
+        count, start = 0, time.monotonic()
         while (pixels := self._capture.read()[1]) is not None:
-            clock = self._capture.get(self._cv2.CAP_PROP_POS_MSEC) / 1000
-            start = clock if start is None else start
-            yield Frame(pixels, clock - start or count / self.rate)
+            yield Frame(partial(converted, pixels, "bgr", self._color), time.monotonic() - start)
             count += 1
         raise InputError(f"{self.name} stopped giving frames after {count:,}.")
 
@@ -65,52 +149,77 @@ class Camera:
         self._capture.release()
 
 
-class VideoFile:
-    def __init__(self, path: str) -> None:
+class _File(Video):
+    live = False
+
+    def __init__(self, name: str, color: str) -> None:
+        super().__init__(name)
         av = self._av = _pyav()
-        self.name = path
-        self._errors_seen = av.logging.get_last_error()[0]
+        self._format, self._errors_seen = f"{color}24", av.logging.get_last_error()[0]
+        # One for all frames, since making one takes longer than using it.
+        self._converter, self._converting = (
+            av.video.reformatter.VideoReformatter(),
+            threading.Lock(),
+        )
+        if cause := self._open():
+            raise InputError(f"{name} {cause}.")
+        self.rate = _believable(float(self._stream.average_rate or self._stream.guessed_rate or 0))
+        self.length = self._stream.frames or None
+
+    def _open(self) -> str | None:
+        """What is wrong, if it fails."""
+        # A playlist must not lead to the network.
+        failed = self._connect(f"file:{os.path.abspath(self.name)}", {"protocol_whitelist": "file"})
+        return failed and "is damaged, or is no picture or video that can be read"
+
+    def _connect(self, url: str, options: dict[str, str], timeout: Any = None) -> str | None:
+        """The cause of a failure. PyAV's own error would carry the URL, and so its password."""
         try:
-            # A playlist must not lead to the network.
-            options = {"protocol_whitelist": "file"}
-            self._container = av.open(
-                f"file:{os.path.abspath(path)}",
-                container_options=options,
-                metadata_errors="replace",
+            self._container = self._av.open(
+                url, container_options=options, metadata_errors="replace", timeout=timeout
             )
-            stream = self._stream = self._container.streams.video[0]
-            size = stream.codec_context.width, stream.codec_context.height
-        except (av.FFmpegError, IndexError, AttributeError):
-            raise InputError(
-                f"{path} is damaged, or is no picture or video that can be read."
-            ) from None
-        check_size(path, *size)
-        self.rate = _believable(float(stream.average_rate or stream.guessed_rate or 0))
-        #: How many frames its header promises, if it says.
-        self.length: int | None = stream.frames or None
+        except (self._av.FFmpegError, ValueError) as error:
+            return self._cause(error)
+        videos = [stream for stream in self._container.streams.video if stream.codec_context]
+        if not videos:
+            self.close()
+            return "it has no video that can be decoded"
+        self._stream = videos[0]
+        check_size(self.name, self._stream.width, self._stream.height)
+        return None
+
+    def _cause(self, error: Exception) -> str:
+        if isinstance(error, self._av.ExitError):
+            return "it does not answer"
+        return str(getattr(error, "strerror", "it is not valid"))
 
     def __iter__(self) -> Iterator[Frame]:
         """An InputError follows the last sound frame of a video that is damaged or cut short."""
-        count, start = 0, None
+        count, start, reason = 0, None, None
         try:
             for frame in self._decoded():
                 start = frame.time if start is None else start
                 # A bare stream, such as .h264, has no clock.
                 seconds = count / self.rate if frame.time is None else frame.time - start
-                upright = np.rot90(frame.to_ndarray(format="bgr24"), round(frame.rotation / 90))
-                yield Frame(np.ascontiguousarray(upright), seconds)
+                yield Frame(partial(self._pixels, frame), seconds)
                 count += 1
-        except (self._av.FFmpegError, _LossError) as error:
-            cause = str(getattr(error, "strerror", error)).strip().rstrip(".")
-            reason = f"{self.name} is damaged after {count:,} frames: {cause}."
-            if isinstance(error, _CutShortError):
-                reason = f"{self.name} ends after {count:,} of {self.length:,} frames."
-            raise InputError(reason) from None
-        if not count:
-            raise InputError(f"{self.name} is damaged, or has no frames.")
+        except _CutShortError:
+            reason = f"ends after {count:,} of {self.length:,} frames"
+        except _LossError as error:
+            reason = f"is damaged after {count:,} frames: {error}"
+        except self._av.FFmpegError as error:
+            reason = f"is damaged after {count:,} frames: {self._cause(error)}"
+        if reason or not count:
+            raise InputError(f"{self.name} {reason or 'is damaged, or has no frames'}.")
 
     def close(self) -> None:
         self._container.close()
+
+    def _pixels(self, frame: Any) -> Array:
+        check_size(self.name, frame.width, frame.height)
+        with self._converting:
+            pixels = self._converter.reformat(frame, format=self._format).to_ndarray()
+        return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
     def _decoded(self) -> Iterator[Any]:
         """Gaps in time say nothing, as the rate may vary. So it goes by what FFmpeg reports."""
@@ -118,7 +227,7 @@ class VideoFile:
         for packet in self._container.demux(self._stream):
             count, last = self._av.logging.get_last_error()
             if count != self._errors_seen and last[1] == format:
-                raise _LossError(last[2])  # The container's reader has skipped something.
+                raise _LossError("a part of it cannot be read")
             if packet.is_corrupt:  # The file has ended in the middle of it.
                 raise _CutShortError if self.length else _LossError("a frame is incomplete")
             if packet.size:
@@ -134,6 +243,66 @@ class VideoFile:
             raise _CutShortError
 
 
+class _Url(_File):
+    """A live stream, or a recording that has an end and so is read as a file is."""
+
+    def __init__(self, url: str, color: str, timeout: float) -> None:
+        self._url, self._timeout = url, timeout
+        super().__init__(without_secrets(url), color)
+        is_playlist = self._container.format.name in ("hls", "dash", "sdp")
+        has_size = (self._container.size or 0) > 0
+        self.live = not self._container.duration and (is_playlist or not has_size)
+
+    def _open(self) -> str | None:
+        import ssl
+
+        options, trusted = _NETWORK_OPTIONS, ssl.get_default_verify_paths().cafile
+        if trusted:  # PyAV's FFmpeg does not know where this system keeps its certificates.
+            options = options | {"ca_file": trusted}
+        # A third, so that a stall leaves time to connect again.
+        cause = self._connect(self._url, options, min(self._timeout / 3, 60))
+        return cause and f"cannot be opened: {cause}"
+
+    def __iter__(self) -> Iterator[Frame]:
+        return self._reconnecting() if self.live else super().__iter__()
+
+    def _reconnecting(self) -> Iterator[Frame]:
+        start = self._latest = time.monotonic()
+        trouble: str | None = None
+        while not self._is_overdue():
+            if trouble is None:
+                try:
+                    for frame in self._sound_frames():
+                        self._latest = time.monotonic()
+                        yield Frame(partial(self._pixels, frame), self._latest - start)
+                    trouble = "has ended or stalled"
+                except self._av.FFmpegError as error:
+                    trouble = f"broke off: {self._cause(error)}"
+                self.close()
+            if self.stopping.wait(_SECONDS_BETWEEN_TRIES):
+                return
+            if not self._is_overdue():
+                earlier, trouble = trouble, self._open()
+                if trouble is None:
+                    warn(f"{self.name} {earlier}. It is connected again.")
+        raise InputError(
+            f"{self.name} has given no frame for {self._timeout:g} s: it {trouble or 'is silent'}.",
+            advice="Check the camera and the network, or allow a longer timeout.",
+        )
+
+    def _is_overdue(self) -> bool:
+        return time.monotonic() > self._latest + self._timeout
+
+    def _sound_frames(self) -> Iterator[Any]:
+        """A live stream starts between key frames, and mends itself at the next after a loss."""
+        for packet in self._container.demux():  # Sound too, which may go on without pictures.
+            if self._is_overdue() or self.stopping.is_set():
+                return
+            if packet.stream is self._stream:
+                with contextlib.suppress(self._av.InvalidDataError):
+                    yield from (frame for frame in packet.decode() if not frame.is_corrupt)
+
+
 class Recorder:
     """Writes BGR frames. The file is made at the first, and can be played once this is closed."""
 
@@ -144,12 +313,16 @@ class Recorder:
         self._av, self._path, self._codec = _pyav(), path, CODECS[extension]
         self._rate = Fraction(rate).limit_denominator(1001)
         self._container: Any = None
+        self._ticks = -1
 
-    def write(self, pixels: Array) -> None:
+    def write(self, pixels: Array, seconds: float = 0) -> None:
+        """It is shown from that time on, or else right after the frame before."""
         with self._explained():
             if self._container is None:
                 self._open(*pixels.shape[1::-1])
             frame = self._av.VideoFrame.from_ndarray(pixels, format="bgr24")
+            frame.pts = self._ticks = max(self._ticks + 1, round(seconds * self._rate))
+            frame.time_base = 1 / self._rate
             self._container.mux(self._stream.encode(frame))
 
     def close(self) -> None:
@@ -194,7 +367,7 @@ def _pyav() -> Any:
         import av
     except ImportError:
         raise BackendUnavailableError(
-            "A video file needs PyAV, which cannot be imported.",
+            "A video file or stream needs PyAV, which cannot be imported.",
             advice='To install it: pip install "inference-engine[vision]"',
         ) from None
     if av.logging.get_level() is None:

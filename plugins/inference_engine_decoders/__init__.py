@@ -1,0 +1,1 @@
+"""The kinds of output that come with inference-engine."""

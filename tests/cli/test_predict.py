@@ -83,6 +83,18 @@ def test_labels_stay_text_and_nothing_found_is_said(predict, tmp_path):
     )
 
 
+def test_classes_are_kept_by_label_or_id(predict):
+    _, table, _ = predict(DETECTOR, BOARD, "--classes", "seven, 2")
+    assert sorted(line.split()[1] for line in table.splitlines()[1:]) == ["seven", "two"]
+
+
+def test_a_plugins_own_result_is_printed_as_json(predict):
+    Image.new("RGB", (8, 8), (1, 2, 3)).save("p.png")
+    assert json.loads(predict("colors.tflite", "p.png", *RAW, "--kind", "raw")[1]) == {
+        "file": "p.png", "task": "raw", "width": 8, "height": 8, "outputs": [[[1, 2, 3]]],
+    }  # fmt: skip
+
+
 def test_a_mask_is_summarised_and_saved_as_class_ids(predict):
     Image.fromarray(np.hstack([plain((0, 9, 0), 48, 8), plain((0, 0, 9), 16, 8)])).save("p.png")
     _, table, _ = predict("regions.tflite", "p.png", *RAW, "--task", "segment", "--masks", "m.png")
@@ -173,9 +185,11 @@ def test_a_camera_is_read_until_it_has_given_enough_or_stops(predict, tmp_path, 
     capture, opened = cv2.VideoCapture, []
     path = str(film(tmp_path / "in.avi", 5))
     monkeypatch.setattr(cv2, "VideoCapture", lambda *how: opened.append(how) or capture(path))
-    status, lines, _ = predict("colors.tflite", 2, *RAW, "--frames", 3, "--top", 1)
+    status, line, said = predict("colors.tflite", 2, *RAW, "--frames", 1, "--json")
+    row = json.loads(line)
     assert (status, opened) == (0, [(2, cv2.CAP_V4L2)])
-    assert [line.split()[4] for line in lines.splitlines()] == ["0", "1", "2"]
+    assert (row["class_ids"][0], row["dropped"]) == (row["frame"] % 3, row["frame"])
+    assert f"1 frames, {row['frame']} dropped" in said
     assert "Camera 2 stopped giving frames after 5" in predict("colors.tflite", 2, *RAW)[2]
     path = "absent"
     assert "Camera 2 cannot be opened" in predict("colors.tflite", 2, *RAW)[2]

@@ -18,6 +18,9 @@ def flatbuffer(root, identifier):
             stored[id(value)] = write(value)
         return stored[id(value)]
 
+    def is_number(value):
+        return isinstance(value, int | float)
+
     def write(value):
         if isinstance(value, str):
             return builder.CreateString(value)
@@ -29,11 +32,13 @@ def flatbuffer(root, identifier):
             for item in reversed(items):
                 builder.PrependUOffsetTRelative(item)
             return builder.EndVector()
-        parts = {slot: offset(item) for slot, item in value.items() if not isinstance(item, int)}
+        parts = {slot: offset(item) for slot, item in value.items() if not is_number(item)}
         builder.StartObject(max(value, default=0) + 1)
         for slot, item in value.items():
             if slot in parts:
                 builder.PrependUOffsetTRelativeSlot(slot, parts[slot], 0)
+            elif isinstance(item, float):
+                builder.PrependFloat32Slot(slot, item, 0)
             else:
                 builder.PrependUint8Slot(slot, item, 0)
         return builder.EndObject()

@@ -19,17 +19,25 @@ def giving(*outputs, shape=(1, 64, 64, 3), dtype="uint8", names=None, **options)
     return ie.load(graph.build(tensors), "tflite", **options)
 
 
-def exported(outputs, shape=(1, 3, 64, 64), **properties):
-    """The same from an ONNX file, with outputs by name and an exporter's metadata."""
+def exported(outputs, shape=(1, 3, 64, 64), inputs=(), **properties):
+    """The same from an ONNX file, with outputs by name and an exporter's metadata.
+
+    `inputs` are the name, type and shape of any that come before the picture.
+    """
     require("onnxruntime")
     from onnx import helper, numpy_helper
 
-    arrays = {name: np.float32(array) for name, array in outputs.items()}
+    def described(name, dtype, shape):
+        code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        return helper.make_tensor_value_info(name, code, shape)
+
+    is_ids = {name: getattr(array, "dtype", None) == np.int64 for name, array in outputs.items()}
+    arrays = {name: a if is_ids[name] else np.float32(a) for name, a in outputs.items()}
     graph = helper.make_graph(
         [helper.make_node("Identity", [f"{name}_value"], [name]) for name in arrays],
         "main",
-        [helper.make_tensor_value_info("images", 1, shape)],
-        [helper.make_tensor_value_info(name, 1, ["?"] * a.ndim) for name, a in arrays.items()],
+        [described(*each) for each in (*inputs, ("images", "float32", shape))],
+        [described(name, array.dtype, ["?"] * array.ndim) for name, array in arrays.items()],
         [numpy_helper.from_array(array, f"{name}_value") for name, array in arrays.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)

@@ -34,6 +34,10 @@ def head(rows, *boxes, objectness=False):
     return table
 
 
+def turned(table):
+    return table.transpose(0, 2, 1)
+
+
 @pytest.mark.parametrize(
     ("output", "settings", "class_ids", "scores"),
     [
@@ -140,10 +144,12 @@ def test_yolo_heads_are_told_apart_and_suppressed_class_by_class(objectness, tra
     output = (
         (np.int8(table * 128 - 128), ie.Quantization(1 / 128, -128)) if stored == "int8" else table
     )
-    found = Predictor(giving(output))(PICTURE)
+    # With a row for each cell and the cells first, it could be YOLOX or YOLOv6 too.
+    named = {} if objectness or transposed else {"kind": "yolov8"}
+    found = Predictor(giving(output), **named)(PICTURE)
     assert (found.class_ids.tolist(), found.scores.tolist()) == ([2, 0], [0.75, 0.5])
     assert found.boxes.tolist() == [[0, 0, 50, 25]] * 2
-    assert len(Predictor(giving(output), overlap=0.99, threshold=0.1)(PICTURE)) == 4
+    assert len(Predictor(giving(output), overlap=0.99, threshold=0.1, **named)(PICTURE)) == 4
 
 
 @pytest.mark.parametrize("rows", [10, CELLS])
@@ -197,13 +203,13 @@ def test_labels_settle_a_head_of_another_size_even_when_counted_from_1(tmp_path)
 
 
 def test_labels_that_do_not_fit_are_refused():
-    for outputs, labels in ((head(CELLS), ["a"]), ([[0, 1, 0]], ["a", "b"])):
+    for outputs, labels in ((turned(head(CELLS)), ["a"]), ([[0, 1, 0]], ["a", "b"])):
         with pytest.raises(ie.ModelError, match=f"{len(labels)} labels for 3 scores"):
             Predictor(giving(outputs), labels=labels)
 
 
 def test_a_box_in_a_letterboxs_bar_is_dropped():
-    session = giving(head(CELLS, (32, 4, 8, 8, 0, 0.9), (32, 16, 8, 8, 1, 0.5)))
+    session = giving(turned(head(CELLS, (32, 4, 8, 8, 0, 0.9), (32, 16, 8, 8, 1, 0.5))))
     found = Predictor(session, fit="letterbox", top=1)(PICTURE)
     assert (found.class_ids.tolist(), found.boxes.tolist()) == ([1], [[87.5, 0, 112.5, 12.5]])
 
@@ -272,26 +278,31 @@ def zeros(*shape):
         ([zeros(1, 1)], {}, "add `task: classify`"),
         ([zeros(1, 64, 64, 3)], {}, "add `task: segment`"),
         ([zeros(1, 64, 64, 1)], {}, "add `task: segment`"),
-        ([zeros(1, 500, 9)], {}, "kind: yolov5}` or `decode: {kind: yolov8"),
+        ([zeros(1, 500, 9)], {}, "(?s)kind: yolov5}`.*kind: yolov8}`"),
         ([zeros(1, 56, CELLS)], {}, "does not settle"),
         ([zeros(1, 2, 3, 4, 5)], {}, r"float32\[1,2,3,4,5\]: that fits no task"),
-        ([zeros(1, 10)], {"task": "detect"}, "detect needs .* They would fit classify"),
+        ([zeros(1, 10)], {"task": "detect"}, "(?s)detect needs .* They would fit.*task: classify"),
         ([zeros(1, 10)], {"kind": "yolov8"}, r"yolov8 needs one head of \[1, 4 \+ classes, N\]"),
         ([zeros(1, 10), zeros(1, 20)], {"task": "classify"}, "needs one row of scores"),
         ([head(CELLS)], {"task": "pose"}, "needs MoveNet's"),
-        ([head(CELLS)], {"kind": "yolov5"}, "looks like a yolov8 head of 3 classes"),
-        ([head(3 * CELLS)], {"kind": "yolov8"}, "looks like a yolov5 head of 2 classes"),
-        ([head(CELLS, (1, 1, 1, 1, 0, -7))], {}, "scores from 0 to 1 runs from -7"),
-        ([(np.int8(head(CELLS)), ie.Quantization(2.5))], {}, "too coarse to hold a score"),
-        ([FINISHED], {"task": "detect", "labels": ["a"]}, "or `decode: {kind: yolov10}`"),
+        ([turned(head(CELLS))], {"kind": "yolov5"}, r"classes: 3\), add `decode: {kind: yolov8"),
+        ([head(3 * CELLS)], {"kind": "yolov8"}, r"classes: 2\), add `decode: {kind: yolov5"),
+        ([turned(head(CELLS, (1, 1, 1, 1, 0, -7)))], {}, "they run from -7"),
+        ([(np.int8(turned(head(CELLS))), ie.Quantization(2.5))], {}, "too coarse to hold a score"),
+        ([FINISHED], {"task": "detect", "labels": ["a"]}, "add `decode: {kind: yolov10}`"),
         ([FINISHED], {"kind": "yolov8", "labels": ["a", "b"]}, "list of finished boxes"),
-        ([zeros(1, 9, 6) + 0.5], {"kind": "yolov10"}, "does not hold class ids"),
+        ([zeros(1, 9, 6) + 0.5], {"kind": "yolov10"}, "fractions in place of class ids"),
         ([zeros(1, 39, CELLS), zeros(1, 16, 16, 32)], {"task": "segment"}, "instance masks"),
         ([zeros(1, 896, 16), zeros(1, 896, 1)], {}, "fits no task"),
         ([zeros(1, 9, 4), zeros(1, 9, 2)], {}, "box_order"),
+        ([head(CELLS)], {}, "(?s)kind: yolov5.*kind: yolov8.*kind: yolox"),
+        ([zeros(1, CELLS, 84 + 1)], {"labels": ["a"] * 80}, "(?s)kind: yolov5.*kind: yolox"),
+        ([head(CELLS, (9, 9, 30, 30, 0, 1))], {"kind": "yolox"}, "already decoded"),
+        ([zeros(1, 8, 8, 3)], {"kind": "fomo"}, "do not add up to 1"),
+        ([zeros(1, 9, 7)], {"columns": "x1 y1 x2 y2 score class"}, "rows of 6 columns"),
         ([zeros(1, 9, 4) - 1, zeros(1, 9, 2)], {"box_order": "cxcywh"}, "offsets from anchors"),
         ([zeros(1, 9, 4), zeros(1, 8, 2)], {"kind": "boxes"}, "boxes needs"),
-        (list((SSD | {"classes": [[0.5] * 3]}).values()), {}, "whole class ids"),
+        (list((SSD | {"classes": [[0.5] * 3]}).values()), {}, "fractions in place of class ids"),
     ],
 )
 def test_outputs_that_do_not_fit_are_refused_when_it_is_made(outputs, settings, words):
@@ -303,7 +314,7 @@ def test_outputs_that_do_not_fit_are_refused_when_it_is_made(outputs, settings, 
     "outputs",
     [
         [zeros(1, 9)],
-        [head(CELLS)],
+        [turned(head(CELLS))],
         [head(3 * CELLS, objectness=True)],
         list(map(np.float32, SSD.values())),
         [zeros(1, 64, 64, 5)],

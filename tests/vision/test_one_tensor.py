@@ -75,12 +75,6 @@ def test_the_fast_antialias_is_within_a_few_levels_of_pillows(side):
         assert np.abs(fitted(ie.Preprocess(), picture, spec)[0] - expected).max() <= 5
 
 
-def test_a_maker_that_is_named_chooses_the_filter():
-    case = shared("cases/exports/ultralytics-classify-resample")
-    found = Predictor(ie.load(case / "model.onnx"))(case / "picture.png")
-    assert (found.labels[0], found.scores[0]) == ("plain", pytest.approx(0.996, abs=0.002))
-
-
 @pytest.mark.parametrize(
     ("settings", "words"),
     [

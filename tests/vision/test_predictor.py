@@ -25,10 +25,13 @@ def encoded(pixels, kind="png", **options):
     return file.getvalue()
 
 
-def nv12(rgb):
+def in_color(rgb, color):
+    if color == "yuyv":
+        return cv2.cvtColor(rgb, cv2.COLOR_RGB2YUV_YUYV)
     planar = cv2.cvtColor(rgb, cv2.COLOR_RGB2YUV_I420)
-    chroma = planar[len(rgb) :].reshape(2, -1).T.reshape(-1, rgb.shape[1])
-    return np.vstack([planar[: len(rgb)], chroma])
+    chroma = planar[len(rgb) :].reshape(2, -1)[:: -1 if color == "nv21" else 1]
+    chroma = chroma if color == "i420" else chroma.T
+    return np.vstack([planar[: len(rgb)], chroma.reshape(-1, rgb.shape[1])])
 
 
 def tensor(picture, color="rgb", shape=(1, 6, 8, 3), **settings):
@@ -56,14 +59,53 @@ def test_every_kind_of_picture_gives_opencvs_pixels(picture, color):
     assert np.array_equal(tensor(picture, color, resample="linear")[0], cv2.resize(NOISE, (8, 6)))
 
 
+@pytest.mark.parametrize("color", ["nv12", "nv21", "i420", "yuyv"])
 @pytest.mark.parametrize("fit", ["stretch", "letterbox", "crop"])
 @pytest.mark.parametrize("resample", ["linear", "antialias"])
-def test_nv12_is_read_as_opencv_converts_it(fit, resample):
-    smooth = cv2.resize(NOISE[:2, :3], (104, 60))
-    frame = np.pad(nv12(smooth), ((0, 0), (0, 24)))[:, :104]  # Cameras pad their rows.
-    expected = tensor(cv2.cvtColor(frame, cv2.COLOR_YUV2RGB_NV12), fit=fit, resample=resample)
-    difference = tensor(frame, "nv12", fit=fit, resample=resample).astype(int) - expected
-    assert np.abs(difference).max() <= 4
+@pytest.mark.parametrize("region", [None, (10, 4, 90, 50), (11, 5, 90, 50)])
+def test_yuv_is_read_as_opencv_converts_it(color, fit, resample, region):
+    frame = in_color(cv2.resize(NOISE[:2, :3], (104, 62)), color)
+    frame = np.concatenate([frame, frame], 1)[:, :104]  # Cameras pad their rows.
+    rgb = cv2.cvtColor(frame, getattr(cv2, f"COLOR_YUV2RGB_{color.upper()}"))
+    prepare = Predictor(giving(CLASSES, shape=(1, 6, 8, 3)), fit=fit, resample=resample).prepare
+    (ours,), (expected,) = prepare(frame, color, region=region)[0], prepare(rgb, region=region)[0]
+    assert np.abs(ours.astype(int) - expected).max() <= 4
+
+
+@pytest.mark.parametrize("fit", ["stretch", "letterbox", "crop"])
+@pytest.mark.parametrize("picture", [NOISE, encoded(NOISE)], ids=["array", "png"])
+def test_a_region_is_seen_as_its_crop_and_results_refer_to_the_whole(fit, picture):
+    crop, region = NOISE[6:30, 10:42], (10.2, 5.9, 41.7, 99)
+    detect = Predictor(giving([[[0.25, 0.25, 0.5, 0.75]]], [[0]], [[1]], [1]), fit=fit)
+    assert np.array_equal(detect.prepare(picture, region=region)[0], detect.prepare(crop)[0])
+    found = detect(picture, region=region)
+    assert found.size == (52, 30)
+    assert found.boxes == pytest.approx(detect(crop).boxes + np.array([10, 6, 10, 6]))
+    segment = Predictor(giving(np.int32(np.indices((64, 64)).sum(0)[None] // 32 + 1)), fit=fit)
+    expected = np.pad(segment(crop).mask, ((6, 0), (10, 10)))
+    assert np.array_equal(segment(picture, region=region).mask, expected)
+
+
+@pytest.mark.parametrize(
+    "region", [(9, 9, 9, 20), (60, 0, 70, 9), (0, 0, np.nan, 9), (1, 2), "all"]
+)
+def test_a_region_that_is_no_part_of_the_picture(region):
+    with pytest.raises(ie.InputError, match="no part of this picture of 52x30"):
+        Predictor(giving(CLASSES))(NOISE, region=region)
+
+
+def test_detections_are_indexed_sliced_and_masked():
+    boxes = [[[0, 0, 0.5, 0.5], [0, 0.5, 0.5, 1], [0.5, 0, 1, 0.5]]]
+    session = giving(boxes, [[0, 1, 0]], [[0.5, 0.75, 1]], [3])
+    found = Predictor(session, labels=["a", "b"])(plain(0, 100, 100), "bgr")
+    assert (found[0].boxes.tolist(), found[0].color) == ([[0, 50, 50, 100]], "bgr")
+    assert (found[-1].scores.tolist(), found[1:].labels) == ([0.5], ("b", "a"))
+    assert found[found.class_ids == 0].scores.tolist() == [1, 0.5]
+    assert (found[[2, 1]].labels, len(found[found.scores > 1])) == (("a", "b"), 0)
+    assert [each.labels for each in found] == [("a",), ("b",), ("a",)]
+    for index in (3, found.labels == "a"):
+        with pytest.raises(IndexError):
+            found[index]
 
 
 @pytest.mark.parametrize(
@@ -117,7 +159,8 @@ def test_a_large_jpeg_is_decoded_smaller_and_results_keep_its_upright_size():
         (NOISE, "nv12", r"height \* 3 / 2"),
         (NOISE[:29, :, 0], "nv12", "even height"),
         (NOISE, "grey", "A frame in grey needs"),
-        (NOISE, "yuyv", "Use rgb, bgr, rgba, bgra, grey or nv12"),
+        (NOISE, "yuv420", "Use rgb, bgr, rgba, bgra, grey, nv12, nv21, i420 or yuyv"),
+        (NOISE[..., 0], "yuyv", r"width, 2\]"),
         (None, "bgr", "not None"),
         ("absent.jpg", "rgb", "absent.jpg cannot be read"),
         (b"", "rgb", "not a kind of picture"),
@@ -267,7 +310,9 @@ def test_a_drawing_is_a_copy_in_the_frames_own_colour_order():
     assert not changed[104:176, 104:296].any() and not changed[184:].any()
     flipped = frame[..., ::-1].copy()
     assert np.array_equal(predict(flipped, "bgr").draw(flipped)[..., ::-1], drawn)
-    assert predict(nv12(frame), "nv12").draw(nv12(frame)).shape == frame.shape
+    for color in ("nv12", "nv21", "i420", "yuyv"):
+        raw = in_color(frame, color)
+        assert np.abs(predict(raw, color).draw(raw) - drawn.astype(int)).max() <= 2
     with pytest.raises(ie.InputError, match="of 400x200, and cannot be drawn on one of 64x48"):
         predict(frame).draw(plain(0))
 

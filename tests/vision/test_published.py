@@ -101,6 +101,24 @@ def test_recorded_yolo_heads(kind, columns, class_ids, scores, first, transposed
     assert found.boxes[0] == pytest.approx(first, abs=1)
 
 
+def test_yolox_is_asked_about_and_then_gives_its_makers_boxes(tmp_path):
+    require("onnxruntime")
+    model, picture = shared("vision/yolox_nano.onnx"), shared("vision/cats_and_dogs.jpg")
+    with ie.load(model) as session:
+        for settings in ({}, {"kind": "yolov5", "std": 1}, {"kind": "yolov8", "std": 1}):
+            with pytest.raises(ie.ModelError, match="kind: yolox"):
+                vision.Predictor(session, **settings)
+    (tmp_path / "d.yaml").write_text(f"model: {model}\ndecode: {{kind: yolox, threshold: 0.4}}")
+    with ie.load(tmp_path / "d.yaml") as session:
+        predict = vision.Predictor(session)
+        assert np.array_equal(predict.prepare(picture)[0][0], session.preprocess(picture))
+        found = predict(picture)
+    assert found.class_ids.tolist() == [15, 15, 15, 77]
+    assert found.scores == pytest.approx([0.77, 0.75, 0.72, 0.43], abs=0.006)
+    known = [[82, 404, 420, 598], [880, 409, 1085, 598], [613, 155, 911, 594], [388, 218, 652, 600]]
+    assert found.boxes == pytest.approx(np.array(known), abs=1)
+
+
 def test_a_model_with_several_inputs_is_refused():
     with pytest.raises(ie.ModelError, match="only input is one picture"):
         vision.Predictor(ie.load(shared("models/ssd_traffic_postprocess.tflite")))

@@ -10,22 +10,48 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from inference_engine.errors import ModelError
-from inference_engine.models.metadata import BoxFormat, Metadata, TensorMetadata, from_properties
+from inference_engine.models.metadata import (
+    BoxFormat,
+    Calibration,
+    Metadata,
+    TensorMetadata,
+    from_properties,
+)
 from inference_engine.models.tflite.flatbuffer import Bytes, RepeatedError, Table, TruncatedError
 from inference_engine.runner import Model
+from inference_engine.tensors import TensorSpec
 
 if TYPE_CHECKING:
     from inference_engine.models.tflite.packed import Packed
+
+# The slots of the model's own schema.
+_MODEL_BUFFERS, _MODEL_METADATA = 4, 6
+_BUFFER_DATA, _BUFFER_OFFSET, _BUFFER_SIZE = 0, 1, 2
+_ENTRY_BUFFER = 1
+# Those of the metadata's schema. A table that has a name has it first.
+_NAME = 0
+_ROOT_GRAPHS = 3
+_GRAPH_INPUTS, _GRAPH_OUTPUTS, _GRAPH_CUSTOM = 2, 3, 9
+_CUSTOM_DATA = 1
+_TENSOR_CONTENT, _TENSOR_UNITS, _TENSOR_FILES = 3, 4, 6
+_UNION_TYPE, _UNION_VALUE = 0, 1
+_BOX_ORDER, _BOX_KIND, _BOX_IN_PIXELS = 0, 1, 2
+_NORMALIZATION_MEAN, _NORMALIZATION_STD = 0, 1
+_CALIBRATION_TRANSFORM, _CALIBRATION_DEFAULT = 0, 1
+_THRESHOLDING_SCORE = 0
+_FILE_TYPE, _FILE_LOCALE = 2, 3
+# The members of its unions and enums.
+_IMAGE, _BOXES = 2, 3
+_NORMALIZATION, _CALIBRATION, _THRESHOLDING = 1, 2, 3
+_LABEL_FILES, _CALIBRATION_FILE = (2, 3), 4
+_BOX_KINDS = {1: "corners", 2: "upper left", 3: "center"}
+_TRANSFORMS = {0: "identity", 1: "log", 2: "logit"}
 
 #: The names that the published writers give a detector's outputs.
 _ROLES = {
     "location": "boxes", "category": "classes", "score": "scores", "probability": "scores",
     "number of detections": "count", "locations": "boxes", "classes": "classes", "scores": "scores",
 }  # fmt: skip
-_BOX_KINDS = {1: "corners", 2: "upper left", 3: "center"}
-_IMAGE, _BOXES = 2, 3
-_NORMALIZATION = 1
-_LABEL_FILES = (2, 3)
 #: A zip ends with this mark, then at most 64 KiB of comment.
 _ZIP_END, _ZIP_TAIL = b"PK\x05\x06", 22 + 65535
 
@@ -38,7 +64,7 @@ def read(model: Model) -> Metadata:
         from inference_engine.models.tflite.packed import Packed
 
         packed = Packed(model.buffer, model.name)
-        metadata = Metadata() if buffer is None else _model(Table.root(buffer), model, packed)
+        metadata = Metadata() if buffer is None else _model(buffer, model, packed)
     except (TruncatedError, RepeatedError):
         raise ModelError("its tables do not hold together.") from None
     if settings := packed.settings():
@@ -49,60 +75,89 @@ def read(model: Model) -> Metadata:
 
 def _metadata_buffer(data: Bytes) -> Bytes | None:
     root = Table.root(data)
-    for entry in root.tables(6):
-        if entry.text(0) == "TFLITE_METADATA":
-            buffers, index = root.tables(4), entry.scalar(1, "I")
+    for entry in root.tables(_MODEL_METADATA):
+        if entry.text(_NAME) == "TFLITE_METADATA":
+            buffers, index = root.tables(_MODEL_BUFFERS), entry.scalar(_ENTRY_BUFFER, "I")
             if index >= len(buffers):
                 raise TruncatedError
-            start, size = buffers[index].span(0, 1)
+            buffer = buffers[index]
+            start, size = buffer.span(_BUFFER_DATA, 1)
             if not size:
-                start, size = buffers[index].scalar(1, "Q"), buffers[index].scalar(2, "Q")
+                start, size = buffer.scalar(_BUFFER_OFFSET, "Q"), buffer.scalar(_BUFFER_SIZE, "Q")
             if data[start + 4 : start + 8] != b"M001":
                 raise ModelError("it lacks the identifier M001.")
             return data[start : start + size]
     return None
 
 
-def _model(root: Table, model: Model, packed: Packed) -> Metadata:
+def _model(data: Bytes, model: Model, packed: Packed) -> Metadata:
     assert model.signature is not None
-    graphs, sides = root.tables(3), []
-    for slot, side in ((2, "inputs"), (3, "outputs")):
-        tables, count = (
-            graphs[0].tables(slot) if graphs else [],
-            len(getattr(model.signature, side)),
-        )
-        if tables and len(tables) != count:
-            raise ModelError(f"it describes {len(tables)} {side}, and the model has {count}.")
-        sides.append(tuple(_tensor(table, packed) for table in tables))
-    inputs, outputs = sides
+    root = Table.root(data)
+    if not (graphs := root.tables(_ROOT_GRAPHS)):
+        return Metadata(name=root.text(_NAME))
+    inputs = _side(graphs[0].tables(_GRAPH_INPUTS), model.signature.inputs, "inputs", packed)
+    outputs = _side(graphs[0].tables(_GRAPH_OUTPUTS), model.signature.outputs, "outputs", packed)
     for tensor, spec in zip(inputs, model.signature.inputs, strict=False):
         for numbers in filter(None, (tensor.mean, tensor.std)):
             if len(numbers) not in (1, *spec.shape) and not spec.dynamic:
                 raise ModelError(f"it normalises {spec} by {len(numbers)} values.")
-    labels = next((output.labels for output in outputs if output.labels), ())
-    return Metadata(name=root.text(0), inputs=inputs, outputs=outputs, labels=labels)
+    labels = next((each.display_names or each.labels for each in outputs if each.labels), ())
+    custom = {}
+    for entry in graphs[0].tables(_GRAPH_CUSTOM):
+        start, size = entry.span(_CUSTOM_DATA, 1)
+        custom[entry.text(_NAME)] = bytes(data[start : start + size])
+    name = root.text(_NAME)
+    return Metadata(name=name, inputs=inputs, outputs=outputs, labels=labels, custom=custom)
+
+
+def _side(
+    tables: list[Table], specs: tuple[TensorSpec, ...], side: str, packed: Packed
+) -> tuple[TensorMetadata, ...]:
+    if tables and len(tables) != len(specs):
+        raise ModelError(f"it describes {len(tables)} {side}, and the model has {len(specs)}.")
+    return tuple(_tensor(table, packed) for table in tables)
 
 
 def _tensor(table: Table, packed: Packed) -> TensorMetadata:
-    name = table.text(0)
+    name, files = table.text(_NAME), table.tables(_TENSOR_FILES)
     tensor = TensorMetadata(name=name, role=_ROLES.get(name.lower()))
-    content = table.table(3)
-    kind, properties = (content.scalar(0, "B"), content.table(1)) if content else (0, None)
-    if kind == _IMAGE:
+    content = _members([table.table(_TENSOR_CONTENT)])
+    if _IMAGE in content:
         tensor = replace(tensor, role="image")
-    elif kind == _BOXES and properties:
-        order = properties.vector(0, "I") or (0, 1, 2, 3)
-        if sorted(order) != [0, 1, 2, 3]:
-            raise ModelError(f'the order of the box in "{name}" is {list(order[:8])}.')
-        layout = _BOX_KINDS.get(properties.scalar(1, "b"), "corners")
-        boxes = BoxFormat(order=order, kind=layout, pixels=properties.scalar(2, "b") == 1)
-        tensor = replace(tensor, role="boxes", boxes=boxes)
-    for unit in table.tables(4):
-        if unit.scalar(0, "B") == _NORMALIZATION and (options := unit.table(1)):
-            mean, std = options.vector(0, "f") or (0.0,), options.vector(1, "f") or (1.0,)
-            if not (all(std) and all(map(math.isfinite, mean + std))):
-                raise ModelError(f'"{name}" has the mean {mean[:4]} and the std {std[:4]}.')
-            tensor = replace(tensor, mean=mean, std=std)
-    # Further label files are translations of the first.
-    files = [file.text(0) for file in table.tables(6) if file.scalar(2, "b") in _LABEL_FILES]
-    return replace(tensor, labels=packed.labels(files[0])) if files else tensor
+    elif properties := content.get(_BOXES):
+        tensor = replace(tensor, role="boxes", boxes=_box_format(properties, name))
+    units = _members([*table.tables(_TENSOR_UNITS)])
+    if options := units.get(_NORMALIZATION):
+        mean = options.vector(_NORMALIZATION_MEAN, "f") or (0.0,)
+        std = options.vector(_NORMALIZATION_STD, "f") or (1.0,)
+        if not (all(std) and all(map(math.isfinite, mean + std))):
+            raise ModelError(f'"{name}" has the mean {mean[:4]} and the std {std[:4]}.')
+        tensor = replace(tensor, mean=mean, std=std)
+    if options := units.get(_THRESHOLDING):
+        tensor = replace(tensor, threshold=options.scalar(_THRESHOLDING_SCORE, "f"))
+    if options := units.get(_CALIBRATION):
+        curves = [file for file in files if file.scalar(_FILE_TYPE, "b") == _CALIBRATION_FILE]
+        calibration = Calibration(
+            transform=_TRANSFORMS.get(options.scalar(_CALIBRATION_TRANSFORM, "b"), "unknown"),
+            default=options.scalar(_CALIBRATION_DEFAULT, "f"),
+            lines=packed.lines(curves[0].text(_NAME)) if curves else (),
+        )
+        tensor = replace(tensor, calibration=calibration)
+    # The first label file holds the ids, and any others the names to show in some language.
+    files = [file for file in files if file.scalar(_FILE_TYPE, "b") in _LABEL_FILES]
+    if english := [file for file in files if file.text(_FILE_LOCALE) == "en"]:
+        tensor = replace(tensor, display_names=packed.lines(english[0].text(_NAME)))
+    return replace(tensor, labels=packed.lines(files[0].text(_NAME))) if files else tensor
+
+
+def _members(unions: list[Table | None]) -> dict[int, Table | None]:
+    """What these tables hold in their union, by its type."""
+    return {each.scalar(_UNION_TYPE, "B"): each.table(_UNION_VALUE) for each in unions if each}
+
+
+def _box_format(properties: Table, name: str) -> BoxFormat:
+    order = properties.vector(_BOX_ORDER, "I") or (0, 1, 2, 3)
+    if sorted(order) != [0, 1, 2, 3]:
+        raise ModelError(f'the order of the box in "{name}" is {list(order[:8])}.')
+    kind = _BOX_KINDS.get(properties.scalar(_BOX_KIND, "b"), "corners")
+    return BoxFormat(order=order, kind=kind, pixels=properties.scalar(_BOX_IN_PIXELS, "b") == 1)

@@ -9,7 +9,7 @@ import zipfile
 from inference_engine._util.log import warn
 from inference_engine.errors import ModelError
 from inference_engine.models.label_forms import parse_literal
-from inference_engine.models.labels import LARGEST_FILE, packed_labels
+from inference_engine.models.labels import LARGEST_FILE, packed_lines
 from inference_engine.models.tflite.flatbuffer import Bytes
 
 #: Where Ultralytics' exports keep their settings.
@@ -21,21 +21,22 @@ class Packed:
 
     def __init__(self, data: Bytes, title: str) -> None:
         self._title = title
-        self._labels: dict[str, tuple[str, ...]] = {}
+        self._lines: dict[str, tuple[str, ...]] = {}
         self._allowance = LARGEST_FILE
         try:
             self._zip: zipfile.ZipFile | None = zipfile.ZipFile(_Reader(data))
         except Exception:  # Most models have none, and weights can look like the end of one.
             self._zip = None
 
-    def labels(self, name: str) -> tuple[str, ...]:
-        if name not in self._labels:
+    def lines(self, name: str) -> tuple[str, ...]:
+        """Those of a file with one for each class. There are none if it cannot be read."""
+        if name not in self._lines:
             try:
-                self._labels[name] = packed_labels(self._read(name), name)
+                self._lines[name] = packed_lines(self._read(name), name)
             except ModelError as error:  # The normalisation matters more, and still holds.
-                self._labels[name] = ()
-                warn(f"The metadata of {self._title} is damaged, so it gives no labels: {error}")
-        return self._labels[name]
+                self._lines[name] = ()
+                warn(f"The metadata of {self._title} is damaged, so {name} is not used: {error}")
+        return self._lines[name]
 
     def settings(self) -> dict[str, str]:
         for name in _SETTINGS_FILES:
