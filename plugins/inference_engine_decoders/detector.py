@@ -119,15 +119,17 @@ class Detector(Decoder):
         if not self._in_pixels(corners):
             corners *= origin.placement.canvas
         if self._overlap is not None and len(corners) > 1:
+            # To OpenCV, a box that ends before it begins overlaps every other.
+            found = found.at(_sound(corners))
             found = found.at(self._unsuppressed(found))
         x, y, width, height = origin.placement.target
         corners = found.corners.clip((x, y), (x + width, y + height), out=found.corners)
         # A box that lay wholly in a letterbox's bar has no area left.
-        return found.at(np.flatnonzero((corners[:, 1] > corners[:, 0]).all(1))[: self._top])
+        return found.at(_sound(corners)[: self._top])
 
     def _examine(self, corners: Array) -> None:
         """The first accepted boxes confirm the layout, and settle unstated units for good."""
-        sound = corners[(corners[:, 1] > corners[:, 0]).all(1)]
+        sound = corners[_sound(corners)]
         if not self._is_proven and (corners[:, 1] < corners[:, 0]).any(1).sum() > len(sound):
             self._output.broken("has boxes that end before they begin", CORRECT_IT)
         if len(sound):
@@ -146,7 +148,12 @@ class Detector(Decoder):
     def _unsuppressed(self, found: Candidates) -> Array:
         # OpenCV keeps classes apart by shifting them, which needs coordinates from 0 up.
         starts, ends = found.corners[:, 0], found.corners[:, 1]
-        rectangles = np.hstack([starts - found.corners.min(), ends - starts])
+        rectangles = np.hstack([starts - found.corners.min(initial=0), ends - starts])
         groups = np.int32(found.class_ids * (not self.across_classes))
         kept = self._cv2.dnn.NMSBoxesBatched(rectangles, found.scores, groups, 0, self._overlap)
         return np.sort(np.asarray(kept, np.intp).ravel())
+
+
+def _sound(corners: Array) -> Array:
+    """The positions of the boxes that have an area."""
+    return np.flatnonzero((corners[:, 1] > corners[:, 0]).all(1))

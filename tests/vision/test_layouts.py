@@ -142,6 +142,11 @@ def test_ultralytics_suppresses_at_its_own_overlap_and_stops_at_300():
     assert len(Predictor(session)(SQUARE)) == 300
 
 
+def test_a_reversed_box_suppresses_no_other():
+    table = turned(head(CELLS, (20, 20, -30, 30, 0, 0.9), (40, 40, 8, 8, 0, 0.5)))
+    assert Predictor(exported({"y": table}, **ULTRALYTICS))(SQUARE).scores.tolist() == [0.5]
+
+
 @pytest.mark.parametrize("task", ["depth", "obb", "anomaly"])
 def test_a_task_that_no_decoder_reads_is_refused_by_name(task):
     with pytest.raises(ie.ModelError, match=f"task is {task}"):
