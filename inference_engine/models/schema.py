@@ -1,5 +1,6 @@
-"""For code that rewrites or builds a .tflite or .circle model."""
+"""For plugins that look into a model, or rewrite a .tflite or .circle."""
 
+from inference_engine.models.onnx.read import onnx_nodes
 from inference_engine.models.tflite.edit import Editor, integers
 from inference_engine.models.tflite.objects import operator_name, pack, schema, unpack
 from inference_engine.models.tflite.quirks import mended
@@ -10,6 +11,7 @@ __all__ = [
     "Editor",
     "integers",
     "mended",
+    "onnx_nodes",
     "operator_name",
     "pack",
     "packed_size",

@@ -244,15 +244,15 @@ class Conformance:
     def test_a_damaged_model_is_an_error_that_the_app_outlives(
         self, subject: Subject, first: str, tmp_path: Path
     ) -> None:
-        paths = subject.copy(first, tmp_path)
-        data, suffix = paths[0].read_bytes(), paths[0].suffix
+        model = subject.model(first)
+        data, name = model.data, Path(model.paths[0]).name
         spoiled = {"truncated": data[: len(data) // 3], "scrambled": data[:8] + data[:7:-1]}
-        models: dict[str, Any] = {}
-        for title, content in spoiled.items():
-            (tmp_path / f"{title}{suffix}").write_bytes(content)
-            models[f"the {title} model"] = [tmp_path / f"{title}{suffix}", *paths[1:]]
+        models = {
+            f"the {title} model": subject.spoiled(first, tmp_path / title, name, content)
+            for title, content in spoiled.items()
+        }
         if (format := first.partition("_")[0]) in BUILDERS:
-            models["an unknown operator"] = unknown_operator(tmp_path / f"unknown.{format}")
+            models["an unknown operator"] = [unknown_operator(tmp_path / f"unknown.{format}")]
         done = subject.apart(_LOAD_EACH, (models, subject.arguments))
         assert done.returncode == 0, done.stderr
 

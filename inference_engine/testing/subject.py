@@ -55,9 +55,14 @@ class Subject:
             self._cases[name] = self._builders[name](self._directory / name)
         return self._cases[name]
 
-    def copy(self, name: str, directory: Path) -> list[Path]:
-        """A case's files, for a test to spoil."""
-        return [Path(shutil.copy(path, directory)) for path in as_paths(self.case(name).model)]
+    def spoiled(self, name: str, directory: Path, file: str, content: bytes) -> list[str]:
+        """A copy of a case's model, in which one of its files has another content."""
+        named = as_paths(self.case(name).model)
+        directory.mkdir()
+        for path in {*named, *self.model(name).paths}:
+            shutil.copyfile(path, directory / Path(path).name)
+        (directory / file).write_bytes(content)
+        return [str(directory / Path(path).name) for path in named]
 
     def load(self, model: Any, **options: Any) -> Session:
         loader, request = self._request(options)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,8 +51,13 @@ def read_signature(data: bytes) -> Signature:
     return Signature(inputs=inputs, outputs=outputs, optional=optional, operators=operators)
 
 
+def onnx_nodes(data: Any) -> Iterator[Message]:
+    """Those of the main graph."""
+    return read_model(data).one("graph").each("node")
+
+
 def operator_types(data: Any) -> list[str]:
-    return [node.text("op_type") for node in read_model(data).one("graph").each("node")]
+    return [node.text("op_type") for node in onnx_nodes(data)]
 
 
 def properties(data: Any) -> dict[str, str]:

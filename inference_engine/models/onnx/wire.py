@@ -30,6 +30,9 @@ SCHEMA: dict[str, dict[str, Any]] = {
     "function": {"node": (7, "node"), "attribute_proto": (11, "attribute")},
     "node": {"input": 1, "output": 2, "op_type": 4, "domain": 7, "attribute": (5, "attribute")},
     "attribute": {
+        "name": 1,
+        "i": 3,
+        "s": 4,
         "t": (5, "tensor"),
         "ints": 8,
         "strings": 9,
