@@ -76,6 +76,8 @@ class Conformance:
     formats: ClassVar[Collection[str] | None] = None
     #: Models for which a ModelError at load is also right: `stateful`, or `circle_stateful`.
     may_refuse: ClassVar[Collection[str]] = ()
+    #: How far floats may be off in the models that the suite builds. Half precision needs 1e-2.
+    tolerance: ClassVar[float] = 1e-5
 
     def set_up(self, directory: Path) -> Mapping[str, Any]:
         """Runs once, before the tests. Returns more arguments for `load`, such as `config`."""
@@ -279,18 +281,17 @@ class Conformance:
     def _builders(self) -> dict[str, Callable[[Path], Case]]:
         """Each model's maker, by FORMAT_KIND. An author's own takes the place of ours."""
         ours: dict[str, Callable[[Path], Case]] = {
-            f"{format}_{build.__name__}": functools.partial(_build, build, format)
+            f"{format}_{build.__name__}": functools.partial(self._build, build, format)
             for format in self._formats()
             for build in BUILDERS.get(format, ())
         }
         return ours | {n[5:]: getattr(self, n) for n in dir(self) if n.startswith("case_")}
 
+    def _build(self, build: Callable[[Path], Case], format: str, directory: Path) -> Case:
+        return replace(build(directory / f"{build.__name__}.{format}"), tolerance=self.tolerance)
+
     def _may_refuse(self, name: str) -> bool:
         return name in self.may_refuse or name.partition("_")[2] in self.may_refuse
-
-
-def _build(build: Callable[[Path], Case], format: str, directory: Path) -> Case:
-    return build(directory / f"{build.__name__}.{format}")
 
 
 def _package(import_string: str) -> str:

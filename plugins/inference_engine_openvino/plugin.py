@@ -13,7 +13,7 @@ _IR = Format(
     name="openvino", sniff=lambda data: bool(_XML_NET.match(data)), extensions=[".xml"], files=2
 )
 #: ONNX attributes that OpenVINO ignores, which a trial may miss, and the one safe value of each.
-_IGNORED = {
+_IGNORED: dict[str, dict[str, object]] = {
     "Resize": {"antialias": 0, "keep_aspect_ratio_policy": "stretch"},
     "RoiAlign": {"mode": "avg"},
     "Attention": {"left_window_size": -1, "right_window_size": -1},

@@ -26,8 +26,9 @@ def test_explain_shows_every_route_with_the_line_that_decided(ini):
     assert f"any/npu -> MLAPI -> vivante, in a worker\n  - {config}:2: [NPU backend]" in text
     rows = json.loads(cli("explain", "--config", config, "--json").stdout)["routes"]
     routed = {row["request"] for row in rows if row["route"]}
-    names = ("tflite", "one", "opencv", "armnn", "mlapi", "onnxruntime")
+    names = ("tflite", "one", "opencv", "armnn", "mlapi", "onnxruntime", "openvino", "ncnn")
     assert routed == {f"{n}/{d}" for n in names for d in ("cpu", "gpu")} | {
+        "openvino/npu",
         "vivante/npu",
         "any/npu",
     }

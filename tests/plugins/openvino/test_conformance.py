@@ -29,3 +29,11 @@ class TestOpenVino(Conformance):
     def case_openvino_dynamic(self, directory):
         """It has no weights, so its .bin is empty."""
         return as_ir(cases.dynamic(directory / "sum.onnx"))
+
+
+class TestOpenVinoInHalfPrecision(TestOpenVino):
+    formats = ("onnx",)
+    tolerance = 3e-2
+
+    def set_up(self, directory):
+        return {**super().set_up(directory), "allow_fp16": True}
