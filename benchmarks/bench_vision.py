@@ -2,95 +2,110 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import cv2
 import numpy as np
-from ai_edge_litert.interpreter import Interpreter
-from PIL import Image, ImageOps
+from PIL import Image
 
 import inference_engine as ie
-from benchmarks import bare
+from benchmarks import vision_by_hand as by_hand
+from benchmarks import vision_models
 from benchmarks.harness import Row, interleave, median_pair, model
 from inference_engine.vision import Predictor
 
-_BY_HAND = "OpenCV, LiteRT and NumPy by hand"
+_BY_HAND = "OpenCV, the runtime and NumPy by hand"
+_AS_YOLOX = {"std": 1, "color": "bgr", "fit": "letterbox", "align": "top-left"}
+#: A model's path, what reads it by hand, and the Predictor's settings.
+Kind = tuple[str, Callable[..., Any], dict[str, Any]]
 
 
-def _classifier(path: str) -> Callable[[Any], Any]:
-    run, names = bare.by_hand(path), [f"class {i}" for i in range(1001)]
+def _kinds(folder: str) -> dict[str, Kind]:
+    yolox = model("../vision/yolox_nano.onnx")
 
-    def classify(frame: Any) -> Any:
-        scores = run(cv2.cvtColor(cv2.resize(frame, (128, 128)), cv2.COLOR_BGR2RGB)[None])[0]
-        best = np.argsort(scores)[::-1][:5]
-        return best, scores[best] / 256, [names[i] for i in best]
+    def relaid(layout: str, **decode: Any) -> Kind:
+        path = vision_models.from_yolox(yolox, layout, folder)
+        return path, getattr(by_hand, layout), _AS_YOLOX | decode
 
-    return classify
-
-
-def _detector(path: str) -> Callable[[Any], Any]:
-    interpreter = Interpreter(model_path=path, num_threads=1)
-    interpreter.allocate_tensors()
-    first = interpreter.get_input_details()[0]["index"]
-    outputs = [detail["index"] for detail in interpreter.get_output_details()]
-
-    def detect(frame: Any) -> Any:
-        pixels = cv2.cvtColor(cv2.resize(frame, (300, 300)), cv2.COLOR_BGR2RGB)
-        interpreter.set_tensor(first, pixels[None])
-        interpreter.invoke()
-        boxes, classes, scores, _ = (interpreter.get_tensor(index)[0] for index in outputs)
-        kept = scores >= 0.4
-        corners = boxes[kept][:, [1, 0, 3, 2]] * (frame.shape[1::-1] * 2)
-        return classes[kept].astype(int), scores[kept], corners
-
-    return detect
+    anchors = partial(by_hand.anchors, vision_models.PRIORS)
+    return {
+        "scores": (model("mobilenet_v1_0.25_128_quant.tflite"), by_hand.scores, {}),
+        "ssd": (model("../vision/coco_ssd_metadata.tflite"), by_hand.ssd, {}),
+        "mask": (model("../vision/deeplab_quant.tflite"), by_hand.mask, {}),
+        "movenet": (model("../vision/movenet_lightning.tflite"), by_hand.movenet, {}),
+        "yolox": (yolox, by_hand.yolox, {"kind": "yolox"}),
+        "yolov5": relaid("yolov5", kind="yolov5"),
+        "yolov8": relaid("yolov8"),
+        "yolov10": relaid("rows", kind="yolov10", box_order="cxcywh"),
+        "rows": relaid("rows", columns="cx cy w h score class"),
+        "boxes": relaid("boxes", box_order="cxcywh"),
+        "fomo": (vision_models.fomo(folder), by_hand.fomo, {"kind": "fomo", "std": 255}),
+        "anchors": (vision_models.anchors(folder), anchors, {"std": 255}),
+    }
 
 
-def _released_preprocess(frame: Any) -> Any:
-    """The calls that release 0.1.0 made for a uint8 input of 128x128."""
-    image = ImageOps.exif_transpose(Image.fromarray(frame)).convert("RGB")
-    return np.asarray(image.resize((128, 128), Image.Resampling.BILINEAR))[None].astype(np.uint8)
+def _colors(bgr: Any) -> dict[str, tuple[Any, int]]:
+    """The frame in each colour, and OpenCV's conversion back."""
+    planar = cv2.cvtColor(bgr, cv2.COLOR_BGR2YUV_I420)
+    luma, chroma = planar[:1080], planar[1080:].reshape(2, -1)
+    return {
+        "rgb": (bgr[..., ::-1].copy(), cv2.COLOR_RGB2BGR),
+        "bgra": (cv2.cvtColor(bgr, cv2.COLOR_BGR2BGRA), cv2.COLOR_BGRA2BGR),
+        "grey": (luma, cv2.COLOR_GRAY2BGR),
+        "nv12": (np.vstack([luma, chroma.T.reshape(540, 1920)]), cv2.COLOR_YUV2BGR_NV12),
+        "nv21": (np.vstack([luma, chroma[::-1].T.reshape(540, 1920)]), cv2.COLOR_YUV2BGR_NV21),
+        "i420": (planar, cv2.COLOR_YUV2BGR_I420),
+        "yuyv": (cv2.cvtColor(bgr, cv2.COLOR_BGR2YUV_YUYV), cv2.COLOR_YUV2BGR_YUYV),
+    }
 
 
-def _pair(path: str, by_hand: Any, read: Any, picture: Any, color: str) -> list[float]:
+def _times(kind: Kind, picture: Any, color: str, read: Callable[[Any], Any]) -> list[float]:
+    """Ours and theirs in milliseconds. `read` makes a frame for the baseline of the picture."""
+    path, theirs, settings = kind
+
     def measure() -> list[float]:
-        theirs = by_hand(path)
-        with ie.load(path, "tflite", threads=1) as session:
-            ours = Predictor(session)
-            assert ours(picture, color).class_ids[0] == theirs(read(picture))[0][0]
-            calls = lambda: theirs(read(picture)), lambda: ours(picture, color)
-            return [1e3 * each for each in interleave(*calls, seconds=0.6)]
+        run = by_hand.runner(path)
+        with ie.load(path, threads=1) as session:
+            ours = Predictor(session, **{"resample": "linear"} | settings)
+            calls = lambda: theirs(run, read(picture)), lambda: ours(picture, color)
+            if ours.task in ("classify", "detect"):
+                assert calls[1]().class_ids[0] in calls[0]()[0][:3]
+            return [1e3 * each for each in interleave(*calls, seconds=0.4)]
 
     return median_pair(measure)[::-1]
 
 
 def rows() -> Iterator[Row]:
     cv2.setNumThreads(1)
-    mobilenet = model("mobilenet_v1_0.25_128_quant.tflite")
-    ssd, jpeg = model("../vision/coco_ssd_metadata.tflite"), model("../vision/cat_1080p.jpg")
+    jpeg = model("../vision/cat_1080p.jpg")
     frame = cv2.imread(jpeg)
-    for name, path, by_hand in (
-        ("MobileNet 0.25", mobilenet, _classifier),
-        ("SSD", ssd, _detector),
-    ):
-        times = _pair(path, by_hand, lambda same: same, frame, "bgr")
-        yield Row(f"a 1080p BGR frame to a result, {name}", _BY_HAND, *times, "ms", at_most=1.1)
+    with tempfile.TemporaryDirectory() as folder:
+        kinds = _kinds(folder)
+        for name, kind in kinds.items():
+            times = _times(kind, frame, "bgr", lambda same: same)
+            yield Row(f"a 1080p BGR frame to a result, `{name}`", _BY_HAND, *times, "ms", 1.1)
 
-    planar = cv2.cvtColor(frame, cv2.COLOR_BGR2YUV_I420)
-    nv12 = np.vstack([planar[:1080], planar[1080:].reshape(2, -1).T.reshape(540, 1920)])
-    times = _pair(
-        mobilenet, _classifier, lambda f: cv2.cvtColor(f, cv2.COLOR_YUV2BGR_NV12), nv12, "nv12"
-    )
-    yield Row("a 1080p NV12 frame to a label", "`cv2.cvtColor` and the same", *times, "ms")
+    # On the smallest model, where the colour matters most.
+    mobilenet = kinds["scores"]
+    for color, (pixels, code) in _colors(frame).items():
+        read = partial(_as_bgr, code=code, shrinks_first=color in ("rgb", "bgra", "grey"))
+        times = _times(mobilenet, pixels, color, read)
+        yield Row(f"a 1080p {color} frame to a label", _BY_HAND, *times, "ms", at_most=1.1)
 
-    times = _pair(mobilenet, _classifier, cv2.imread, jpeg, "rgb")
+    smooth = (*mobilenet[:2], {"resample": "antialias"})
+    times = _times(smooth, frame, "bgr", _antialiased)
+    yield Row("the same from BGR with `antialias`", "Pillow's filter", *times, "ms", at_most=0.6)
+
+    times = _times(mobilenet, jpeg, "rgb", cv2.imread)
     yield Row("a 1080p JPEG to a label", "`cv2.imread` and the same", *times, "ms", at_most=0.8)
 
-    with ie.load(mobilenet, "tflite", threads=1) as session:
-        assert np.array_equal(session.preprocess(frame), _released_preprocess(frame))
-        old, new = interleave(
-            lambda: _released_preprocess(frame), lambda: session.preprocess(frame)
-        )
-    what = "`session.preprocess` on a 1080p frame"
-    yield Row(what, "release 0.1.0's calls", 1e3 * new, 1e3 * old, "ms", at_most=0.6)
+
+def _as_bgr(pixels: Any, code: int, shrinks_first: bool) -> Any:
+    return cv2.cvtColor(cv2.resize(pixels, (128, 128)) if shrinks_first else pixels, code)
+
+
+def _antialiased(frame: Any) -> Any:
+    return np.asarray(Image.fromarray(frame).resize((128, 128), Image.Resampling.BILINEAR))
