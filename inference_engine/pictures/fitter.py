@@ -78,8 +78,8 @@ class Fitter:
             table = spec.quantization.dequantize(table)
         if (table == table[..., :1]).all():
             table = table[..., :1].copy()
-        unchanged = table.dtype == np.uint8 and np.array_equal(table.ravel(), range(256))
-        self._table = None if unchanged else table
+        unchanged = np.array_equal(table.ravel(), range(256))
+        self._table, self._dtype = None if unchanged else table, table.dtype
 
     def __call__(
         self, picture: Any, color: str = "rgb", region: Any = None
@@ -139,7 +139,7 @@ class Fitter:
             small = looked_up(small, self._table)
         elif small.base is not None:
             small = small.copy()
-        return self._geometry.arranged(small), Origin(placement, color, notes)
+        return self._geometry.arranged(small, self._dtype), Origin(placement, color, notes)
 
     def _placement(self, size: Size, source: Size, part: Rectangle | None) -> Placement:
         canvas = self.steps.canvas(self._spec, part[2:] if part else source)

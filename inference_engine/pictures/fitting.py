@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ class Placement(NamedTuple):
     #: The size that results refer to. It is above `size` for a JPEG decoded at reduced size.
     source: Size
 
+    @functools.lru_cache(16)  # noqa: B019
     def scale_and_offset(self) -> tuple[Array, Array]:
         """Each as x, y: a point p of the canvas is p * scale + offset."""
         reduction = np.divide(self.source, self.size)

@@ -48,7 +48,7 @@ class Geometry(NamedTuple):
             advice="Give it an .npy or a raw file.",
         )
 
-    def arranged(self, values: Array) -> Array:
+    def arranged(self, values: Array, dtype: Any = None) -> Array:
         """Values of [height, width] or [height, width, channels], in the input's layout."""
         if self.layout.endswith("CHW"):
             values = values[None] if values.ndim == 2 else values.transpose(2, 0, 1)
@@ -56,7 +56,7 @@ class Geometry(NamedTuple):
             values = values.reshape(values.shape[:2])
         elif values.ndim == 2:
             values = values[..., None]
-        return np.ascontiguousarray(values[None] if self.layout[0] == "N" else values)
+        return np.ascontiguousarray(values[None] if self.layout[0] == "N" else values, dtype)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
@@ -32,7 +33,10 @@ class Candidates(NamedTuple):
     class_ids: Array
 
     def at(self, positions: Array) -> Candidates:
-        return Candidates(*(field[positions] for field in self))
+        rows, corners, scores, class_ids = self
+        return Candidates(
+            rows[positions], corners[positions], scores[positions], class_ids[positions]
+        )
 
 
 class Detector(Decoder):
@@ -84,11 +88,8 @@ class Detector(Decoder):
 
     def __call__(self, outputs: Sequence[Array], origin: Origin) -> Result:
         found = self._kept(outputs, origin)
-        boxes = (
-            origin.to_source(found.corners)
-            .clip(0, np.array(origin.size, np.float32))
-            .reshape(-1, 4)
-        )
+        corners = origin.to_source(found.corners)
+        boxes = np.minimum(np.maximum(corners, 0), origin.size, dtype=np.float32).reshape(-1, 4)
         return Detections(
             size=origin.size,
             class_ids=found.class_ids,
@@ -105,14 +106,14 @@ class Detector(Decoder):
         found = self._candidates(outputs)
         if not len(found.rows):
             return found
-        order = np.argsort(-found.scores, kind="stable")
+        order = (-found.scores).argsort(kind="stable")
         if self._background is not None:
             order = order[found.class_ids[order] != self._background]
         if self.wanted is not None:
             order = order[np.isin(found.class_ids[order], self.wanted)]
         found = found.at(order[:_CANDIDATES])
         corners = found.corners
-        if not np.isfinite(corners).all():
+        if not math.isfinite(corners.sum()):
             self._output.broken()
         if not (self._is_proven and self._units):
             self._examine(corners)
@@ -123,7 +124,8 @@ class Detector(Decoder):
             found = found.at(_sound(corners))
             found = found.at(self._unsuppressed(found))
         x, y, width, height = origin.placement.target
-        corners = found.corners.clip((x, y), (x + width, y + height), out=found.corners)
+        corners = np.maximum(found.corners, (x, y), out=found.corners)
+        np.minimum(corners, (x + width, y + height), out=corners)
         # A box that lay wholly in a letterbox's bar has no area left.
         return found.at(_sound(corners)[: self._top])
 
@@ -148,7 +150,7 @@ class Detector(Decoder):
     def _unsuppressed(self, found: Candidates) -> Array:
         # OpenCV keeps classes apart by shifting them, which needs coordinates from 0 up.
         starts, ends = found.corners[:, 0], found.corners[:, 1]
-        rectangles = np.hstack([starts - found.corners.min(initial=0), ends - starts])
+        rectangles = np.concatenate([starts - starts.min(initial=0), ends - starts], axis=1)
         groups = np.int32(found.class_ids * (not self.across_classes))
         kept = self._cv2.dnn.NMSBoxesBatched(rectangles, found.scores, groups, 0, self._overlap)
         return np.sort(np.asarray(kept, np.intp).ravel())
@@ -156,4 +158,5 @@ class Detector(Decoder):
 
 def _sound(corners: Array) -> Array:
     """The positions of the boxes that have an area."""
-    return np.flatnonzero((corners[:, 1] > corners[:, 0]).all(1))
+    is_beyond = corners[:, 1] > corners[:, 0]
+    return np.asarray((is_beyond[:, 0] & is_beyond[:, 1]).nonzero()[0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -51,17 +52,19 @@ class Fomo(Detector):
     def _candidates(self, outputs: Sequence[Array]) -> Candidates:
         """Touching cells of one class are one object, with the best of their scores."""
         chances = self._chances(outputs)
-        if np.isnan(chances).any():
+        highest, objects = chances.reshape(-1, self._map.channels).max(0).tolist(), []
+        if math.isnan(sum(highest)):
             self._output.broken()
-        found, objects = chances >= self._threshold, []
-        for class_id in np.flatnonzero(found.any((0, 1))):
-            if class_id != self._background:
-                cells = found[..., class_id].astype(np.uint8)
+        for class_id, score in enumerate(highest):
+            if class_id != self._background and score >= self._threshold:
+                own = chances[..., class_id]
+                cells = (own >= self._threshold).view(np.uint8)
                 _, groups, bounds, _ = self._cv2.connectedComponentsWithStats(cells)
                 for group, (x, y, width, height, _) in enumerate(bounds[1:].tolist(), 1):
-                    score = chances[..., class_id][groups == group].max()
-                    objects.append((x, y, x + width, y + height, score, class_id))
-        table = np.reshape(objects, (-1, 6))
+                    objects.append(
+                        (x, y, x + width, y + height, own[groups == group].max(), class_id)
+                    )
+        table = np.array(objects, float).reshape(-1, 6)
         corners = table[:, :4].reshape(-1, 2, 2) / (self._map.columns, self._map.rows)
         scores, class_ids = table[:, 4].astype(np.float32), table[:, 5].astype(np.int64)
         return Candidates(np.arange(len(table)), corners, scores, class_ids)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -178,7 +179,7 @@ class TableDetector(Detector):
         scores = table.max(1) if needs_all else scoring.activated(real(table.max(1)))
         self._check_scores(scores, field.output)
         scores *= factor
-        accepted = np.flatnonzero(scores >= self._threshold)
+        (accepted,) = (scores >= self._threshold).nonzero()
         return rows[accepted], scores[accepted], class_ids[table[accepted].argmax(1)]
 
     def _boxes(self, outputs: Sequence[Array], rows: Any) -> Array:
@@ -195,7 +196,7 @@ class TableDetector(Detector):
 
     def _check_scores(self, scores: Array, output: Output) -> None:
         low, high = scores.min(initial=0.5), scores.max(initial=0.5)
-        if np.isnan(low):
+        if math.isnan(low):
             output.broken()
         if low < -SLACK or high > 1 + SLACK:
             span = f"{scores.min():.3g} to {scores.max():.3g}"
