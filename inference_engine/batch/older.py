@@ -53,7 +53,9 @@ def _was_read_otherwise(recipe: Recipe) -> bool:
         return bool(recipe.decoding)
     if not isinstance(recipe, Predictions):
         return False
-    if any(each.calibration or each.threshold is not None for each in stated):
+    if any(each.calibration for each in stated):
+        return True
+    if recipe.decode.threshold is None and any(each.threshold is not None for each in stated):
         return True
     # Only an SSD, which has four outputs, used to leave out a background by its label.
     may_give_boxes = row is None and len(model.outputs) < 4 and len(model.outputs[0].shape) < 4

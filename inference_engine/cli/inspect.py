@@ -29,7 +29,8 @@ def command(
         common.print_json({"models": reports})
         return
     for position, report in enumerate(reports):
-        print(end="\n" * bool(position))
+        if position:
+            print()
         _print(report)
 
 
@@ -45,17 +46,17 @@ def _print(report: dict[str, Any]) -> None:
         for index, spec in enumerate(map(TensorSpec.from_dict, report[f"{side}s"]))
     ]
     common.print_table(("tensor", "name", "type", "quantisation"), rows)
-    operators = report["operators"] or {}
-    tables: dict[Sequence[str], list[Any]] = {
-        ("signature", "tensor", "name", "type"): [*_signature_rows(report)],
-        ("metadata", "value"): [*_metadata_rows(report["metadata"])] if report["metadata"] else [],
-        ("operator", "count"): [*operators.items(), ("all", sum(operators.values()))]
-        * bool(operators),
-    }
-    for header, body in tables.items():
-        if body:
-            print()
-            common.print_table(header, body)
+    _print_any(("signature", "tensor", "name", "type"), [*_signature_rows(report)])
+    if metadata := report["metadata"]:
+        _print_any(("metadata", "value"), [*_metadata_rows(metadata)])
+    if counts := report["operators"]:
+        _print_any(("operator", "count"), [*counts.items(), ("all", sum(counts.values()))])
+
+
+def _print_any(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    if rows:
+        print()
+        common.print_table(header, rows)
 
 
 def _type(spec: TensorSpec, side: str) -> str:
@@ -88,6 +89,7 @@ def _metadata_rows(metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             ]
             yield f"{side} {index}", ", ".join(filter(None, facts))
     if labels := metadata["labels"]:
-        yield "labels", f"{len(labels):,}: {'; '.join(labels[:4])}{'; ...' * (len(labels) > 4)}"
+        more = "; ..." if len(labels) > 4 else ""
+        yield "labels", f"{len(labels):,}: {'; '.join(labels[:4])}{more}"
     for key, value in metadata["properties"].items():
         yield key, value if len(value) <= 70 else f"{value[:67]}..."

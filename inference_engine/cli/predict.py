@@ -125,7 +125,8 @@ def command(
     if nature == "folder":
         return run_folder.follow(recipe, given, output, loader.config, scheduler)
     # One line of JSON is a JSON file too.
-    common.check_extension("--output", output, (".json",) * (nature == "picture") + LINE_EXTENSIONS)
+    extensions = (".json", *LINE_EXTENSIONS) if nature == "picture" else LINE_EXTENSIONS
+    common.check_extension("--output", output, extensions)
     if output and holds_rows(output):
         raise typer.BadParameter(f"{output} holds a folder's results.", param_hint="--output")
 

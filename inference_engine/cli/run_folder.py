@@ -39,7 +39,7 @@ def follow(
 
             tally = write_rows(recipe, directory, output or sys.stdout, config, scheduler, count)
     except KeyboardInterrupt:
-        common.say("interrupted" + "; run the same command again to resume" * bool(output))
+        common.say("interrupted; run the same command again to resume" if output else "interrupted")
         raise typer.Exit(128 + signal.SIGINT) from None
     except BrokenPipeError:
         raise

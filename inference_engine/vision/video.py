@@ -38,6 +38,7 @@ _NETWORK_OPTIONS = {
     "protocol_whitelist": "http,https,httpproxy,tcp,tls,udp,rtp,rtmp,rtmps,srt,crypto",
     "rtsp_flags": "prefer_tcp",  # UDP loses parts of frames.
     "analyzeduration": "500000",  # In microseconds. By default the first frame takes 5 s.
+    "fpsprobesize": "0",  # Or the first result would wait for further frames.
     "tls_verify": "1",
 }
 _SECONDS_BETWEEN_TRIES = 0.25

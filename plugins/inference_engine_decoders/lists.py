@@ -19,7 +19,9 @@ from inference_engine_decoders.table import BOX_ORDERS, Field, Fields, TableDete
 ANCHORS = "DETECTOR_METADATA"
 #: More than a blank picture could hold objects.
 _MANY_BOXES = 50
-_POSITIONS = {"yxyx": (1, 0, 3, 2)}
+#: A DETR has a few hundred boxes, and a grid of anchors thousands.
+_MOST_QUERIES = 1000
+_X_FIRST, _Y_FIRST = (0, 1, 2, 3), (1, 0, 3, 2)
 _TENSORFLOWS_NAMES = ("TFLite_Detection_PostProcess", "detection_boxes")
 
 
@@ -58,9 +60,8 @@ def find_roles(facts: Facts) -> Roles | None:
         outputs.remove(count)
     if len(outputs) == 1 and rows in outputs[0].shape and len(outputs[0].sample) < 3:
         return Roles(boxes, outputs[0]) if _is_real(outputs[0]) else None
-    if [math.prod(o.shape) for o in outputs] != [rows, rows] or (
-        count and math.prod(count.shape) != 1
-    ):
+    has_two_lists = [math.prod(o.shape) for o in outputs] == [rows, rows]
+    if not has_two_lists or (count and math.prod(count.shape) != 1):
         return None
 
     def likeness_to_classes(output: Output) -> tuple[bool, bool, bool]:
@@ -114,19 +115,15 @@ def listed_fields(roles: Roles, order: Sequence[int], anchor: str) -> Fields:
     if len(shape) < len(roles.boxes.shape):
         return Fields(box, anchor, scores=Field(roles.scores, 1, slice(None)))
     turned = shape[-2] != rows
-    return Fields(
-        box, anchor, scores=Field(roles.scores, shape[-2 if turned else -1], slice(None), turned)
-    )
+    classes = shape[-2] if turned else shape[-1]
+    return Fields(box, anchor, scores=Field(roles.scores, classes, slice(None), turned))
 
 
 class _Listed(TableDetector):
-    def __init__(self, facts: Facts, roles: Roles, what: str, units: str | None = None) -> None:
-        stated, name = _stated_format(facts), facts.decode.box_order
-        order: Sequence[int]
-        order, anchor, units = stated or ((), "", units)
-        if name or not stated:
-            name = name or "yxyx"
-            order, anchor = _POSITIONS.get(name, (0, 1, 2, 3)), BOX_ORDERS[name][0]
+    def __init__(self, facts: Facts, roles: Roles, what: str) -> None:
+        order, anchor, units = _stated_format(facts) or (_Y_FIRST, "corners", None)
+        if name := facts.decode.box_order:
+            order, anchor = _Y_FIRST if name == "yxyx" else _X_FIRST, BOX_ORDERS[name][0]
         self._by_order = roles.by_order
         super().__init__(facts, listed_fields(roles, order, anchor), what, units)
 
@@ -154,9 +151,8 @@ class Ssd(_Listed):
         assert roles is not None and roles.classes is not None
         self.classes = operator.classes if operator else None
         # TensorFlow's own exports, and ONNX files made of them, add 1 to the operator's ids.
-        self._from_one = (
-            roles.classes.spec.name.startswith("detection_classes") and not self.classes
-        )
+        has_their_name = roles.classes.spec.name.startswith("detection_classes")
+        self._from_one = has_their_name and not self.classes
         is_stated = decode.kind or decode.box_order or decode.units
         self._is_by_types = not (is_stated or _is_said_to_be_ssd(facts, roles))
         super().__init__(facts, roles, "SSD outputs")
@@ -214,11 +210,10 @@ class Boxes(_Listed):
         assert roles is not None
         if roles.total:
             self.threshold = Ssd.threshold
-        # A count shows that the model has suppressed, and DETR's logits of a few queries need none.
-        is_detr = facts.decode.box_order == "cxcywh" and facts.decode.activation not in (
-            None,
-            "none",
-        )
+        gives_logits = facts.decode.activation in ("sigmoid", "softmax")
+        has_queries = math.prod(roles.boxes.shape[:-1]) <= _MOST_QUERIES
+        is_detr = facts.decode.box_order == "cxcywh" and gives_logits and has_queries
+        # A count shows that the model has suppressed, and a DETR is trained to need no suppression.
         if roles.total or is_detr or _takes_a_size(facts):
             self.overlap = None
         super().__init__(facts, roles, "boxes and scores")

@@ -107,7 +107,7 @@ class Rows(TableDetector):
         columns = facts.decode.columns or ()
         _check_columns(columns)
         table, turned = _find_table(facts, columns)
-        rows, width = table.shape[-2:][:: -1 if turned else 1]
+        rows, width = reversed(table.shape[-2:]) if turned else table.shape[-2:]
         fields = fields_of(columns, table, width, turned)
         if "score" in columns and "class" not in columns and len(facts.outputs) > 1:
             if (classes := _class_list(facts, table, rows)) is None:
@@ -140,9 +140,8 @@ def _find_table(facts: Facts, columns: Sequence[str]) -> tuple[Output, bool]:
     tables, width = _tables(facts), len(columns)
     found = [(table, False) for table in tables if table.shape[-1] == width]
     found = found or [(table, True) for table in tables if table.shape[-2] == width]
-    if (
-        "scores" in columns
-    ):  # Then the width is open. The labels give it, or it is the shorter side.
+    if "scores" in columns:
+        # Then the width is open. The labels give it, or else it is the shorter side.
         sides = [(table, turned) for table in tables for turned in (False, True)]
         widths = {side: side[0].shape[-2 if side[1] else -1] for side in sides}
         sides = sorted((side for side in sides if widths[side] >= width), key=widths.__getitem__)

@@ -40,7 +40,7 @@ def _head(facts: Facts, usually_turned: bool) -> Head | None:
         return None
     (output,), heads = tables, []
     for turned in (usually_turned, not usually_turned):
-        rows, width = output.sample[:: -1 if turned else 1]
+        rows, width = reversed(output.sample) if turned else output.sample
         heads.append(Head(output, rows, width, turned, yolo_anchors(facts, rows)))
 
     def evidence(head: Head) -> tuple[bool, bool, bool, int]:
@@ -51,11 +51,8 @@ def _head(facts: Facts, usually_turned: bool) -> Head | None:
 
     head = max((head for head in heads if head.width > 4), key=evidence, default=None)
     # Another output with a number for each row holds classes or scores, which no head keeps apart.
-    if head is None or any(
-        math.prod(o.shape) in head[1:3] for o in facts.outputs if o is not output
-    ):
-        return None
-    return head
+    other_sizes = {math.prod(other.shape) for other in facts.outputs if other is not output}
+    return head if other_sizes.isdisjoint(output.sample) else None
 
 
 def _has_labels(facts: Facts, classes: int) -> bool:

@@ -19,8 +19,12 @@ def giving(*outputs, shape=(1, 64, 64, 3), dtype="uint8", names=None, **options)
     return ie.load(graph.build(tensors), "tflite", **options)
 
 
-def exported(outputs, shape=(1, 3, 64, 64), inputs=(), **properties):
-    """The same from an ONNX file, with outputs by name and an exporter's metadata.
+def exported(*arguments, **properties):
+    return ie.load(onnx_giving(*arguments, **properties), "onnxruntime")
+
+
+def onnx_giving(outputs, shape=(1, 3, 64, 64), inputs=(), **properties):
+    """An ONNX file that gives these arrays, by name, and has an exporter's metadata.
 
     `inputs` are the name, type and shape of any that come before the picture.
     """
@@ -42,7 +46,7 @@ def exported(outputs, shape=(1, 3, 64, 64), inputs=(), **properties):
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
     helper.set_model_props(model, properties)
-    return ie.load(model.SerializeToString(), "onnxruntime")
+    return model.SerializeToString()
 
 
 def mean_color(path, shape=(1, 4, 4, 3)):
