@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -158,14 +159,22 @@ class Fitter:
         window, canvas = placement.window, placement.canvas
         # Converting last rounds a little differently, and pays only for a much larger frame.
         pays = math.prod(window[2:]) > 9 * math.prod(canvas) and self.steps.resample == "linear"
-        if order not in YUV_420 or not pays or any(side % 2 for side in window):
+        if not pays or any(side % 2 for side in window):
             return resized(converted(pixels, order, "rgb"), placement, self.steps.resample)
-        if order == "i420":
-            chroma = [*pixels[height:].reshape(2, height // 2, width // 2)]
+
+        def fitted(plane: Array, across: int = 1, down: int = 1) -> Array:
+            """For a plane with one value for each block of so many pixels."""
+            own: Any = tuple(map(operator.floordiv, window, (across, down, across, down)))
+            return resized(plane, placement._replace(window=own), "linear")
+
+        if order == "yuyv":
+            pairs = pixels.reshape(height, width // 2, 4)
+            planes = [fitted(pixels)[..., 0], fitted(pairs, 2)[..., 1::2]]
+        elif order == "i420":
+            u, v = pixels[height:].reshape(2, height // 2, width // 2)
+            planes = [fitted(pixels[:height]), fitted(u, 2, 2), fitted(v, 2, 2)]
         else:
-            chroma = [pixels[height:].reshape(height // 2, width // 2, 2)]
-        half: Any = tuple(side // 2 for side in window)
-        planes = [resized(pixels[:height], placement, "linear")]
-        planes += [resized(plane, placement._replace(window=half), "linear") for plane in chroma]
+            chroma = pixels[height:].reshape(height // 2, width // 2, 2)
+            planes = [fitted(pixels[:height]), fitted(chroma, 2, 2)]
         matrix = _TO_RGB[:, (0, 2, 1, 3)] if order == "nv21" else _TO_RGB
         return np.asarray(cv2.transform(cv2.merge(planes), matrix))
