@@ -18,11 +18,12 @@ class ServiceSettings(NamedTuple):
 
     socket: str = "/run/inference-engine/socket"
     socket_mode: int = 0o660
-    #: An IP address and a port. None leaves HTTP off.
-    http: tuple[str, int] | None = None
+    #: An IP address and a port, or the path of a Unix socket. None leaves HTTP off.
+    http: tuple[str, int] | str | None = None
     token_file: str | None = None
     hosts: tuple[str, ...] = ()
     models: str | None = None
+    request_log: str | None = None
     unload_after: float | None = 60.0
     max_sessions: int = 128
     max_waiting: int = 32
@@ -30,11 +31,13 @@ class ServiceSettings(NamedTuple):
     max_model_size: int | None = 2 << 30
 
 
-def _address(text: str) -> tuple[str, int] | None:
+def _address(text: str) -> tuple[str, int] | str | None:
     import ipaddress
 
     if text.lower() in ("none", "no", "off"):
         return None
+    if unix := re.fullmatch(r"(?i)unix:\s*(?://(?=/))?(.+)", text):
+        return unix[1]
     host, _, port = text.lower().removeprefix("http://").rstrip("/").rpartition(":")
     if host in ("", "localhost"):
         host = "127.0.0.1"
@@ -45,7 +48,7 @@ def _address(text: str) -> tuple[str, int] | None:
             return str(ipaddress.IPv4Address(host)), int(port)
     except ValueError:
         pass
-    raise ValueError("is not an IP address and a port. Write it as 127.0.0.1:8000 or [::1]:8000.")
+    raise ValueError("is not an address. Write it as unix:PATH, 127.0.0.1:8000 or [::1]:8000.")
 
 
 def _mode(text: str) -> int:
@@ -85,6 +88,7 @@ OPTIONS = (
     Option(name="token_file", path=True),
     Option(name="hosts", type=_hosts),
     Option(name="models", path=True),
+    Option(name="request_log", path=True),
     Option(name="unload_after", type=_idle_time),
     Option(name="max_sessions", type=_count),
     Option(name="max_waiting", type=_count),
@@ -96,7 +100,7 @@ OPTIONS = (
 def service_settings(config: Config) -> ServiceSettings:
     section = config.section("service")
     values = {key: setting.value for key, setting in section.items()}
-    for option in OPTIONS:
-        if option.path and option.name in section:  # Even a bare name lies beside the INI.
-            values[option.name] = os.path.join(section[option.name].directory, values[option.name])
+    for key, value in values.items():
+        if isinstance(value, str):  # Only paths are. Even a bare name lies beside the INI.
+            values[key] = os.path.join(section[key].directory, value)
     return ServiceSettings(**values)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import select
 import socket
 import time
 from collections.abc import Iterator
@@ -41,10 +42,12 @@ from inference_engine.tensors import Signature
 
 #: What the daemon says first. The number changes with the messages.
 GREETING = {"protocol": 2}
-#: How long a daemon that is alive may take to say it.
+#: How long a daemon that is alive may take to say it, unless a call has less time than that.
 _TIME_TO_GREET = 5.0
 #: How long the daemon gets to report a timeout itself, which keeps the connection and the state.
 _GRACE = 0.1
+#: A daemon that is loading a model may be slow to greet.
+_SHORTEST_PROBE = 0.5
 _LONGEST_WAIT = 86_400.0
 #: Options that concern the app's own side.
 _LOCAL = ("float_io", "isolation", "cache")
@@ -106,6 +109,8 @@ class ServiceRunner(RemoteRunner[_Connection]):
         #: The latest one, which may still be loading.
         self._connection: _Connection | None = None
         self._closed = False
+        #: A call's timeout, once the daemon has said it.
+        self._limit = math.inf
         tensors = self._load()
         self.inputs, self.outputs, self.stateful = tensors.inputs, tensors.outputs, tensors.stateful
 
@@ -147,19 +152,39 @@ class ServiceRunner(RemoteRunner[_Connection]):
     def _wait_longer(self, link: _Connection, connection: socket.socket) -> bytes:
         """Past the timeout, wait only for as long as the daemon has spent on loading again."""
         start = time.monotonic()
-        connection.settimeout(_GRACE)
         assert link.deadline is not None
         while time.monotonic() - start < min(link.deadline.extension, self._load_limit):
-            with contextlib.suppress(TimeoutError):
-                reply = connection.recv(channel.HEADER.size)
-                connection.settimeout(self._limit + _GRACE)
-                return reply
+            if self._has_reply(connection):
+                return connection.recv(channel.HEADER.size)
         raise InferenceTimeoutError(
             f"The service had not finished running {self._name} at its timeout of "
             f"{self._limit:g} s, which includes waiting for its turn.",
             advice="If it needs longer, raise `timeout` or `service priority`.",
             limit="timeout",
         )
+
+    def _has_reply(self, connection: socket.socket) -> bool:
+        """Wait a moment for a daemon that is loading. One that has frozen meanwhile is an error."""
+        poll = select.poll()
+        poll.register(connection, select.POLLIN)
+        if poll.poll(1e3 * _GRACE):
+            return True
+        try:
+            self._dial(max(self._limit, _SHORTEST_PROBE)).close()
+        except (OSError, BackendUnavailableError) as error:  # It may be full, or stopping.
+            if getattr(error, "limit", None):
+                raise
+        return False
+
+    def _dial(self, seconds: float) -> socket.socket:
+        try:
+            return _dial(self._path, min(seconds + _GRACE, _TIME_TO_GREET))
+        except TimeoutError:
+            # At a first load, where there is no limit yet, this is as if there were no daemon.
+            kind = BackendUnavailableError if seconds == math.inf else InferenceTimeoutError
+            reason = f"The service at {self._path} does not answer in time."
+            advice = "Read its log, and restart it if it has hung."
+            raise kind(reason, advice=advice, limit="timeout", transient=True) from None
 
     def _load_again(self) -> _Connection:
         if self._closed:
@@ -178,7 +203,7 @@ class ServiceRunner(RemoteRunner[_Connection]):
         link = self._connection = _Connection()
         try:
             with _reaching(self._path), _described(self._request) as (message, descriptors):
-                connection = link.socket = _dial(self._path)
+                connection = link.socket = self._dial(self._limit)
                 if self._closed:
                     raise InferenceError("The connection to the service is closed.")
                 message["timeout"] = self._own_route.options["timeout"]
@@ -197,17 +222,18 @@ class ServiceRunner(RemoteRunner[_Connection]):
         return tensors
 
     def _loaded(self, connection: socket.socket, descriptors: list[int]) -> Message:
-        connection.settimeout(self._load_limit + 10 * _GRACE)
-        try:
-            start = channel.receive_start(connection, descriptors)
-            reply = _checked(channel.receive(connection, start))
-        except TimeoutError:
-            raise InferenceTimeoutError(
-                f"The service was still loading {self._name} at its load timeout of "
-                f"{self._load_limit:g} s.",
-                advice="If it needs longer, raise `load timeout`.",
-                limit="load timeout",
-            ) from None
+        end = time.monotonic() + self._load_limit + 10 * _GRACE
+        while not self._has_reply(connection):
+            if time.monotonic() > end:
+                raise InferenceTimeoutError(
+                    f"The service was still loading {self._name} at its load timeout of "
+                    f"{self._load_limit:g} s.",
+                    advice="If it needs longer, raise `load timeout`.",
+                    limit="load timeout",
+                )
+        reply = _checked(
+            channel.receive(connection, channel.receive_start(connection, descriptors))
+        )
         if not descriptors:
             raise BackendUnavailableError(
                 "This process has no free descriptor for the service's shared memory.",
@@ -241,6 +267,8 @@ class ServiceRunner(RemoteRunner[_Connection]):
 
     def _fail(self, link: _Connection, cause: BaseException, doing: str, limit: str) -> NoReturn:
         self._hang_up()
+        if isinstance(cause, InferenceTimeoutError):
+            self._health.failed(cause)
         if not isinstance(cause, UndeliveredError):
             raise cause
         reason = f"The service ended the connection while {doing}."
@@ -270,10 +298,10 @@ class ServiceRunner(RemoteRunner[_Connection]):
             connection.close()
 
 
-def _dial(path: str) -> socket.socket:
+def _dial(path: str, seconds: float = _TIME_TO_GREET) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:
-        connection.settimeout(_TIME_TO_GREET)
+        connection.settimeout(seconds)
         connection.connect(path)
         if _checked(channel.receive(connection)) != GREETING:
             raise ValueError("it is not in this release's protocol")

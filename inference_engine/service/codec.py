@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inference_engine.service import kserve
+from inference_engine.service.calls import Call
 from inference_engine.service.kserve import Inference
-from inference_engine.service.leases import Loaded
 from inference_engine.tensors import Array
 
 _LONGEST_KEPT = 1 << 12
@@ -36,9 +36,10 @@ class _Answer(NamedTuple):
 class Codec:
     """Threads may share it: what it remembers is replaced whole."""
 
-    def __init__(self, name: str, model: Loaded) -> None:
-        self._session, self._tensors = model.session, kserve.tensors_of(model.session)
-        self._header = {"model_name": name, "parameters": {"digest": model.digest}}
+    def __init__(self, call: Call) -> None:
+        self._session, self._tensors = call.copy.session, kserve.tensors_of(call.copy.session)
+        version = {"digest": call.copy.digest, "revision": call.lease.revision}
+        self._header = {"model_name": call.lease.name, "parameters": version}
         self._request: _Request | None = None
         self._answer: _Answer | None = None
 

@@ -7,7 +7,6 @@ import errno
 import logging
 import math
 import os
-import select
 import socket
 import stat
 import struct
@@ -28,8 +27,10 @@ from inference_engine.isolation import channel
 from inference_engine.isolation.deadline import Deadline
 from inference_engine.isolation.service import GREETING
 from inference_engine.service import intake
-from inference_engine.service.leases import Client, Lease, Loaded
+from inference_engine.service.calls import Call
+from inference_engine.service.leases import Client, Copy, Lease
 from inference_engine.service.store import Store
+from inference_engine.tensors import Array
 
 #: How long a new connection has to say what it wants.
 _HANDSHAKE = 10.0
@@ -47,13 +48,12 @@ class Listener:
 
     def __init__(self, store: Store, status: Callable[[], channel.Message]) -> None:
         self.path = store.settings.socket
-        self._listener = _bind(self.path, store.settings.socket_mode)
+        self._listener = listen_at(self.path, store.settings.socket_mode, "socket")
         self._changed = threading.Condition()
         self._peers: dict[socket.socket, Client] = {}
         self._stopping = False
         self._store, self._status = store, status
-        #: A session has no lease until its model has loaded.
-        self._sessions: dict[socket.socket, Lease | None] = {}
+        self._sessions: set[socket.socket] = set()
 
     def start(self) -> None:
         threading.Thread(target=self._accept, name="accept", daemon=True).start()
@@ -72,16 +72,6 @@ class Listener:
         with self._changed:
             self._changed.wait_for(lambda: not self._peers, seconds)
 
-    def notice_hang_ups(self) -> None:
-        """A session's own thread cannot, while it is in a call."""
-        with self._changed:
-            leases = {each.fileno(): lease for each, lease in self._sessions.items() if lease}
-            poll = select.poll()
-            for descriptor in leases:
-                poll.register(descriptor, select.POLLHUP)
-            for descriptor, _ in poll.poll(0):
-                leases[descriptor].abandoned = True
-
     def _accept(self) -> None:
         with self._listener:
             while not self._stopping:
@@ -95,7 +85,7 @@ class Listener:
             with self._changed:
                 if self._stopping:
                     raise ConnectionAbortedError("the service is stopping")
-                peer = _peer(connection)
+                peer = peer_of(connection)
                 self._check_room(peer, list(self._peers), _SPARE)
                 threading.Thread(target=self._run, args=(connection, peer), daemon=True).start()
                 self._peers[connection] = peer
@@ -110,6 +100,7 @@ class Listener:
         finally:
             with self._changed:
                 del self._peers[connection]
+                self._store.has_garbage = True
                 connection.close()
                 self._changed.notify_all()
 
@@ -122,13 +113,10 @@ class Listener:
 
     def _serve(self, connection: socket.socket, peer: Client) -> None:
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(setattr, self._store, "has_garbage", True)
             try:
                 if lease := self._open(connection, peer):
-                    cleanup.callback(lease.close)
-                    with self._changed:
-                        self._sessions[connection] = lease
-                    _Calls(connection, lease, self._store, cleanup).serve()
+                    cleanup.callback(self._release, lease)
+                    _Session(connection, lease, self._store, cleanup).serve()
             except (ConnectionError, TimeoutError):
                 pass
             except Exception as error:
@@ -136,7 +124,12 @@ class Listener:
                     connection.settimeout(_HANDSHAKE)
                     channel.send(connection, _report(error))
             with self._changed:  # Before the unloading, which may be slow.
-                self._sessions.pop(connection, None)
+                self._sessions.discard(connection)
+
+    def _release(self, lease: Lease) -> None:
+        copy = lease.copy
+        self._store.release(lease, keep=not (copy.is_private or copy.failures_in_a_row))
+        self._store.sweep()
 
     def _open(self, connection: socket.socket, client: Client) -> Lease | None:
         descriptors: list[int] = []
@@ -151,12 +144,12 @@ class Listener:
                 return None
             with self._changed:
                 self._check_room(client, self._sessions, 0)
-                self._sessions[connection] = None
+                self._sessions.add(connection)
             request = intake.read_request(message, descriptors, self._store.loader)
         finally:
             channel.close_all(descriptors)
         limit = float(message["timeout"] or math.inf)
-        return self._store.open(request, client, limit if limit > 0 else math.inf)
+        return self._store.open(Lease(request, client, limit if limit > 0 else math.inf))
 
     def _check_room(self, client: Client, others: Collection[socket.socket], spare: int) -> None:
         most = self._store.settings.max_sessions
@@ -170,13 +163,13 @@ class Listener:
             )
 
 
-class _Calls:
-    """One session's calls, and the shared memory that their tensors cross in."""
+class _Session:
+    """One app's calls, and the shared memory that their tensors cross in."""
 
     def __init__(
         self, connection: socket.socket, lease: Lease, store: Store, cleanup: contextlib.ExitStack
     ) -> None:
-        self._connection, self._lease = connection, lease
+        self._connection, self._lease, self._store = connection, lease, store
         self._room = store.settings.max_request_size
         self._memory = memory_file("inference-engine-service")
         cleanup.callback(os.close, self._memory)
@@ -192,16 +185,14 @@ class _Calls:
 
     def serve(self) -> None:
         connection, lease = self._connection, self._lease
-        opened = {"tensors": lease.model.tensors.to_dict(), "room": self._room}
-        channel.send(connection, opened | self._news(lease.model), [self._memory])
+        opened = {"tensors": lease.copy.tensors.to_dict(), "room": self._room}
+        channel.send(connection, opened | self._news(lease.copy), [self._memory])
         connection.settimeout(None)
         # A descriptor that comes with these bytes is closed by the kernel.
         while start := connection.recv(8):
-            message = (
-                {}
-                if start == channel.DONE
-                else channel.receive(connection, start, intake.LONGEST_REQUEST)
-            )
+            message = {}
+            if start != channel.DONE:
+                message = channel.receive(connection, start, intake.LONGEST_REQUEST)
             if reply := self._answer(message):
                 channel.send(connection, reply)
             else:
@@ -209,41 +200,36 @@ class _Calls:
             self._deadline.restart()
 
     def _answer(self, message: channel.Message) -> channel.Message:
-        lease, model = self._lease, None
+        store, lease, reply = self._store, self._lease, {}
         try:
-            model = lease.pin(self._deadline)
-            reply = self._run(model, message)
+            if message.get("do") != "reset":
+                with Call(store, lease, lease.client, self._connection, self._deadline) as call:
+                    outputs = call.run(self._inputs(message), message.get("entry"))
+                    reply = self._tensors.give(outputs)
+            elif lease.copy.is_private:
+                lease.copy.session.reset()
         except Exception as error:
             self._tensors.forget()
             reply = _report(error)
-        finally:
-            if model is not None:
-                lease.unpin(model)
-        return reply | news if (news := self._news(lease.model)) else reply
+        return reply | news if (news := self._news(lease.copy)) else reply
 
-    def _run(self, model: Loaded, message: channel.Message) -> channel.Message:
-        if not message:
-            if (inputs := self._tensors.inputs) is None:
-                raise ValueError("no inputs have been laid out")
-        elif message["do"] == "reset":
-            if model.session.stateful:
-                model.session.reset()
-            return {}
-        else:
-            inputs = self._tensors.take(intake.read_layout(message, self._room), message["strings"])
-        lease, entry = self._lease, message.get("entry")
-        return self._tensors.give(lease.run(model, inputs, lease.client, self._deadline, entry))
+    def _inputs(self, message: channel.Message) -> list[Array]:
+        if message:
+            return self._tensors.take(intake.read_layout(message, self._room), message["strings"])
+        if self._tensors.inputs is None:
+            raise ValueError("no inputs have been laid out")
+        return self._tensors.inputs
 
-    def _news(self, model: Loaded) -> channel.Message:
+    def _news(self, copy: Copy) -> channel.Message:
         """The route and its workers, if they have changed since the client was told."""
-        route, pids = model.session.route, model.session.worker_pids
+        route, pids = copy.session.route, copy.session.worker_pids
         if (route, pids) == self._told:
             return {}
         restarted = bool(self._told and pids) and route is self._told[0]
         self._told = route, pids
         return {
             "route": route.to_dict(),
-            "config": model.config,
+            "config": copy.recipe.loader.config.title,
             "timeout": self._lease.timeout,
             "pids": pids,
             "events": [("restart", "Its worker in the service was replaced.")] if restarted else [],
@@ -258,7 +244,7 @@ def _report(error: Exception) -> channel.Message:
     return channel.encode_error(error)
 
 
-def _peer(connection: socket.socket) -> Client:
+def peer_of(connection: socket.socket) -> Client:
     """The kernel says who it is. A process in a PID namespace that we cannot see has pid 0."""
     pid, uid, _ = struct.unpack(
         "iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
@@ -269,7 +255,8 @@ def _peer(connection: socket.socket) -> Client:
     return Client(name, pid, uid)
 
 
-def _bind(path: str, mode: int) -> socket.socket:
+def listen_at(path: str, mode: int, key: str) -> socket.socket:
+    """A Unix socket, for this key of [service]."""
     listener = socket.socket(socket.AF_UNIX)
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -278,7 +265,7 @@ def _bind(path: str, mode: int) -> socket.socket:
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
-            _remove_stale(path)
+            _remove_stale(path, key)
             listener.bind(path)
         os.chmod(path, mode)  # Nobody can connect before `listen`.
         listener.listen(socket.SOMAXCONN)
@@ -288,21 +275,17 @@ def _bind(path: str, mode: int) -> socket.socket:
             raise
         raise ConfigError(
             f"The service cannot listen at {path}: {error.strerror or error}.",
-            advice="Set [service] socket to a path of under 108 bytes that this user may create.",
+            advice=f"Set [service] {key} to a path of under 108 bytes that this user may create.",
         ) from None
     return listener
 
 
-def _remove_stale(path: str) -> None:
+def _remove_stale(path: str, key: str) -> None:
+    advice = f"Remove or stop that, or set [service] {key} to another path."
     if not stat.S_ISSOCK(os.lstat(path).st_mode):
-        raise ConfigError(
-            f"{path} exists and is not a socket.", advice="Set [service] socket to another path."
-        )
+        raise ConfigError(f"{path} exists and is not a socket.", advice=advice)
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         if probe.connect_ex(path) != errno.ECONNREFUSED:
-            raise ConfigError(
-                f"Another service is listening at {path}.",
-                advice="Stop it, or set [service] socket to another path.",
-            )
+            raise ConfigError(f"Another service is listening at {path}.", advice=advice)
     os.unlink(path)

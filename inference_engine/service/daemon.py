@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import gc
-import ipaddress
 import logging
 import os
 import re
@@ -15,21 +15,21 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
+from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from inference_engine._util.version import VERSION
-from inference_engine.config.reader import (
-    ENVIRONMENT_VARIABLE,
-    SYSTEM_PATH,
-    read_config,
-)
+from inference_engine.config.options import spelled
+from inference_engine.config.reader import ENVIRONMENT_VARIABLE, SYSTEM_PATH, Config, read_config
 from inference_engine.config.service import ServiceSettings, service_settings
 from inference_engine.errors import BackendUnavailableError, ConfigError, InferenceEngineError
+from inference_engine.service.calls import append
 from inference_engine.service.connections import Listener
-from inference_engine.service.leases import Loaded
-from inference_engine.service.repository import FOLDER, Repository
-from inference_engine.service.store import Store
+from inference_engine.service.leases import Copy
+from inference_engine.service.repository import Repository
+from inference_engine.service.store import Store, in_background
 from inference_engine.service.watch import Watch
 
 if TYPE_CHECKING:
@@ -38,7 +38,12 @@ if TYPE_CHECKING:
 #: How long calls under way get to finish after SIGTERM.
 DRAIN = 60.0
 _POLL = 0.25
+#: The share of a core that looking for changes may take. A large folder is looked at less often.
+_POLLING_SHARE = 0.003
+#: An event loop that has not turned for this long has hung.
+_LONGEST_STALL = 10.0
 _SHORTEST_TOKEN = 16
+_INI = "the INI"
 _AT_START = ("socket", "socket_mode", "http")
 
 _log = logging.getLogger("inference_engine.service")
@@ -50,15 +55,13 @@ class Daemon:
     def __init__(self, path: str | None = None) -> None:
         self._path, self._started = path, time.monotonic()
         self._watch = Watch(self._ini_files())
-        config = read_config(path)
+        config, token = checked_config(path)
         self._store = Store(config)
         settings = self._first_settings = self._store.settings
-        token = read_token(settings)
-        _check_folder(settings)
+        if settings.request_log:
+            _open_log(settings.request_log)
         self._repository = Repository(self._store)
         self._wake, self._hung_up, self._stopping = threading.Event(), False, False
-        #: Why the INI as it now is on disk is not the one in use.
-        self._problem = ""
         self._web = _web(self._store, self._repository, token) if settings.http else None
         self._listener = Listener(self._store, self.status)
         self._watch_token = Watch(filter(None, [settings.token_file]))
@@ -74,18 +77,18 @@ class Daemon:
         # A call takes the GIL several times, and would wait 5 ms for each while a model is read.
         sys.setswitchinterval(0.0005)
         gc.freeze()  # So that a collection, which holds up every call, skips the modules.
+        faulthandler.enable()  # So that the log shows where it was when the watchdog ended it.
         signals, alarm = socket.socketpair()
         with signals, alarm:
             alarm.setblocking(False)
+            signals.settimeout(_POLL)
             signal.set_wakeup_fd(alarm.fileno())
             for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 signal.signal(number, lambda *_: None)
             try:
                 # Loads are slow, so they happen on another thread than the one that takes signals.
-                threading.Thread(target=self._follow, name="updates", daemon=True).start()
-                while signals.recv(1)[0] == signal.SIGHUP:
-                    self._hung_up = True
-                    self._wake.set()
+                in_background(self._start)
+                self._supervise(signals)
             finally:
                 for number in (signal.SIGTERM, signal.SIGINT):  # A second one does not wait.
                     signal.signal(number, signal.SIG_DFL)
@@ -93,10 +96,20 @@ class Daemon:
                 self._drain()
 
     def status(self) -> dict[str, Any]:
-        store, entries = self._store, self._repository.entries
+        store, repository = self._store, self._repository
+        served, problems = {}, dict(store.problems)
+        for name, model in sorted(repository.models.items()):
+            obstacle = repository.obstacle(model)
+            served[name] = {"ready": not obstacle, "revision": model.lease and model.lease.revision}
+            if obstacle or model.problem:
+                problems[name] = obstacle or f"Its last good version serves. {model.problem}"
         with store.lock:
-            models = [self._describe(model) for model in store.models]
-        problems = {name: entry.problem for name, entry in entries.items() if entry.problem}
+            copies = [self._describe(copy) for copy in store.copies]
+            for copy in store.copies:
+                if copy.problem and copy.problem not in problems.values():
+                    problems[f"{copy.source.name} for {copy.owner or 'apps'}"] = copy.problem
+                for lease in (each for each in copy.leases if each.problem):
+                    problems[f"{lease.name} for {lease.client}"] = lease.problem
         return {
             "version": VERSION,
             "pid": os.getpid(),
@@ -104,55 +117,86 @@ class Daemon:
             "config": store.loader.config.title,
             "socket": self._listener.path,
             "http": self._web and self._web.url,
-            "models": models,
-            "problems": problems | ({"the INI": self._problem} if self._problem else {}),
+            "ready": all(each["ready"] for each in served.values()),
+            "served": served,
+            "models": copies,
+            "problems": problems,
         }
 
-    def _describe(self, model: Loaded) -> dict[str, Any]:
-        session, calls = model.session, sum(model.latencies)
-        users = Counter((each.client, each.priority) for each in model.leases)
-        served = [n for n, entry in self._repository.entries.items() if entry.lease in model.leases]
+    def _describe(self, copy: Copy) -> dict[str, Any]:
+        session, counts = copy.session, sum(copy.counts.values(), Counter[Any]())
+        apps = Counter((each.client, each.priority) for each in copy.leases if each.is_app)
+        served = [each for each in self._repository.models.values() if each.lease in copy.leases]
+        calls = counts["runs"] + counts["errors"]
         return {
-            "name": model.source.name,
-            "digest": model.digest,
+            "name": copy.source.name,
+            "digest": copy.digest,
+            "ready": not copy.problem,
             "route": str(session.route),
             "label": session.route.label,
             "stateful": session.stateful,
             "workers": session.worker_pids,
+            "owner": copy.owner and str(copy.owner),
             "clients": [
                 {**client._asdict(), "priority": priority, "sessions": count}
-                for (client, priority), count in users.items()
-                if client is not FOLDER
+                for (client, priority), count in apps.items()
             ],
-            "http": served,
-            "waiting": self._store.scheduler_of(model).waiting(model),
-            "turned_away": model.turned_away,
-            "mean_ms": 1e3 * model.seconds / calls if calls else None,
-            "stats": session.stats.to_dict(),
+            "http": [each.name for each in served],
+            "waiting": len(self._store.waiting(copy)),
+            "turned_away": counts["turned_away"],
+            "mean_ms": 1e3 * counts["latency"] / calls if calls else None,
+            "mean_waiting_ms": 1e3 * counts["waiting"] / calls if calls else None,
+            # The session's own count of these has the daemon's trials too.
+            "stats": session.stats.to_dict() | {key: counts[key] for key in ("runs", "errors")},
         }
 
-    def _follow(self) -> None:
+    def _supervise(self, signals: socket.socket) -> None:
+        """Until it is told to stop. Nothing here waits for a model, so only a hang stops it."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                if signals.recv(1)[0] != signal.SIGHUP:
+                    return
+                self._hung_up = True
+                self._wake.set()
+            self._store.end_abandoned_runs()
+            hung = self._web and time.monotonic() - self._web.alive_at > _LONGEST_STALL
+            if "WATCHDOG_USEC" in os.environ and not hung:
+                self._notify("WATCHDOG=1")
+
+    def _start(self) -> None:
         self._listener.start()
-        self._guarded(lambda: self._repository.update(everything=True))
+        in_background(self._repeat, self._tidy, threading.Event())
+        for load in self._repository.update(everything=True):
+            load.join()
+        self._repository.update()  # It drops the files that have turned out to be parts of others.
         if self._stopping:
             return
         if self._web:
             self._web.start()
-        _log.info(
-            "Ready at %s",
-            " and ".join([self._listener.path, *([self._web.url] if self._web else [])]),
-        )
+        places = [self._listener.path, *([self._web.url] if self._web else [])]
+        _log.info("Ready at %s", " and ".join(places))
         self._notify("READY=1")
-        while not self._stopping:
-            self._wake.wait(_POLL)
-            self._wake.clear()
-            self._guarded(self._update)
+        self._repeat(self._update, self._wake)
 
-    def _guarded(self, step: Any) -> None:
-        try:
-            step()
-        except Exception:
-            _log.exception("An update failed.")
+    def _repeat(self, step: Callable[[], None], wake: threading.Event) -> None:
+        pause = _POLL
+        while not self._stopping:
+            wake.wait(pause)
+            wake.clear()
+            start = time.thread_time()
+            try:
+                step()
+            except Exception:
+                _log.exception("The service's upkeep failed.")
+            pause = min(max(_POLL, (time.thread_time() - start) / _POLLING_SHARE), 5.0)
+
+    def _tidy(self) -> None:
+        self._store.recover()
+        self._store.sweep()
+        if self._store.has_garbage:
+            # An error's traceback holds mappings in a cycle, and a quiet daemon seldom collects.
+            self._store.has_garbage = False
+            gc.collect()
 
     def _update(self) -> None:
         hung_up, self._hung_up = self._hung_up, False
@@ -162,46 +206,34 @@ class Daemon:
             try:
                 self._reload(hung_up)
             finally:
-                self._notify("READY=1")
+                problem = self._store.problems.get(_INI, "")
+                self._notify(f"READY=1\nSTATUS={' '.join(problem.split())}")
         self._repository.update()
-        self._listener.notice_hang_ups()
-        self._store.sweep()
-        if self._store.has_garbage:
-            # An error's traceback holds mappings in a cycle, and a quiet daemon seldom collects.
-            self._store.has_garbage = False
-            gc.collect()
 
     def _reload(self, afresh: bool) -> None:
         store = self._store
         try:
-            config = read_config(self._path)
-            settings = service_settings(config)
+            config, token = checked_config(self._path, self._first_settings)
             if store.loader.config.sections and not config.sections:
                 raise ConfigError(f"{config.title} is empty, as if it were half written.")
-            # The address that is bound decides whether a token is needed.
-            token = read_token(settings._replace(http=self._first_settings.http))
-            _check_folder(settings)
         except InferenceEngineError as error:
-            self._problem = str(error)
-            _log.warning("The INI was not reloaded, so the last good one stays: %s", error)
+            store.problems[_INI] = f"The INI was not reloaded, so the last good one stays: {error}"
+            _log.warning("%s", store.problems[_INI])
             return
-        self._problem = ""
-        for key in _AT_START:
-            if getattr(settings, key) != getattr(self._first_settings, key):
-                _log.warning("[service] %s changes at the next start.", key.replace("_", " "))
         store.configure(config, afresh=afresh)
+        store.problems.pop(_INI, None)
+        for key in _AT_START:
+            if getattr(store.settings, key) != getattr(self._first_settings, key):
+                store.problems[_INI] = f"[service] {spelled(key)} changes at the next start."
+                _log.warning("%s", store.problems[_INI])
         if self._web:
             self._web.token = token
-        store.sweep(everything_idle=True)
-        self._repository.update(everything=True)
+        in_background(store.sweep, True).join(_POLL)
         with store.lock:
-            groups = [[e for e in model.leases if e.client is not FOLDER] for model in store.models]
-        for leases in groups:
-            try:
-                for lease in leases:
-                    store.renew(lease)
-            except InferenceEngineError as error:
-                _log.warning("%s stays on its old route: %s", lease.model.source.name, error)
+            groups = [[each for each in copy.leases if each.is_app] for copy in store.copies]
+        for leases in filter(None, groups):
+            in_background(store.renew, leases).join(_POLL)
+        self._repository.update(everything=True, forced=afresh)
         _log.info("Reloaded %s.", config.title)
 
     def _drain(self) -> None:
@@ -230,11 +262,33 @@ class Daemon:
                 manager.sendto(state.encode(), re.sub("^@", "\0", self._manager))
 
 
+def checked_config(
+    path: str | None, running: ServiceSettings | None = None
+) -> tuple[Config, bytes | None]:
+    """The INI and the token, if the service can run by them. `running` is what it started with."""
+    config = read_config(path)
+    if config.service_slips:  # A misspelt `token file` would leave HTTP open.
+        slips = [slip.replace(", so it is ignored", "") for slip in config.service_slips]
+        raise ConfigError(slips[0], details=slips[1:])
+    settings = service_settings(config)
+    # The address that is bound decides whether a token is needed.
+    token = read_token(settings._replace(http=(running or settings).http))
+    try:
+        if settings.models:
+            os.listdir(settings.models)
+    except OSError as error:
+        raise ConfigError(
+            f"The folder {settings.models} cannot be listed: {error.strerror}.",
+            advice="Correct [service] models.",
+        ) from None
+    return config, token
+
+
 def read_token(settings: ServiceSettings) -> bytes | None:
-    """The bearer token, without which only a loopback address may be served."""
+    """The bearer token, without which only a loopback address or a Unix socket may be served."""
     making = "Make one with: (umask 077; openssl rand -hex 32 > FILE)"
     if (path := settings.token_file) is None:
-        if settings.http and not ipaddress.ip_address(settings.http[0]).is_loopback:
+        if isinstance(settings.http, tuple) and not ip_address(settings.http[0]).is_loopback:
             raise ConfigError(
                 f"[service] http is {settings.http[0]}, which other machines can reach, so it "
                 "needs a `token file`.",
@@ -256,14 +310,13 @@ def read_token(settings: ServiceSettings) -> bytes | None:
     return token.encode()
 
 
-def _check_folder(settings: ServiceSettings) -> None:
+def _open_log(path: str) -> None:
     try:
-        if settings.models:
-            os.listdir(settings.models)
+        append(path, "")
     except OSError as error:
         raise ConfigError(
-            f"The folder {settings.models} cannot be listed: {error.strerror}.",
-            advice="Correct [service] models.",
+            f"The request log {path} cannot be written: {error.strerror}.",
+            advice="Correct [service] request log. Under systemd, also set LogsDirectory.",
         ) from None
 
 

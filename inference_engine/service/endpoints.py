@@ -6,11 +6,12 @@ import asyncio
 import contextlib
 import json
 import logging
+import re
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -34,37 +35,23 @@ from inference_engine.isolation import channel
 from inference_engine.isolation.deadline import Deadline
 from inference_engine.models.source import formats_of
 from inference_engine.service import bodies, kserve, metrics
-from inference_engine.service.bodies import Headers
+from inference_engine.service.calls import Call
 from inference_engine.service.codec import Codec
-from inference_engine.service.leases import Lease, Loaded
-from inference_engine.service.repository import Entry, Repository
+from inference_engine.service.leases import Copy, Lease
+from inference_engine.service.pictures import Pictures
+from inference_engine.service.repository import Repository, ServedModel
 from inference_engine.service.scheduler import QUEUE_FULL
 from inference_engine.service.store import Store
-from inference_engine.tensors import Array
-
-if TYPE_CHECKING:
-    from inference_engine.models.descriptor import Descriptor
-    from inference_engine.session.session import Session
-    from inference_engine.vision import Predictor
 
 #: JSON and strings grow tenfold as Python objects, so large ones are converted one at a time.
 _LIGHT = 1 << 16
 _AT_ONCE = contextlib.nullcontext()
-#: A small file can be a picture that takes 0.5 GB, so only this many are decoded at once.
-_PICTURES = 2
 _JSON_LENGTH = b"inference-header-content-length"
-
-
-class _Call(NamedTuple):
-    name: str
-    lease: Lease
-    peer: str
-    headers: Headers
-    body: bytes
-    deadline: Deadline
-
-    def run(self, model: Loaded, inputs: Sequence[Array], entry: str | None = None) -> list[Array]:
-        return self.lease.run(model, inputs, self.peer, self.deadline, entry, afresh=True)
+#: The library's advice may name a call or an argument in Python, or a flag of the command.
+_NOT_FOR_HTTP = re.compile(r"\b(session|ie|np|predict)\.\w|\w\(| \w+=|--\w|Load the model")
+#: One that also names a descriptor's key applies over HTTP too.
+_FOR_ALL = re.compile(r"descriptor|`(preprocess|decode):")
+_HTTP_ADVICE = "GET /v2/models/NAME describes its tensors. Its settings belong in its descriptor."
 
 
 class _LargeResponse(Response):
@@ -85,21 +72,27 @@ class _LargeResponse(Response):
 
 
 class Endpoints:
-    """Each call waits and runs on one of `threads`, so that none holds up the event loop."""
+    """Each call waits and runs on one of `threads`, so that none holds up the event loop.
+
+    A request's scope has its `connection`, and says whether it `bears_token`.
+    """
 
     def __init__(self, store: Store, repository: Repository, threads: int) -> None:
         self._store, self._repository = store, repository
-        self._metrics = metrics.Metrics(store)
-        self._decoding = threading.Semaphore(_PICTURES)
         self._bodies, self._converting = bodies.Bodies(), threading.Lock()
         self._threads = ThreadPoolExecutor(threads, "http-call")
-        model = "/v2/models/{name}"
         routes = [
-            Route(f"{model}/infer", self._infer, methods=["POST"]),
-            Route(f"{model}/predict", self._predict, methods=["POST"]),
-            Route(f"{model}/ready", self._model_ready),
-            Route(f"{model}/versions/{{rest:path}}", self._versioned, methods=["GET", "POST"]),
-            Route(model, self._model),
+            Route(f"/v2/models/{{name}}{version}{path}", endpoint, methods=[method])
+            for version in ("", "/versions/1")
+            for method, path, endpoint in [
+                ("POST", "/infer", self._infer),
+                ("POST", "/predict", self._predict),
+                ("GET", "/ready", self._model_ready),
+                ("GET", "/config", self._config),
+                ("GET", "", self._model),
+            ]
+        ]
+        routes += [
             Route("/v2/health/live", self._live),
             Route("/v2/health/ready", self._ready),
             Route("/v2/repository/index", self._index, methods=["POST"]),
@@ -115,7 +108,7 @@ class Endpoints:
         return answer({"live": True})
 
     async def _ready(self, request: Request) -> Response:
-        ready = self._repository.ready
+        ready = self._repository.is_ready(request.scope["connection"].client)
         return answer({"live": True, "ready": ready}, 200 if ready else 503)
 
     async def _server(self, request: Request) -> Response:
@@ -123,75 +116,91 @@ class Endpoints:
         return answer({"name": "inference-engine", "version": version, "extensions": extensions})
 
     async def _scrape(self, request: Request) -> Response:
-        return Response(self._metrics.text(), headers={"content-type": metrics.CONTENT_TYPE})
+        # What an app has loaded is its own affair, and without a token anyone may be asking.
+        names = None if request.scope["bears_token"] else self._repository.models
+        text = metrics.Metrics(self._store, names).text()
+        return Response(text, headers={"content-type": metrics.CONTENT_TYPE})
 
     async def _index(self, request: Request) -> Response:
         body = await self._bodies.read(dict(request.headers.raw), request.receive, 1 << 10)
         self._bodies.release(len(body))
         only_ready = bool(body.strip()) and kserve.read_json(body, 1 << 12).get("ready")
         index = []
-        for name, entry in sorted(self._repository.entries.items()):
-            if entry.lease or not only_ready:
-                state = "READY" if entry.lease else "UNAVAILABLE"
-                index.append({"name": name, "state": state, "reason": _reason(entry)})
+        for name, model in sorted(self._repository.models.items()):
+            obstacle = self._repository.obstacle(model, request.scope["connection"].client)
+            if not (obstacle and only_ready):
+                state, reason = "UNAVAILABLE" if obstacle else "READY", obstacle or model.problem
+                index.append({"name": name, "version": "1", "state": state, "reason": reason})
         return answer(index)
 
     async def _model_ready(self, request: Request) -> Response:
-        entry = self._entry(request.path_params["name"])
-        return answer({"name": entry.name, "ready": bool(entry.lease)}, 200 if entry.lease else 503)
-
-    async def _versioned(self, request: Request) -> Response:
-        raise HTTPException(404, "Models have no versions here. Leave /versions/... out.")
+        model = self._served(request)
+        ready = not self._repository.obstacle(model, request.scope["connection"].client)
+        return answer({"name": model.name, "ready": ready}, 200 if ready else 503)
 
     async def _model(self, request: Request) -> Response:
-        model = self._lease(name := request.path_params["name"]).model
-        route, tensors = model.session.route, kserve.tensors_of(model.session)
-        reads = self._store.loader.registry.get(route.runtime).format_names
-        formats = next((f for f in map(formats_of, model.source.forms) if f & reads), reads)
+        lease = self._lease(request)
+        copy, tensors = lease.copy, kserve.tensors_of(lease.copy.session)
+        route = str(copy.session.route)
         return answer(
             {
-                "name": name,
-                "platform": "_".join([route.runtime, *sorted(formats)]),
+                "name": lease.name,
+                "versions": ["1"],
+                "platform": _platform(copy),
                 "inputs": kserve.describe(tensors.inputs),
                 "outputs": kserve.describe(tensors.outputs),
-                "parameters": {"digest": model.digest, "route": str(route)},
+                "parameters": {"digest": copy.digest, "revision": lease.revision, "route": route},
             }
         )
+
+    async def _config(self, request: Request) -> Response:
+        lease = self._lease(request)
+        session = lease.copy.session
+        # Ultralytics' client takes its settings and class names from here, as a Python literal.
+        metadata: dict[str, Any] = dict(session.metadata.properties)
+        if labels := (lease.descriptor and lease.descriptor.labels) or session.metadata.labels:
+            metadata["names"] = dict(enumerate(labels))
+        values = {"digest": session.digest, "revision": lease.revision, "metadata": repr(metadata)}
+        parameters = {key: {"string_value": value} for key, value in values.items()}
+        config = {"name": lease.name, "platform": _platform(lease.copy), "parameters": parameters}
+        return answer(config | kserve.configuration(kserve.tensors_of(session)))
 
     async def _infer(self, request: Request) -> Response:
         return await self._call(request, self._run_tensors)
 
     async def _predict(self, request: Request) -> Response:
-        if request.url.query:
-            raise HTTPException(400, "predict takes no query. Put settings in a descriptor.")
         if request.headers.get("content-type", "").startswith("multipart/"):
             raise HTTPException(415, "Send the picture as the whole body: curl --data-binary @FILE")
         return await self._call(request, self._run_picture)
 
-    async def _call(self, request: Request, run: Callable[[_Call, Loaded], Response]) -> Response:
-        name, headers = request.path_params["name"], dict(request.scope["headers"])
-        lease, room = self._lease(name), self._store.settings.max_request_size
-        peer = request.client.host if request.client else ""
-        lease.check_room(peer)
-        body = await self._bodies.read(headers, request.receive, room)
-        call = _Call(name, lease, peer, headers, body, Deadline())
-        try:
-            loop = asyncio.get_running_loop()
-            response = await loop.run_in_executor(self._threads, _pinned, run, call)
-        finally:
-            self._bodies.release(len(body))
-        if len(response.body) <= bodies.SMALL:
-            return response
-        self._bodies.hold(len(response.body), room)
-        return _LargeResponse(response, self._bodies)
+    async def _call(
+        self, request: Request, run: Callable[[Call, Request, bytes], Response]
+    ) -> Response:
+        store, lease, connection = self._store, self._lease(request), request.scope["connection"]
+        room = store.settings.max_request_size
+        with Call(store, lease, connection.client, connection, Deadline()) as call:
+            # Now, so that a call which would find the queue full need not send its body.
+            queue = store.scheduler_of(call.copy)
+            queue.check_room(call.client, lease.priority, store.settings.max_waiting)
+            body = await self._bodies.read(dict(request.scope["headers"]), request.receive, room)
+            try:
+                with connection.excused():
+                    loop = asyncio.get_running_loop()
+                    response = await loop.run_in_executor(self._threads, run, call, request, body)
+            finally:
+                self._bodies.release(len(body))
+            if len(response.body) <= bodies.SMALL:
+                return response
+            self._bodies.hold(len(response.body), room)
+            return _LargeResponse(response, self._bodies)
 
-    def _run_tensors(self, call: _Call, model: Loaded) -> Response:
-        body, room = call.body, self._store.settings.max_request_size
-        if (codec := model.derived.get(("codec", call.name))) is None:
-            codec = model.derived["codec", call.name] = Codec(call.name, model)
+    def _run_tensors(self, call: Call, request: Request, body: bytes) -> Response:
+        room, key = self._store.settings.max_request_size, (call.lease.name, call.lease.revision)
+        codec = call.copy.codecs.get(key) or call.copy.codecs.setdefault(key, Codec(call))
+        json_length = bodies.number(dict(request.scope["headers"]), _JSON_LENGTH, len(body))
         with self._converting if len(body) > _LIGHT else _AT_ONCE:
-            asked = codec.read(body, bodies.number(call.headers, _JSON_LENGTH, len(body)), room)
-        results = call.run(model, asked.inputs, asked.signature)
+            asked = codec.read(body, json_length, room)
+        results = call.run(asked.inputs, asked.signature)
         with self._converting if sum(each.nbytes for each in results) > _LIGHT else _AT_ONCE:
             body, json_length = codec.write(asked, results, room)
         if json_length is None:
@@ -200,50 +209,30 @@ class Endpoints:
         response.raw_headers.append((_JSON_LENGTH, b"%d" % json_length))
         return response
 
-    def _run_picture(self, call: _Call, model: Loaded) -> Response:
-        with self._decoding:
-            descriptor, key = model.descriptors[call.lease], ("predictor", call.name)
-            made_for, predictor = model.derived.get(key, (None, None))
-            if predictor is None or made_for is not descriptor:
-                predictor = _predictor(model.session, descriptor)
-                model.derived[key] = descriptor, predictor
-            inputs, origin = predictor.prepare(call.body)
-        outputs = call.run(model, inputs)
-        with self._decoding:  # A mask is as large as the picture.
-            return answer(predictor.finish(outputs, origin).to_dict())
+    def _run_picture(self, call: Call, request: Request, body: bytes) -> Response:
+        call.find_copy()
+        with self._store.lock:
+            pictures = call.copy.pictures = call.copy.pictures or Pictures(call.copy.session)
+        result = pictures.predict(call, body, request.query_params)
+        return answer(result | {"digest": call.copy.digest, "revision": call.lease.revision})
 
-    def _entry(self, name: str) -> Entry:
-        if name not in (entries := self._repository.entries):
-            hint = did_you_mean(name[:200], entries) or " POST /v2/repository/index lists them."
+    def _served(self, request: Request) -> ServedModel:
+        name, models = request.path_params["name"], self._repository.models
+        if name not in models:
+            hint = did_you_mean(name[:200], models) or " POST /v2/repository/index lists them."
             raise HTTPException(404, f'There is no model "{name:.200}".{hint}')
-        return entries[name]
+        return models[name]
 
-    def _lease(self, name: str) -> Lease:
-        if (entry := self._entry(name)).lease is None:
-            raise HTTPException(503, f"{name} is not loaded: {_reason(entry)}")
-        return entry.lease
-
-
-def _pinned(run: Callable[[_Call, Loaded], Response], call: _Call) -> Response:
-    model = call.lease.pin(call.deadline)
-    try:
-        return run(call, model)
-    finally:
-        call.lease.unpin(model)
+    def _lease(self, request: Request) -> Lease:
+        model = self._served(request)
+        if model.lease is None:
+            obstacle = self._repository.obstacle(model)
+            raise HTTPException(503, f"{model.name} is not loaded: {obstacle}")
+        return model.lease
 
 
-def _predictor(session: Session, descriptor: Descriptor | None) -> Predictor:
-    from inference_engine.vision import Predictor
-
-    if descriptor is None:
-        return Predictor(session)
-    return Predictor(
-        session,
-        task=descriptor.task,
-        labels=descriptor.labels or None,
-        preprocess=descriptor.preprocess,
-        decode=descriptor.decode,
-    )
+def _platform(copy: Copy) -> str:
+    return "_".join([copy.session.route.runtime, *sorted(formats_of(copy.session.source.forms[0]))])
 
 
 def answer(data: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -252,11 +241,16 @@ def answer(data: Any, status: int = 200, headers: Mapping[str, str] | None = Non
 
 async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
+        if error.detail == "Not Found":  # No path matched.
+            text = "There is no such path. Under /v2/models/NAME, and its only version, /versions/1"
+            error.detail = f"{text}, there are /infer, /predict, /config and /ready."
         return answer({"error": error.detail}, error.status_code, error.headers)
     if not isinstance(error, InferenceEngineError):
         logging.getLogger("inference_engine.service").error("A request failed.", exc_info=error)
         return answer({"error": f"The service failed: {type(error).__name__}."}, 500)
     traceback.clear_frames(error.__traceback__)  # They hold the body, in a cycle.
+    if _NOT_FOR_HTTP.search(error.advice) and not _FOR_ALL.search(error.advice):
+        error = error.reworded(error.reason, advice=_HTTP_ADVICE)
     if error.code == QUEUE_FULL:
         return answer({"error": str(error)}, 503, {"retry-after": "1"})
     statuses = {
@@ -267,7 +261,3 @@ async def _handle(request: Request, error: Exception) -> Response:
         BackendUnavailableError: 503,
     }
     return answer({"error": str(error)}, statuses.get(type(error), 500))
-
-
-def _reason(entry: Entry) -> str:
-    return entry.problem or ("" if entry.lease else "It is being loaded.")

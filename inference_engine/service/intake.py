@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import os
@@ -38,6 +39,10 @@ def read_request(message: channel.Message, descriptors: Sequence[int], loader: L
     """A malformed message raises ValueError, LookupError, TypeError or AttributeError."""
     source = _source(message, list(descriptors), loader)
     options = {key.lower(): str(text) for key, text in message["options"].items()}
+    if "threads" in options:
+        cores = len(os.sched_getaffinity(0))
+        with contextlib.suppress(ValueError):  # The router says what is wrong with it.
+            options["threads"] = str(min(int(options["threads"]), cores))
     asked = Request(message["backend"], message["device"], options, source)
     request = replace(asked, options={k: v for k, v in options.items() if _harmless(k, loader)})
     # One that the INI locks, or already gives, changes nothing.
@@ -66,7 +71,7 @@ def read_layout(message: channel.Message, room: int) -> Layout:
     return layout
 
 
-def checked_shape(shape: Any, room: int) -> tuple[int, ...]:
+def checked_shape(shape: Any, room: float = math.inf) -> tuple[int, ...]:
     """An axis of 0 does not excuse the others, since a runtime may allocate by them."""
     if not (
         isinstance(shape, list)

@@ -76,6 +76,39 @@ def describe(tensors: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
     return described
 
 
+def configuration(tensors: EntryPoint) -> dict[str, Any]:
+    """Triton's form of the same. With a `max_batch_size` of 0, `dims` are the whole shape."""
+
+    def described(tensor: Mapping[str, Any]) -> dict[str, Any]:
+        kind = "STRING" if tensor["datatype"] == "BYTES" else tensor["datatype"]
+        return {"name": tensor["name"], "data_type": f"TYPE_{kind}", "dims": tensor["shape"]}
+
+    inputs = list(map(described, describe(tensors.inputs)))
+    outputs = list(map(described, describe(tensors.outputs)))
+    return {"max_batch_size": 0, "input": inputs, "output": outputs}
+
+
+def read_raw(body: bytes, tensors: EntryPoint) -> Inference:
+    """The body is the one input, and gives the size of its open axis. The answer is binary."""
+    specs = list(tensors.inputs.items())
+    if len(specs) != 1 or specs[0][1].unknown_rank or specs[0][1].shape.count(-1) > 1:
+        raise InputError(
+            "With an Inference-Header-Content-Length of 0, the model must have one input with at "
+            "most one open axis.",
+            advice="Put JSON that gives each input's shape before the data.",
+        )
+    name, spec = specs[0]
+    if spec.dtype.hasobject:
+        count, body = 1, len(body).to_bytes(4, "little") + body
+    else:
+        count = len(body) // spec.dtype.itemsize
+    fixed = math.prod(size for size in spec.shape if size >= 0)
+    shape = tuple(size if size >= 0 else count // max(fixed, 1) for size in spec.shape)
+    array = _from_binary(memoryview(body), name, spec.dtype, shape)
+    outputs = [(output, position, True) for position, output in enumerate(tensors.outputs)]
+    return Inference(None, None, [array], outputs, [])
+
+
 def read_json(text: bytes, room: int) -> dict[str, Any]:
     if len(text) > room // JSON_SHARE:
         raise InputError(
@@ -97,6 +130,8 @@ def read_inference(
     body: bytes, json_length: int, session: Session, tensors: EntryPoint, room: int
 ) -> Inference:
     """`json_length` says where the binary data begins. No array is made before its checks."""
+    if json_length == 0 and body:
+        return read_raw(body, tensors)
     if json_length > len(body):
         raise InputError(
             f"Inference-Header-Content-Length is {json_length:,}, but the body has "
@@ -216,10 +251,10 @@ def _checked(given: Mapping[str, Any], name: str, spec: TensorSpec, room: int) -
         hint = f" It is quantised, with {spec.quantization}." if spec.quantization else ""
         needs = wanted or f"{spec.dtype.name}, which the protocol lacks"
         raise InputError(f'Input "{name}" needs the datatype {needs}, got "{datatype:.20}".{hint}')
-    shape = checked_shape(given.get("shape"), room)
+    shape = checked_shape(given.get("shape"))
     if not spec.accepts(shape):
         raise InputError(f'Input "{name}" needs the shape {list(spec.shape)}, got {list(shape)}.')
-    return shape
+    return checked_shape(list(shape), room)
 
 
 def _from_json(data: list[Any], name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
@@ -260,7 +295,7 @@ def _from_binary(
         if len(data) != count * dtype.itemsize:
             raise InputError(
                 f'Input "{name}" needs {count * dtype.itemsize:,} bytes for the shape '
-                f"{list(shape)}, but its binary_data_size is {len(data):,}."
+                f"{list(shape)}, but has {len(data):,}."
             )
         if dtype.kind == "b":
             return np.frombuffer(data, np.uint8).astype(bool).reshape(shape)

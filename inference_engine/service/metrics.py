@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import (
@@ -16,54 +16,65 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from inference_engine.service.leases import BUCKETS
+from inference_engine.service.calls import BUCKETS
+from inference_engine.service.leases import Counts
 from inference_engine.service.store import Store
 from inference_engine.session.faults import Stats
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _LABELS = ["model", "route"]
+_HISTOGRAMS = {
+    "waiting": "A call's time in the queue.",
+    "running": "A call's time in a worker, be that to decode its picture or to run the model.",
+    "latency": "Both together.",
+}
+_GAUGES = {"queue_depth": "Calls that wait.", "sessions": "Open sessions."}
+_COUNTERS = {"turned_away": "Calls that found the queue full, or timed out in it."}
+_COUNTERS |= {name: f"session.stats.{name}" for name in Stats._fields}
 
 
 class Metrics(Collector):
-    """It reads the store's own counts when asked, so a call pays nothing for it."""
+    """The store's counts as they are now, for the models of these `names` or else for all."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+    def __init__(self, store: Store, names: Collection[str] | None) -> None:
+        self._store, self._names = store, names
 
     def text(self) -> bytes:
-        return generate_latest(self._registry)
+        registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+        return generate_latest(registry)
 
     def collect(self) -> Iterator[Metric]:
-        store = self._store
-        waiting, sessions = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-        with store.lock:
-            totals = dict(store.retired)
-            for model in store.models:
-                model.add_counts(totals)
-                waiting[model.label] += store.scheduler_of(model).waiting(model)
-                sessions[model.label] += len(model.leases)
+        totals = self._totals()
+        for name, text in _HISTOGRAMS.items():
+            times = HistogramMetricFamily(f"inference_engine_{name}_seconds", text, labels=_LABELS)
+            for label, counts in totals.items():
+                calls = itertools.accumulate(counts[name, each] for each in range(len(BUCKETS)))
+                buckets = list(zip(map(floatToGoString, BUCKETS), calls, strict=True))
+                times.add_metric(label, buckets, counts[name])
+            yield times
+        for name, text in (_GAUGES | _COUNTERS).items():
+            kind = GaugeMetricFamily if name in _GAUGES else CounterMetricFamily
+            family = kind(f"inference_engine_{name}", text, labels=_LABELS)
+            for label, counts in totals.items():
+                family.add_metric(label, counts[name])
+            yield family
 
-        latency = HistogramMetricFamily(
-            "inference_engine_latency_seconds", "A call's time, waiting included.", labels=_LABELS
-        )
-        depth = GaugeMetricFamily(
-            "inference_engine_queue_depth", "Calls that wait.", labels=_LABELS
-        )
-        users = GaugeMetricFamily("inference_engine_sessions", "Open sessions.", labels=_LABELS)
-        helps = {"turned_away": "Calls that found the queue full, or timed out in it."}
-        helps |= {name: f"session.stats.{name}" for name in Stats._fields}
-        stats = [
-            CounterMetricFamily(f"inference_engine_{name}", text, labels=_LABELS)
-            for name, text in helps.items()
-        ]
-        for label, (seconds, *counts) in totals.items():
-            buckets = zip(map(floatToGoString, BUCKETS), itertools.accumulate(counts), strict=False)
-            latency.add_metric(label, list(buckets), seconds)
-            depth.add_metric(label, waiting[label])
-            users.add_metric(label, sessions[label])
-            for family, count in zip(stats, counts[len(BUCKETS) :], strict=True):
-                family.add_metric(label, count)
-        yield from (latency, depth, users, *stats)
+    def _totals(self) -> Counts:
+        store = self._store
+        totals: Counts = defaultdict(Counter)
+        with store.lock:
+            for by_label in (store.retired, *(copy.counts for copy in store.copies)):
+                for label, counts in by_label.items():
+                    totals[label].update(counts)
+            for copy in store.copies:
+                route = copy.session.route.label
+                for lease in copy.leases:
+                    totals[lease.name, route]["sessions"] += 1
+                for call in store.waiting(copy):
+                    totals[call.lease.name, route]["queue_depth"] += 1
+        for name, route in list(totals):
+            if self._names is not None and name not in self._names:
+                del totals[name, route]
+        return totals

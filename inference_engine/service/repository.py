@@ -2,176 +2,232 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import math
 import os
+import threading
 import time
 from collections import defaultdict
 
 from inference_engine.errors import (
     BackendUnavailableError,
     InferenceEngineError,
+    InferenceError,
     ModelError,
     printable,
 )
+from inference_engine.models.files import read_file
 from inference_engine.models.formats import KNOWN_FORMATS
-from inference_engine.models.metadata import read_metadata
-from inference_engine.models.source import MANIFEST, Source, models_of
+from inference_engine.models.source import MANIFEST, Source, digest_of, models_of
 from inference_engine.routing.request import Request
-from inference_engine.runner import Model
-from inference_engine.service.leases import Client, Lease
-from inference_engine.service.store import Store
-from inference_engine.service.watch import Watch
+from inference_engine.service.leases import FOLDER, Client, Lease
+from inference_engine.service.pictures import make_predictor
+from inference_engine.service.store import Store, in_background
+from inference_engine.service.watch import Watch, has_writer, stamp
 
-FOLDER = Client("the models folder")
 _DESCRIPTORS = (".yaml", ".yml")
 _ARCHIVES = (".zip", ".nnpkg", ".nnpackage")
 #: How long a model is served after its file has gone, since `rm` and then `cp` is an update too.
 _LINGERING = 2.0
 #: The pause before a load that failed for a passing cause is tried again.
 _RETRY = 30.0
+#: Loads begin one after another, to spare the memory, but none waits longer than this for one.
+_HEAD_START = 0.5
 
 _log = logging.getLogger("inference_engine.service")
 
 
-class Entry:
-    """It has a `lease` once a version has loaded, and a `problem` if the newest has not."""
+class ServedModel:
+    """It has a `lease` once a revision has loaded, and a `problem` if the newest has not."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.lease: Lease | None = None
         self.problem = ""
-        #: Whether its newest file could be read as a model at all.
-        self.is_model = False
-        #: The other files that it was made from: a descriptor's, and external weights.
-        self.needs: list[str] = []
-        #: Those of them that are no model alone: labels, and the files of a model that has several.
-        self.parts: list[str] = []
+        #: Whether its files could not be read. What they lack may then be any file that comes.
+        self.is_unreadable = False
+        #: Every file that it was last read from.
+        self.files: set[str] = set()
+        #: Those that are no model alone: labels, and the files of a model that has several.
+        self.parts: set[str] = set()
+        #: Each load makes a new one, by which it can tell whether it is still the latest.
         self.watch = Watch()
         self.seen_at, self.retry_at = time.monotonic(), math.inf
 
 
 class Repository:
-    """One thread updates it. Any may read `entries`, which is replaced and never changed."""
+    """One thread calls `update`. Any may read `models`, which is replaced and never changed."""
 
     def __init__(self, store: Store) -> None:
-        self.entries: dict[str, Entry] = {}
-        self._store = store
-        self._problem = ""
+        self.models: dict[str, ServedModel] = {}
+        self._store, self._lock = store, threading.Lock()
+        self._folder_stamp: object = None
 
-    @property
-    def ready(self) -> bool:
-        return all(entry.lease for entry in self.entries.values() if entry.is_model)
+    def obstacle(self, model: ServedModel, client: Client = FOLDER) -> str:
+        """Why this client's call would not be served now. It is empty for a model that is ready."""
+        if lease := model.lease:
+            return self._store.problem_of(lease, client)
+        return model.problem or "It is being written or loaded."
 
-    def update(self, *, everything: bool = False) -> None:
-        """Load what has changed and settled, or `everything` at once, and drop what has gone."""
+    def is_ready(self, client: Client = FOLDER) -> bool:
+        return not any(self.obstacle(model, client) for model in self.models.values())
+
+    def update(self, *, everything: bool = False, forced: bool = False) -> list[threading.Thread]:
+        """Start to load what has changed and settled, or `everything`, and drop what has gone.
+
+        With `forced`, a revision takes over even if its labels or descriptor look cut short.
+        """
+        problems, folder = self._store.problems, self._store.settings.models
         try:
-            found = self._listing()
+            found = self._listing(folder) if folder else {}
         except OSError as error:
-            if self._problem != (
-                problem := f"{error.filename} cannot be listed: {error.strerror}."
-            ):
-                _log.warning("%s The models that are loaded go on serving.", problem)
-            self._problem = problem
-            return
-        self._problem = ""
+            if FOLDER.name not in problems:
+                _log.warning("%s cannot be listed. What is loaded goes on serving.", folder)
+            problems[FOLDER.name] = f"{folder} cannot be listed: {error.strerror}."
+            return []
+        problems.pop(FOLDER.name, None)
+        if new := found.keys() - self.models.keys():
+            self.models = self.models | {name: ServedModel(name) for name in new}
+        before = self._folder_stamp
+        if folder and any(model.is_unreadable for model in self.models.values()):
+            self._folder_stamp = stamp([folder])
+        loads, now = [], time.monotonic()
         for name, paths in found.items():
-            entry = self.entries.get(name) or Entry(name)
-            entry.seen_at = time.monotonic()
-            if name not in self.entries:
-                self.entries = {**self.entries, name: entry}
-            if everything:
-                entry.watch = Watch(self._watched(entry, paths))
-            elif (
-                not entry.watch.changed(self._watched(entry, paths))
-                and entry.seen_at < entry.retry_at
-            ):
-                continue
-            self._load(entry, paths)
-        for name, entry in self.entries.items():
-            if name not in found and (
-                not entry.lease or time.monotonic() - entry.seen_at > _LINGERING
-            ):
-                self.entries = {key: each for key, each in self.entries.items() if key != name}
-                if entry.lease:
-                    _log.info("%s is no longer served, since its file has gone.", name)
-                    entry.lease.close()
+            model = self.models[name]
+            model.seen_at = now
+            if model.is_unreadable and self._folder_stamp != before:
+                model.retry_at = min(model.retry_at, now + 1)
+            if everything or model.watch.changed({*paths, *model.files}) or now >= model.retry_at:
+                model.retry_at, model.is_unreadable = math.inf, False
+                model.watch = Watch({*paths, *model.files})
+                loads.append(in_background(self._load, model, paths, forced))
+                loads[-1].join(_HEAD_START)
+        for name in self.models.keys() - found.keys():
+            model = self.models[name]
+            if model.lease is None or now - model.seen_at > _LINGERING:
+                self._drop(model)
+        return loads
 
-    def _load(self, entry: Entry, paths: list[str]) -> None:
-        store, watched = self._store, self._watched(entry, paths)
-        entry.retry_at, was_model = math.inf, entry.is_model
-        entry.is_model = False
+    def _drop(self, model: ServedModel) -> None:
+        with self._lock:
+            model.watch = Watch()
+            self.models = {name: each for name, each in self.models.items() if each is not model}
+        if model.lease:
+            _log.info("%s is no longer served, since its file has gone.", model.name)
+            self._store.release(model.lease)
+
+    def _load(self, model: ServedModel, paths: list[str], forced: bool) -> None:
+        """Its model, descriptor and labels take over together, in one lease, or not at all."""
+        store, watch, source, spare = self._store, model.watch, None, None
         try:
-            if len(paths) > 1:
-                raise ModelError(
-                    f"{' and '.join(map(os.path.basename, paths))} have the same stem.",
-                    advice="Rename one, or name both in a descriptor.",
-                )
-            source = store.loader.read(paths[0])
-            if not entry.watch.unchanged(watched):
-                entry.is_model = was_model
-                return  # It is still being written, and will be read again.
-            if entry.lease is not None:
-                _check_whole(source)
-            entry.is_model, (entry.needs, entry.parts) = True, _files_of(source)
-            if entry.lease is None:
-                entry.lease = store.open(Request(source=source), FOLDER)
-            elif store.renew(entry.lease, Request(source=source)):
-                _log.info("%s is now served by %s.", entry.name, entry.lease.model.digest)
-            entry.problem = ""
+            source = self._read(paths)
+            if (files := _files_of(source)) | set(paths) != model.files | set(paths):
+                # Files that were not watched may have changed while they were read.
+                model.files, model.parts = files, _parts_of(source)
+                watch = model.watch = Watch({*paths, *files})
+                source = self._read(paths)
+            if any(map(has_writer, stamp({*paths, *files}))):
+                model.watch = Watch()
+                return
+            revision = _revision(source)
+            lease = Lease(Request(source=source), FOLDER, name=model.name, revision=revision)
+            spare, old = store.open(lease), model.lease
+            store.try_out(lease.copy.session, old.copy if old else None)
+            if old and old.revision != revision and not forced:
+                _check_whole(lease, old)
+            with self._lock:
+                if model.watch is not watch or not watch.unchanged({*paths, *files}):
+                    return
+                spare, model.lease, model.problem = model.lease, lease, ""
+            if old and old.revision != revision:
+                _log.info("%s is now served by revision %s.", model.name, revision)
         except Exception as error:
-            problem = str(error) if isinstance(error, InferenceEngineError) else repr(error)
-            if isinstance(error, BackendUnavailableError) or getattr(error, "transient", False):
-                entry.retry_at = time.monotonic() + _RETRY
-            if problem != entry.problem:
-                outcome = (
-                    "its last good version goes on serving" if entry.lease else "it is not served"
-                )
-                _log.warning("%s did not load, so %s: %s", entry.name, outcome, problem)
-            entry.problem = problem
+            if model.watch is watch:
+                model.is_unreadable = source is None
+                self._refuse(model, error)
+        finally:
+            if spare is not None:
+                store.release(spare)
 
-    def _watched(self, entry: Entry, paths: list[str]) -> list[str]:
-        """What a file that could not be read still lacks is unknown, so it may be any neighbour."""
-        unread = entry.problem and not entry.is_model
-        return [os.path.dirname(paths[0])] if unread else [*paths, *entry.needs]
+    def _read(self, paths: list[str]) -> Source:
+        if len(paths) > 1:
+            raise ModelError(
+                f"{' and '.join(map(os.path.basename, paths))} have the same stem.",
+                advice="Rename one, or name both in a descriptor.",
+            )
+        return self._store.loader.read(paths[0])
 
-    def _listing(self) -> dict[str, list[str]]:
+    def _refuse(self, model: ServedModel, error: Exception) -> None:
+        problem = str(error) if isinstance(error, InferenceEngineError) else repr(error)
+        passing = isinstance(error, BackendUnavailableError) or getattr(error, "transient", False)
+        # A first run can be late, or fail, only because the board is still starting.
+        if passing or (isinstance(error, InferenceError) and model.lease is None):
+            model.retry_at = time.monotonic() + _RETRY
+        if problem != model.problem:
+            outcome = "its last good version goes on serving" if model.lease else "it is not served"
+            _log.warning("%s did not load, so %s: %s", model.name, outcome, problem)
+        model.problem = problem
+
+    def _listing(self, folder: str) -> dict[str, list[str]]:
         """The files for each name. A descriptor wins over a model of the same stem."""
-        folder, found = self._store.settings.models, defaultdict(list)
         formats = (*KNOWN_FORMATS, *self._store.loader.registry.formats)
         extensions = {*_DESCRIPTORS, *_ARCHIVES, *(e for each in formats for e in each.extensions)}
-        parts = {path for entry in self.entries.values() for path in entry.parts}
-        for name in sorted(os.listdir(folder)) if folder else ():
-            path = os.path.normpath(os.path.join(folder or "", name))
-            stem, extension = os.path.splitext(name)
-            if name.startswith("."):
+        parts = {path for model in self.models.values() for path in model.parts}
+        found = defaultdict(list)
+        for file in sorted(os.scandir(os.path.abspath(folder)), key=lambda file: file.name):
+            stem, extension = os.path.splitext(file.name)
+            if stem.startswith("."):
                 continue
-            if os.path.exists(os.path.join(path, MANIFEST)):
-                found[printable(name)].append(path)
-            elif extension.lower() in extensions and os.path.isfile(path) and path not in parts:
-                found[printable(stem)].append(path)
+            if file.is_dir() and os.path.exists(os.path.join(file.path, MANIFEST)):
+                found[printable(file.name)].append(file.path)
+            elif extension.lower() in extensions and file.is_file() and file.path not in parts:
+                found[printable(stem)].append(file.path)
         return {
             name: [path for path in paths if path.lower().endswith(_DESCRIPTORS)] or paths
             for name, paths in found.items()
         }
 
 
-def _check_whole(source: Source) -> None:
-    """A .tflite's labels are in a zip after its weights, so it runs though its copy fell short."""
-    for form in source.forms:
-        if isinstance(form, Model) and form.format == "tflite":
-            tail = bytes(form.buffer[-1 << 20 :])
-            begun = b"PK\x03\x04" in tail and b"PK\x05\x06" not in tail[:-18]
-            if begun and read_metadata(form).outputs:
-                raise ModelError(f"{form.name} ends within its labels.", advice="Copy it again.")
+def _revision(source: Source) -> str:
+    """A SHA-256 of the models' digests, and of those of the descriptor and its label file."""
+    digests = [digest_of(form) for form in source.files or source.forms]
+    for path in source.descriptor.files if source.descriptor else ():
+        digests.append(hashlib.sha256(read_file(path)).hexdigest())
+    return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
 
-def _files_of(source: Source) -> tuple[list[str], list[str]]:
-    """An entry's `needs` and `parts`."""
-    needs, parts = list[str](), list(source.descriptor.files[1:]) if source.descriptor else []
+def _check_whole(new: Lease, old: Lease) -> None:
+    """A model runs though its labels were cut short, be they in a file or after its weights."""
+    metadata, old_metadata = new.copy.session.metadata, old.copy.session.metadata
+    advice = "Copy it again. If that is meant, reload the service."
+    if old_metadata.labels and not metadata.labels and (metadata.outputs or metadata.damage):
+        raise ModelError(f"{new.copy.source.name} ends within its labels.", advice=advice)
+    labels, before = (each.descriptor.labels if each.descriptor else () for each in (new, old))
+    cut = 0 < len(labels) < len(before) and labels[:-1] == before[: len(labels) - 1]
+    if cut and new.copy.session.outputs == old.copy.session.outputs:
+        reason = f"Its label file stops after {len(labels)} of the {len(before)} that it had."
+        raise ModelError(reason, advice=advice)
+    if new.descriptor and (error := _predictor_error(new)) and not _predictor_error(old):
+        raise error
+
+
+def _predictor_error(lease: Lease) -> InferenceEngineError | None:
+    try:
+        make_predictor(lease.copy.session, lease.descriptor)
+    except InferenceEngineError as error:
+        return error
+    return None
+
+
+def _files_of(source: Source) -> set[str]:
+    samples = source.descriptor.samples if source.descriptor else None
+    return {os.path.normpath(path) for path in (*source.paths, samples) if path}
+
+
+def _parts_of(source: Source) -> set[str]:
+    parts = list(source.descriptor.files[1:]) if source.descriptor else []
     for model in (model for form in source.forms for model in models_of(form)):
-        needs += model.paths
         parts += model.paths if model.paths[1:] else ()
         parts += [os.path.join(os.path.dirname(model.paths[0]), name) for name in model.external]
-    parts = list(map(os.path.normpath, parts))
-    return [*map(os.path.normpath, needs), *parts], parts
+    return set(map(os.path.normpath, parts))

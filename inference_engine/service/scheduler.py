@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from inference_engine.errors import InferenceError, InferenceTimeoutError
 from inference_engine.isolation.deadline import Deadline
@@ -21,9 +21,9 @@ QUEUE_FULL, WAITED = "queue-full", "waited"
 _SHORTEST_SLEEP = 0.01
 
 
-class _Call(NamedTuple):
+class _Waiter(NamedTuple):
     turn: threading.Lock
-    model: object
+    call: Any
 
 
 class Scheduler:
@@ -36,7 +36,7 @@ class Scheduler:
         self._lock = threading.Lock()
         self._busy = False
         #: For each priority, the waiting calls by client. The first client is the next.
-        self._queues: dict[str, dict[Hashable, deque[_Call]]] = {p: {} for p in PRIORITIES}
+        self._queues: dict[str, dict[Hashable, deque[_Waiter]]] = {p: {} for p in PRIORITIES}
         self._passed_over = dict.fromkeys(PRIORITIES, 0)
         #: The length of all earlier pauses, and when the present one began.
         self._pauses: tuple[float, float | None] = 0.0, None
@@ -49,16 +49,17 @@ class Scheduler:
 
     def enter(
         self,
-        model: object,
+        call: object,
         client: Hashable,
         priority: str,
         seconds: float,
         room: int,
-        deadline: Deadline | None = None,
+        deadline: Deadline,
+        spent: float = 0.0,
     ) -> None:
         """Wait for the turn, which `leave` gives up. A client may have `room` calls waiting.
 
-        Pauses do not count against `seconds`, and their length extends the client's `deadline`.
+        Of the call's `seconds`, `spent` are gone. Pauses do not count, and extend its `deadline`.
         """
         with self._lock:
             if not self._busy:
@@ -66,17 +67,17 @@ class Scheduler:
                 return
             self.check_room(client, priority, room)
             queue = self._queues[priority]
-            calls = queue.setdefault(client, deque())
-            call = _Call(threading.Lock(), model)
-            call.turn.acquire()
-            calls.append(call)
-        if self._wait(call, seconds, deadline or Deadline()):
+            waiters = queue.setdefault(client, deque())
+            waiter = _Waiter(threading.Lock(), call)
+            waiter.turn.acquire()
+            waiters.append(waiter)
+        if self._wait(waiter, seconds - spent, deadline):
             return
         with self._lock:
-            if call not in calls:  # It came at the last moment.
+            if waiter not in waiters:  # Its turn came at the last moment.
                 return
-            calls.remove(call)
-            if not calls:
+            waiters.remove(waiter)
+            if not waiters:
                 del queue[client]
         raise InferenceTimeoutError(
             f"The call was still waiting for its turn in the service at its timeout of "
@@ -117,21 +118,23 @@ class Scheduler:
                 self._passed_over[priority] = self._passed_over[priority] + 1 if passed else 0
             queue = self._queues[chosen]
             client = next(iter(queue))
-            calls = queue.pop(client)
-            calls.popleft().turn.release()
-            if calls:
-                queue[client] = calls
+            waiters = queue.pop(client)
+            waiters.popleft().turn.release()
+            if waiters:
+                queue[client] = waiters
 
-    def waiting(self, model: object) -> int:
+    def waiting(self) -> list[Any]:
+        """The calls that wait."""
         with self._lock:
-            clients = [calls for queue in self._queues.values() for calls in queue.values()]
-            return sum(call.model is model for calls in clients for call in calls)
+            by_client = [each for queue in self._queues.values() for each in queue.values()]
+            return [waiter.call for waiters in by_client for waiter in waiters]
 
-    def _wait(self, call: _Call, seconds: float, deadline: Deadline) -> bool:
+    def _wait(self, waiter: _Waiter, seconds: float, deadline: Deadline) -> bool:
         left, counted = seconds, self._time_paused()
         end = time.monotonic() + seconds
         while left > 0:
-            came = call.turn.acquire(timeout=min(max(left, _SHORTEST_SLEEP), threading.TIMEOUT_MAX))
+            sleep = min(max(left, _SHORTEST_SLEEP), threading.TIMEOUT_MAX)
+            came = waiter.turn.acquire(timeout=sleep)
             more = self._time_paused() - counted
             counted, end = counted + more, end + more
             deadline.extend(more)

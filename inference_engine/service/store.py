@@ -7,35 +7,38 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from inference_engine.config.reader import Config
 from inference_engine.config.service import service_settings
 from inference_engine.contract import changed_meaning
-from inference_engine.errors import (
-    BackendCrashError,
-    InferenceEngineError,
-    InferenceError,
-    InferenceTimeoutError,
-    ModelError,
-)
-from inference_engine.inputs.patterns import USUAL_SIZE, seeded_inputs
+from inference_engine.errors import InferenceEngineError, InferenceError, ModelError
+from inference_engine.inputs.patterns import USUAL_SIZE
 from inference_engine.isolation.binding import Binding
-from inference_engine.isolation.deadline import Deadline
+from inference_engine.isolation.health import Health
 from inference_engine.isolation.sharing import SharedProcess
 from inference_engine.models.source import Package, models_of
 from inference_engine.routing.request import Request
 from inference_engine.routing.route import Route
 from inference_engine.routing.router import Candidate
-from inference_engine.service.leases import Client, Lease, Loaded
+from inference_engine.service.leases import Client, Copy, Counts, Lease, Recipe
 from inference_engine.service.scheduler import Scheduler
 from inference_engine.session.loader import Loader
 from inference_engine.session.session import Session
-from inference_engine.tensors import Array
+
+if TYPE_CHECKING:
+    from inference_engine.service.calls import Call
 
 #: How many models that nobody uses are kept at most, whatever `unload after` says.
 MOST_IDLE = 8
+#: After this many crashes or hangs of a model, a client is kept apart for this many seconds.
+_STRIKES, _TIME_APART = 2, 600.0
+_MOST_SUSPECTS = 1024
+#: The pause between two looks at a copy that has a problem.
+_CHECK_INTERVAL = 1.0
 
 _log = logging.getLogger("inference_engine.service")
 
@@ -59,16 +62,20 @@ class Store:
 
     def __init__(self, config: Config) -> None:
         self.lock = threading.Lock()
-        self.models: list[Loaded] = []
-        #: The counts of unloaded copies, for as long as another of that name is loaded.
-        self.retired: dict[tuple[str, str], list[float]] = {}
-        self._shared: dict[Hashable, Loaded] = {}
-        self._loading: dict[Hashable, threading.Event] = {}
+        self.copies: list[Copy] = []
+        #: The calls that a worker is busy with, each with what has that worker.
+        self.running: dict[Call, Any] = {}
+        #: The counts of unloaded copies, for as long as their names are in use.
+        self.retired: Counts = defaultdict(Counter)
+        #: What `status` should tell besides the models' own problems, by what it concerns.
+        self.problems: dict[str, str] = {}
         self.npu, self._npu_scheduler = SharedProcess(), Scheduler()
-        self._closed = False
         #: Whether a copy or a connection has ended since the daemon last collected garbage.
         self.has_garbage = False
-        self._generation = 0
+        self._loading: dict[Hashable, threading.Event] = {}
+        #: The faults of each client and each program, by the key of the model's recipe.
+        self._suspects: dict[tuple[Hashable, Client], Health] = {}
+        self._closed, self._generation = False, 0
         self.configure(config)
 
     def configure(self, config: Config, *, afresh: bool = False) -> None:
@@ -80,190 +87,310 @@ class Store:
         self.loader: Loader = _Loader(config, self.npu)
         self.settings = service_settings(config)
 
-    def scheduler_of(self, model: Loaded) -> Scheduler:
-        return self._npu_scheduler if model.session.route.device == "npu" else model.scheduler
+    def scheduler_of(self, copy: Copy) -> Scheduler:
+        return self._npu_scheduler if copy.session.route.device == "npu" else copy.scheduler
 
-    def open(self, request: Request, client: Client, limit: float = math.inf) -> Lease:
-        lease, loader = Lease(self, request, client, limit), self.loader
-        self._move(lease, request, None)
+    def waiting(self, copy: Copy) -> list[Call]:
+        queues = [self.scheduler_of(copy), *([copy.pictures.queue] if copy.pictures else [])]
+        return [call for queue in queues for call in queue.waiting() if call.copy is copy]
+
+    def open(self, lease: Lease) -> Lease:
+        loader = self.loader
+        self._route(lease, None)
         if loader is not self.loader:  # The INI changed meanwhile, and that reload has missed it.
-            with contextlib.suppress(InferenceEngineError):
-                self.renew(lease)
+            self.renew([lease])
         return lease
 
-    def renew(self, lease: Lease, request: Request | None = None) -> bool:
-        """Move a lease to this request, or to what the INI now makes of its own. Whether it moved.
+    def renew(self, leases: Sequence[Lease]) -> None:
+        """Move these users of one copy to what the INI now makes of their requests.
 
         The new copy is loaded and tried beside the old one, which goes on serving if that fails.
         """
-        with lease.moving:
-            old = lease.model
-            # State cannot move, and an app's sequence must not start again under it.
-            if lease in old.leases and not (old.session.stateful and lease.client.pid is not None):
-                self._move(lease, request or lease.request, old)
-        self.sweep()
-        return lease.model is not old
+        try:
+            for lease in leases:
+                with lease.moving:
+                    # State cannot move, and an app's sequence must not start again under it.
+                    if lease in lease.copy.leases and not lease.copy.is_private:
+                        self._route(lease, lease.copy)
+                lease.problem = ""
+        except InferenceEngineError as error:
+            lease.problem = f"It stays on its old route: {error}"
+            _log.warning("%s stays on its old route: %s", lease.copy.source.name, error)
 
-    def withdraw(self, model: Loaded, client: Client) -> None:
-        """Leave this copy to one client. The others move to a new one at their next call."""
+    def release(self, lease: Lease, *, keep: bool = False) -> None:
+        with lease.moving, self.lock:
+            lease.copy.leases.discard(lease)
+            lease.copy.is_worth_keeping, lease.copy.used_at = keep, time.monotonic()
+
+    def try_out(self, session: Session, old: Copy | None) -> None:
+        """Raise unless it works. It may refuse made-up inputs, where the `old` copy does too."""
+        pairs = zip(session.inputs, USUAL_SIZE.shapes(session.inputs), strict=True)
+        nbytes = sum(math.prod(shape) * spec.dtype.itemsize for spec, shape in pairs)
+        if nbytes > self.settings.max_request_size and not _has_samples(session):
+            return
+        try:
+            refusal = session.try_out()
+            if refusal and old and session.inputs == old.session.inputs and _runs(old.session):
+                raise refusal
+        except InferenceEngineError as error:
+            raise error.reworded(f"Its trial run failed. {error.reason}") from None
+
+    def blame(self, call: Call, error: InferenceEngineError) -> None:
+        """Count a crash or a hang against a client. After too many, the copy is left to it."""
+        copy = call.copy
+        # Before its route is given up, which would be for all.
+        strikes = min(_STRIKES, copy.session.route.options["give_up_after"] or _STRIKES)
         with self.lock:
-            model.left_to = client
-            if self._shared.get(model.key) is model:
-                del self._shared[model.key]
+            for suspect in {call.client, call.client.program}:
+                key = copy.recipe.key, suspect
+                health = self._suspects.pop(key, None) or Health(str(suspect), strikes, _TIME_APART)
+                health.failed(error)
+                self._suspects[key] = health
+            while len(self._suspects) > _MOST_SUSPECTS:
+                del self._suspects[next(iter(self._suspects))]
+            call.lease.is_suspect = True
+            copy.owner = copy.owner or self._owner(copy.recipe, call.lease, call.client)
+
+    def is_misplaced(self, call: Call) -> bool:
+        copy = call.copy
+        owner = self._owner(copy.recipe, call.lease, call.client)
+        return (copy.owner != owner and not copy.is_private) or copy.is_closed
+
+    def relocate(self, call: Call) -> None:
+        """Move a call to the copy that its client should have."""
+        old, lease = call.copy, call.lease
+        owner = self._owner(old.recipe, lease, call.client)
+        call.copy = self._replacement(old, lease, owner, call)
+        with self.lock:
+            old.pins.remove(call)
+
+    def problem_of(self, lease: Lease, client: Client) -> str:
+        """Why a call by this client would fail now, if it would."""
+        recipe = lease.copy.recipe
+        if owner := self._owner(recipe, lease, client):
+            with self.lock:
+                own = self._find(recipe, owner, lease)
+            return own.problem if own else ""
+        return lease.copy.problem
+
+    def end_abandoned_runs(self) -> None:
+        with self.lock:
+            for call, host in list(self.running.items()):
+                call.end_if_abandoned(host)
+
+    def recover(self) -> None:
+        """No calls may come to a model that is not ready, so it must come back without any."""
+        for copy in list(self.copies):
+            stranded = [each for each in list(copy.leases) if copy.owner and not each.is_app]
+            if (copy.problem or stranded) and copy.check_at <= time.monotonic():
+                copy.check_at = math.inf
+                in_background(self._check, copy, stranded)
 
     def sweep(self, everything_idle: bool = False) -> bool:
         """Unload what nobody uses and is not worth keeping. Whether there was any."""
         oldest = time.monotonic() - (self.settings.unload_after or math.inf)
         with self.lock:
-            unused = [model for model in self.models if not (model.leases or model.pins)]
-            idle = [m for m in unused if self._shared.get(m.key) is m and m.used_at > oldest]
-            kept = [] if everything_idle else sorted(idle, key=lambda m: -m.used_at)[:MOST_IDLE]
-            gone = [model for model in unused if model not in kept]
-            gone += filter(self._runs_for_nobody, self.models)
-            for model in gone:
-                self._retire(model)
-        for model in gone:
-            _close(model)
+            unused = [copy for copy in self.copies if not (copy.leases or copy.pins)]
+            idle = [copy for copy in unused if copy.is_worth_keeping and copy.used_at > oldest]
+            kept = [] if everything_idle else sorted(idle, key=lambda c: -c.used_at)[:MOST_IDLE]
+            gone = [copy for copy in unused if copy not in kept]
+            for copy in gone:
+                self._retire(copy)
+        for copy in gone:
+            _close(copy)
             self.has_garbage = True
         return bool(gone)
 
     def close(self) -> None:
         with self.lock:
             self._closed = True
-            models, self.models = self.models, []
-        for model in models:
-            _close(model)
+            copies, self.copies = self.copies, []
+        for copy in copies:
+            _close(copy)
 
-    def _runs_for_nobody(self, model: Loaded) -> bool:
-        """Such a run may have no timeout. On the NPU, ending it would harm the others."""
-        return (
-            bool(model.pins)
-            and all(lease.abandoned for lease in (*model.pins, *model.leases))
-            and not _may_use_npu(self.loader, model.session.route)
-        )
+    def _owner(self, recipe: Recipe, lease: Lease, client: Client) -> Client | None:
+        """Whose copy this client should have. None is the shared one."""
+        if not self._suspects:
+            return None
+        if self._is_apart(recipe, client):
+            return client
+        if not self._is_apart(recipe, client.program):
+            return None
+        if not lease.is_app:  # Such a client may be a new process for each request.
+            return client.program
+        return client if lease.is_suspect else None
 
-    def _move(self, lease: Lease, request: Request, old: Loaded | None) -> None:
-        loader = self.loader
-        routes = _routes(loader, request)
-        assert request.source is not None
-        name, descriptor = request.source.name, request.source.descriptor
-        # A descriptor says how pictures go in and answers come out, which is each user's affair.
-        shared = _without(request, "service_priority").on(request.source._replace(descriptor=None))
-        limit = lease.limit
-        if any(_may_use_npu(loader, route) for route in routes):
-            # A run that is ended costs every other app the NPU's worker, so only the INI may.
-            shared = _without(shared, "timeout", "load_timeout")
-            if "timeout" in request.options:
-                limit = min(limit, routes[0].options["timeout"] or math.inf)
-        key = self._generation, _key(shared, _routes(loader, shared))
-        if old is not None and old.key == key and not lease.displaced:
-            with self.lock:
-                model = old
-                model.pins.append(lease)
-        else:
-            model = self._acquire(loader, shared, key, lease, old)
+    def _is_apart(self, recipe: Recipe, client: Client) -> bool:
+        health = self._suspects.get((recipe.key, client))
+        return health is not None and health.retry_at > time.monotonic()
+
+    def _replacement(self, old: Copy, lease: Lease, owner: Client | None, pin: object) -> Copy:
+        """A pinned copy like `old`, for this owner. The lease follows, unless others call on it."""
         try:
-            apps = old is not None and lease.client.pid is not None
-            if old and apps and (change := changed_meaning(old.tensors, model.tensors)):
-                raise ModelError(f"It cannot take over a running session, because {change}.")
+            copy = self._acquire(old.recipe, owner, lease, pin, old)
+        except InferenceEngineError:
+            if old.is_closed:
+                raise
+            # A new copy fails too, so no client was to blame.
             with self.lock:
-                if old is not None and old is not model:
-                    old.leases.discard(lease)
-                    old.used_at = -math.inf
-                model.leases.add(lease)
-                model.descriptors[lease] = descriptor
-                # The copy's own source, so that the files are held once.
-                source = model.source._replace(name=name, descriptor=descriptor)
-                lease.request, lease.model = replace(request, source=source), model
-                lease.priority, lease.limit = routes[0].options["service_priority"], limit
+                self._suspects = {k: h for k, h in self._suspects.items() if k[0] != old.recipe.key}
+                old.owner = None
+                old.pins.append(pin)
+            return old
+        with self.lock:
+            if lease in old.leases and (lease.is_app or owner is None):
+                old.is_worth_keeping = old.owner is not None  # Its owner may call over HTTP.
+                _attach(lease, copy, old)
+        return copy
+
+    def _check(self, copy: Copy, stranded: Sequence[Lease]) -> None:
+        try:
+            for lease in stranded:
+                self._replacement(copy, lease, None, self).pins.remove(self)
+            if copy.problem:
+                copy.session.ready()
+                if not copy.is_private:
+                    self.try_out(copy.session, None)
+                copy.failures_in_a_row, copy.problem = 0, ""
+        except InferenceEngineError as error:
+            copy.problem = str(error)
         finally:
-            lease.unpin(model)
+            copy.check_at = time.monotonic() + _CHECK_INTERVAL
+
+    def _route(self, lease: Lease, old: Copy | None) -> None:
+        loader, request = self.loader, lease.request
+        routes = _routes(loader, request)
+        recipe = self._recipe(loader, lease, any(_may_use_npu(loader, each) for each in routes))
+        if old is None:
+            lease.is_suspect = self._is_apart(recipe, lease.client.program)
+        copy = self._acquire(recipe, self._owner(recipe, lease, lease.client), lease, lease, old)
+        try:
+            if old and lease.is_app and (change := changed_meaning(old.tensors, copy.tensors)):
+                raise ModelError(f"It cannot take over a running session, because {change}.")
+            assert request.source is not None
+            # The copy's own files, so that they are held once.
+            source = copy.source._replace(name=request.source.name, descriptor=lease.descriptor)
+            lease.request = request.on(source)
+            lease.priority = routes[0].options["service_priority"]
+            if recipe.may_use_npu and "timeout" in request.options:
+                lease.limit = min(lease.limit, routes[0].options["timeout"] or math.inf)
+            with self.lock:
+                if old is not None and old is not copy:
+                    old.is_worth_keeping = False
+                _attach(lease, copy, old)
+        finally:
+            copy.pins.remove(lease)
+
+    def _recipe(self, loader: Loader, lease: Lease, may_use_npu: bool) -> Recipe:
+        request = _without(lease.request, "service_priority")
+        assert request.source is not None
+        # How pictures go in and answers come out is each user's affair. Samples concern the load.
+        samples = lease.descriptor and lease.descriptor.samples
+        if not samples:
+            request = request.on(request.source._replace(descriptor=None))
+        if may_use_npu:
+            # A run that is ended costs every other app the NPU's worker, so an app's own limit
+            # only ends its wait.
+            request = _without(request, "timeout", "load_timeout")
+        routes = _routes(loader, request)
+        key = self._generation, _key(request, routes), samples and lease.revision
+        return Recipe(loader, request, key, routes, may_use_npu)
+
+    def _find(self, recipe: Recipe, owner: Client | None, lease: Lease) -> Copy | None:
+        for copy in self.copies:
+            # HTTP resets a stateful model for each request, so its callers can share one.
+            sharable = not (copy.is_private or (copy.session.stateful and lease.is_app))
+            if sharable and copy.owner == owner and copy.recipe.key == recipe.key:
+                return copy
+        return None
 
     def _acquire(
-        self, loader: Loader, request: Request, key: Hashable, lease: Lease, old: Loaded | None
-    ) -> Loaded:
+        self, recipe: Recipe, owner: Client | None, lease: Lease, pin: object, old: Copy | None
+    ) -> Copy:
         """A pinned copy. Of several clients that come at once, one loads it for all."""
+        key = recipe.key, owner
         while True:
             with self.lock:
-                if model := self._shared.get(key):
-                    model.pins.append(lease)
-                    return model
+                if copy := self._find(recipe, owner, lease):
+                    copy.pins.append(pin)
+                    return copy
                 if (loading := self._loading.get(key)) is None:
                     loading = self._loading[key] = threading.Event()
                     break
             loading.wait()
         try:
-            assert request.source is not None
-            model = Loaded(self._load(loader, request), request.source, key, loader.config.title)
+            copy = Copy(self._load(recipe), recipe, owner)
+            copy.is_private = copy.session.stateful and lease.is_app
             try:
                 if old is not None:
-                    _try_out(model.session, lease, old, self.settings.max_request_size)
+                    self.try_out(copy.session, None if old.recipe is recipe else old)
                 with self.lock:
                     if self._closed:
                         raise InferenceError("The service is stopping.", transient=True)
-                    model.pins.append(lease)
-                    self.models.append(model)
-                    if not model.session.stateful:
-                        self._shared[key] = model
+                    copy.pins.append(pin)
+                    self.copies.append(copy)
             except BaseException:
-                model.session.close()
+                copy.session.close()
                 raise
         finally:
             with self.lock:
                 del self._loading[key]
             loading.set()
-        _log.info("Loaded %s: %s", model.source.name, model.session.route)
-        return model
+        whose = f" for {owner} alone" if owner else ""
+        _log.info("Loaded %s%s: %s", copy.source.name, whose, copy.session.route)
+        return copy
 
-    def _load(self, loader: Loader, request: Request) -> Session:
+    def _load(self, recipe: Recipe) -> Session:
         try:
-            return loader.load(request)
+            return recipe.loader.load(recipe.request)
         except InferenceEngineError as error:
             # Models that nobody uses may hold the memory, or the NPU's, that this one needs.
             short = error.transient or (self.npu.workers and isinstance(error, ModelError))
             if not (short and self.sweep(everything_idle=True)):
                 raise
-        return loader.load(request)
+        return recipe.loader.load(recipe.request)
 
-    def _retire(self, model: Loaded) -> None:
-        self.models.remove(model)
-        if self._shared.get(model.key) is model:
-            del self._shared[model.key]
-        model.add_counts(self.retired)
-        names = {each.name for each in self.models}
-        self.retired = {label: c for label, c in self.retired.items() if label[0] in names}
+    def _retire(self, copy: Copy) -> None:
+        self.copies.remove(copy)
+        copy.is_closed = True
+        for label, counts in copy.counts.items():
+            self.retired[label].update(counts)
+        names = {lease.name for each in self.copies for lease in each.leases}
+        names |= {name for each in self.copies for name, _ in each.counts}
+        for label in [label for label in self.retired if label[0] not in names]:
+            del self.retired[label]
 
 
-def _close(model: Loaded) -> None:
+def in_background(work: Callable[..., object], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _attach(lease: Lease, copy: Copy, old: Copy | None) -> None:
+    if old is not None:
+        old.leases.discard(lease)
+    copy.leases.add(lease)
+    lease.copy = copy
+
+
+def _close(copy: Copy) -> None:
+    if copy.pictures:
+        copy.pictures.close()
     with contextlib.suppress(InferenceEngineError):
-        model.session.close()
-    _log.info("Unloaded %s from %s.", model.source.name, model.session.route.label)
+        copy.session.close()
+    _log.info("Unloaded %s from %s.", copy.source.name, copy.session.route.label)
 
 
-def _try_out(session: Session, lease: Lease, old: Loaded, room: int) -> None:
-    """Made-up inputs may be invalid, so a mere error counts only where the old copy has none."""
-    pairs = zip(session.inputs, USUAL_SIZE.shapes(session.inputs), strict=True)
-    if sum(math.prod(shape) * spec.dtype.itemsize for spec, shape in pairs) > room:
-        return
+def _has_samples(session: Session) -> bool:
+    return bool(session.route.options["samples"] or getattr(session.descriptor, "samples", None))
+
+
+def _runs(session: Session) -> bool:
     try:
-        error = session.try_out()
-    except InferenceEngineError as failure:
-        error = failure
-    if error is None:
-        return
-    comparable = session.inputs == old.session.inputs
-    if isinstance(error, BackendCrashError | InferenceTimeoutError) or (
-        comparable and _runs(lease, old, seeded_inputs(session.inputs))
-    ):
-        raise error.reworded(f"Its trial run failed. {error.reason}") from None
-
-
-def _runs(lease: Lease, model: Loaded, inputs: Sequence[Array]) -> bool:
-    try:
-        lease.run(model, inputs, lease.client, Deadline(), afresh=True)
+        return session.try_out() is None
     except InferenceEngineError:
         return False
-    return True
 
 
 def _routes(loader: Loader, request: Request) -> list[Route]:

@@ -34,7 +34,7 @@ class Service:
         self.models, self._log = self.home / "models", self.home / "log"
         self.models.mkdir()
         self._keys = {"socket": self.socket, "models": self.models}
-        self._keys |= {"http": "127.0.0.1:0"} if http else {}
+        self._keys |= {"http": "127.0.0.1:0" if http is True else http} if http else {}
         self._prelude, self.process, self.port = prelude, None, None
         self.configure(text, **keys)
 
@@ -54,7 +54,7 @@ class Service:
             self.process = subprocess.Popen(command, stderr=log, cwd=ROOT, env=environment)
         eventually(lambda: self.log.count("Ready at") > readiness or self.process.poll(), 120)
         assert self.process.poll() is None, self.log
-        if url := self.status()["http"]:
+        if (url := self.status()["http"]) and not url.startswith("unix:"):
             self.port = int(url.rpartition(":")[2])
         return self
 
@@ -101,9 +101,9 @@ class Service:
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=30)
 
-    def http(self, method, path, body=None, headers=()):
-        """The status and the body, parsed if it is JSON."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+    def http(self, method, path, body=None, headers=(), source="127.0.0.1"):
+        """The status and the body, parsed if it is JSON. `source` is the client's address."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, 60, (source, 0))
         try:
             data = json.dumps(body) if isinstance(body, dict | list) else body
             connection.request(method, path, data, dict(headers))
@@ -114,9 +114,24 @@ class Service:
         is_json = response.getheader("content-type") == "application/json"
         return response.status, json.loads(data) if is_json else data
 
-    def infer(self, name, x=X, **fields):
+    def infer(self, name, x=X, source="127.0.0.1", **fields):
         body = {"inputs": [tensor(x)], **fields}
-        return self.http("POST", f"/v2/models/{name}/infer", body)
+        return self.http("POST", f"/v2/models/{name}/infer", body, source=source)
+
+    def predict(self, name, picture, query=""):
+        return self.http("POST", f"/v2/models/{name}/predict{query}", picture)
+
+    def metrics(self, **headers):
+        """Each value by its name and its model, less the histograms' buckets."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        text = self.http("GET", "/metrics", headers=headers)[1].decode()
+        return {
+            (sample.name.removeprefix("inference_engine_"), sample.labels["model"]): sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.labels.keys() == {"model", "route"}
+        }
 
 
 def freeze(pid):
@@ -154,6 +169,20 @@ def strings_model(path):
     graph = GraphBuilder()
     words, order = graph.input("words", [2], "string"), graph.constant(np.int32([1, 0]))
     return graph.save(path, [graph.op("GATHER", [words, order], name="swapped")])
+
+
+def endless_model(path):
+    """Its loop never ends."""
+    graph = GraphBuilder()
+    x = graph.input("x", [1, 4])
+    graph.graph.outputs = [graph.op("WHILE", [x], condSubgraphIndex=1, bodySubgraphIndex=2)]
+    graph.subgraph("condition")
+    given = graph.input("given", [1, 4])
+    zero = graph.op("SUM", [graph.op("SUB", [given, given]), graph.constant(np.int32([1]))], [1])
+    graph.graph.outputs = [graph.op("EQUAL", [zero, zero], dtype="bool")]
+    graph.subgraph("body")
+    graph.graph.outputs = [graph.op("ABS", [graph.input("carried", [1, 4])])]
+    return graph.save(path)
 
 
 def binary(data, **changes):

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -50,7 +51,7 @@ def test_apps_share_one_copy_of_a_stateless_model_until_it_is_unused(daemon, tmp
         assert [(c["pid"], c["sessions"]) for c in model["clients"]] == [(os.getpid(), 2)]
         assert model["stats"]["runs"] == 2
         table = cli("status", "--config", daemon.ini).stdout
-        assert f"{first.digest[:12]}  tflite  {worker}" in table
+        assert re.search(f"{first.digest[:12]} +- +tflite +{worker} +yes", table)
         assert f"(pid {os.getpid()}) ×2" in table
     eventually(lambda: not alive(worker))
 
@@ -184,6 +185,12 @@ def test_native_code_is_refused(daemon, tmp_path, ini):
     config = ini(daemon.ini.read_text() + "[NPU backend]\ntype = VIVANTE\n")
     with pytest.raises(ie.ModelError, match="native code"):
         ie.load(paths, device="npu", config=config)
+
+
+def test_an_apps_threads_are_capped_at_the_cores(daemon, add):
+    with daemon.load(add, "tflite", threads=1000) as session:
+        assert session.route.options["threads"] == len(os.sched_getaffinity(0))
+        assert session.run(X)[0].tolist() == [[3, 4, 5, 6]]
 
 
 def test_the_daemon_routes_by_its_own_ini(daemon, add, ini):

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -115,6 +116,30 @@ def test_an_app_moves_to_its_fallback_while_the_daemon_is_away_and_comes_back(fa
         daemon.start()
         eventually(lambda: session.run(X)[0].tolist() == Y and session.route.isolation == "service")
         assert session.stats.errors == 0
+
+
+def test_each_call_to_a_frozen_daemon_times_out_until_the_fallback_serves(faulty, service, add):
+    text = "[FAULTY]\ntimeout = 500 ms\ngive up after = 3\nfallback = TFLITE\n"
+    daemon = service(text + "[TFLITE]\nisolation = none\ntimeout = none\n").start()
+    with daemon.load(add, "faulty") as session:
+        freeze(daemon.process.pid)
+        for words in ("had not finished", "does not answer in time"):
+            with pytest.raises(ie.InferenceTimeoutError, match=words):
+                session.run(X)
+        assert session.run(X)[0].tolist() == Y
+        assert session.route.isolation == "none"
+
+
+def test_a_daemon_that_freezes_while_it_loads_is_a_timeout_too(faulty, service, add, tmp_path):
+    log = tmp_path / "calls"
+    daemon = service(f"[FAULTY]\nat load = slow\ntimeout = 500 ms\nlog = {log}\n").start()
+    with daemon.load(add, "faulty") as session, ThreadPoolExecutor() as threads:
+        with pytest.raises(ie.BackendCrashError):
+            session.run(trigger("abort"))
+        call = threads.submit(session.run, X)
+        eventually(lambda: log.read_text().count("open") == 2)
+        freeze(daemon.process.pid)
+        assert isinstance(call.exception(30), ie.InferenceTimeoutError)
 
 
 def test_a_frozen_daemon_is_a_timeout_and_its_late_answer_is_never_taken(service, add):

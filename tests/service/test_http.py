@@ -12,6 +12,7 @@ import subprocess
 import numpy as np
 import pytest
 
+import inference_engine as ie
 from tests.service.helpers import (
     INFER,
     Service,
@@ -66,12 +67,19 @@ def test_tritonclient(daemon):
     # In a process of its own, since it brings gevent.
     result = python(
         """
-import sys, numpy as np, tritonclient.http as triton
+import ast, sys, numpy as np, tritonclient.http as triton
 client = triton.InferenceServerClient(sys.argv[1])
-assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("add")
+assert client.is_server_live() and client.is_model_ready("add", "1")
+assert not client.is_server_ready() and not client.is_model_ready("add", "2")
 assert not client.is_model_ready("broken") and not client.is_model_ready("absent")
 assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
 assert client.get_model_metadata("add")["inputs"][0]["shape"] == [-1, 4]
+config = client.get_model_config("add", "1")
+assert (config["name"], config["max_batch_size"]) == ("add", 0)
+assert config["input"] == [{"name": "x", "data_type": "TYPE_FP32", "dims": [-1, 4]}]
+assert client.get_model_config("swap")["output"][0]["data_type"] == "TYPE_STRING"
+metadata = client.get_model_config("digits")["parameters"]["metadata"]["string_value"]
+assert ast.literal_eval(metadata)["names"][7] == "seven"
 print([(m["name"], m["state"]) for m in client.get_model_repository_index()][:3])
 
 def given(name, datatype, array, binary):
@@ -82,7 +90,7 @@ words = np.array([b"one", "dé".encode()], object)
 for binary_in in (True, False):
     for outputs in (None, [triton.InferRequestedOutput("y", binary_data=False)]):
         inputs = [given("x", "FP32", x, binary_in)]
-        result = client.infer("add", inputs, outputs=outputs, request_id="7")
+        result = client.infer("add", inputs, "1", outputs=outputs, request_id="7")
         assert (result.as_numpy("y") == x + 2).all() and result.get_response()["id"] == "7"
     swapped = client.infer("swap", [given("words", "BYTES", words, binary_in)]).as_numpy("swapped")
     assert swapped.tolist() == words[::-1].tolist()
@@ -118,7 +126,7 @@ def test_curl(daemon):
     assert curl(daemon, INFER, "-d", body) == {
         "model_name": "add",
         "id": "a",
-        "parameters": {"digest": digest},
+        "parameters": {"digest": digest, "revision": hashlib.sha256(digest.encode()).hexdigest()},
         "outputs": [{"name": "y", "datatype": "FP32", "shape": [1, 4], "data": [3, 4.5, 5, 6]}],
     }
     waiting = ("-H", "Expect: 100-continue", "--expect100-timeout", "100", "-m", "60")
@@ -150,6 +158,7 @@ def test_a_picture_in_and_an_answer_out(daemon):
     with daemon.load(DIGITS / "digits.yaml") as session:
         wanted = vision.Predictor(session)(DIGITS / "seven.png")
         assert len(daemon.loaded("digits.yaml")) == 1
+    assert found.pop("digest") == session.digest != found.pop("revision")
     assert (found, wanted.class_ids[0]) == (wanted.to_dict(), 7)
     for name, body, words in [
         ("digits", str(DIGITS / "seven.png"), "The picture cannot be read"),
@@ -157,6 +166,7 @@ def test_a_picture_in_and_an_answer_out(daemon):
     ]:
         status, reply = daemon.http("POST", f"/v2/models/{name}/predict", body)
         assert (status, words in reply["error"]) == (400, True), reply
+        assert "session." not in reply["error"]
     picture = (DIGITS / "seven.png").read_bytes()
     status, reply = daemon.http("POST", "/v2/models/digits/predict?top=1", picture)
     assert (status, "descriptor" in reply["error"]) == (400, True)
@@ -171,6 +181,19 @@ def test_a_published_detector_needs_only_its_file(service):
         curl(daemon.start(), "/v2/models/ssd/predict", "--data-binary", f"@{picture}")
     )
     assert '"detect"' in found and '"cat"' in found and '"dog"' in found
+
+
+@pytest.mark.slow
+def test_an_export_with_its_own_preprocessing_answers_as_in_python(service):
+    from inference_engine import vision
+
+    daemon, picture = service(http=True), shared("vision/cats_and_dogs.jpg")
+    text = f"model: {shared('vision/yolox_nano.onnx')}\ndecode: {{kind: yolox}}\n"
+    (descriptor := daemon.models / "yolox.yaml").write_text(text)
+    found = daemon.start().predict("yolox", picture.read_bytes(), "?threshold=0.4")[1]
+    with ie.load(descriptor) as session:
+        assert found.items() >= vision.Predictor(session, threshold=0.4)(picture).to_dict().items()
+    assert found["class_ids"] == [15, 15, 15, 77]
 
 
 def test_each_request_to_a_stateful_model_starts_afresh(daemon):
@@ -200,6 +223,7 @@ def inputs(*tensors, **fields):
     return {"inputs": list(tensors), **fields}, {}
 
 
+RAW = {"Inference-Header-Content-Length": "0"}
 INT8 = {"datatype": "INT8"}
 
 
@@ -208,7 +232,7 @@ INT8 = {"datatype": "INT8"}
     [
         ("ad", inputs(tensor()), 404, "Did you mean add?"),
         ("broken", inputs(tensor()), 503, "looks like a web page"),
-        ("add/versions/2", inputs(tensor()), 404, "no versions"),
+        ("add/versions/2", inputs(tensor()), 404, "its only version"),
         ("add", (b"", {}), 400, "not JSON"),
         ("add", (b"[" * 100_000, {}), 400, "not JSON"),
         ("add", (b"[]", {}), 400, "JSON object"),
@@ -233,6 +257,9 @@ INT8 = {"datatype": "INT8"}
         ("add", inputs(tensor(), outputs=[{"name": "z"}]), 400, 'no output "z"'),
         ("add", inputs(tensor(), parameters={"sequence_id": 4}), 400, "not supported"),
         ("add", inputs(tensor(), parameters={"signature": "s"}), 400, "no named signatures"),
+        ("sum", inputs(tensor(shape=[1 << 40, 4])), 400, "needs the shape [1, 4]"),
+        ("add", (bytes(20), RAW), 400, "needs 16 bytes"),
+        ("two", (bytes(16), RAW), 400, "must have one input"),
         ("add", binary(bytes(12)), 400, "needs 16 bytes"),
         ("add", binary(bytes(20), parameters={"binary_data_size": 16}), 400, "4 bytes more"),
         ("add", binary(bytes(8), parameters={"binary_data_size": 16}), 400, "There are 8"),
@@ -282,23 +309,23 @@ def test_a_name_that_is_no_text_is_served_and_counted_as_its_escapes(daemon):
     assert line in daemon.http("GET", "/metrics")[1].decode()
 
 
+def test_with_a_header_length_of_0_the_body_is_the_one_input(daemon):
+    rows = np.arange(12, dtype=np.float32)
+    status, reply = daemon.http("POST", INFER, rows.tobytes(), RAW)
+    assert (status, reply[-48:]) == (200, (rows + 2).tobytes())
+    assert json.loads(reply[:-48])["outputs"][0]["shape"] == [3, 4]
+
+
 def test_metrics(daemon):
-    from prometheus_client.parser import text_string_to_metric_families
-
-    def samples():
-        families = text_string_to_metric_families(daemon.http("GET", "/metrics")[1].decode())
-        wanted = {"model": "sum", "route": "tflite"}
-        found = (s for family in families for s in family.samples if s.labels == wanted)
-        return {sample.name.removeprefix("inference_engine_"): sample.value for sample in found}
-
-    before = samples()
+    before = daemon.metrics()
     for _ in range(3):
         daemon.infer("sum")
-    after = samples()
-    assert after.pop("latency_seconds_sum") > before["latency_seconds_sum"]
-    changes = {name: value - before[name] for name, value in after.items() if value != before[name]}
-    assert changes == {"runs_total": 3, "latency_seconds_count": 3}
-    assert (after["queue_depth"], after["sessions"], after["crashes_total"]) == (0, 1, 0)
+    after = daemon.metrics()
+    changes = {key[0]: value - before[key] for key, value in after.items() if value != before[key]}
+    assert changes.pop("latency_seconds_sum") == pytest.approx(changes.pop("running_seconds_sum"))
+    counted = [f"{each}_seconds_count" for each in ("latency", "waiting", "running")]
+    assert changes == dict.fromkeys(["runs_total", *counted], 3)
+    assert [after[key, "sum"] for key in ("queue_depth", "sessions", "crashes_total")] == [0, 1, 0]
 
 
 def test_a_token_is_needed_where_one_is_set_and_can_be_changed(service, tmp_path):
@@ -320,6 +347,8 @@ def test_the_manuals_examples(daemon):
     page = (ROOT / "docs" / "service.md").read_text().replace(":8000", f":{daemon.port}")
     (code,) = re.findall(r"(?ms)^```py\n(.*?)^```", page)
     assert python(code).stdout == re.search(r"# prints: (.*\n)", code)[1]
+    page = page.replace("--unix-socket /run/inference-engine/http ", "")
+    page = page.replace("//localhost/", f"//127.0.0.1:{daemon.port}/")
     command, promised = re.search(r"(?m)^\$ (curl .*)\n(.*)", page).groups()
     printed = subprocess.check_output(
         [*command.split(), "-s", "--noproxy", "*"], cwd=ROOT, text=True

@@ -36,6 +36,25 @@ def test_connections_are_limited_and_leave_nothing_behind(daemon):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "sent",
+    ["", "GET /v2 HT", f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n"],
+)
+def test_connections_that_stall_are_ended(service, sent):
+    daemon = service(
+        http=True, prelude="from inference_engine.service import web; web.PATIENCE = 2; "
+    )
+    add_model(daemon.models / "add.tflite")
+    daemon.start()
+    with contextlib.ExitStack() as stack:
+        stalled = [stack.enter_context(daemon.connect()) for _ in range(128)]
+        for connection in stalled:
+            connection.sendall(sent.encode())
+        assert {connection.recv(1) for connection in stalled} == {b""}
+        eventually(lambda: daemon.infer("add")[0] == 200)
+
+
+@pytest.mark.slow
 def test_uploads_that_stall_hold_bounded_memory(service):
     daemon = service(http=True, max_request_size="4 MiB")
     add_model(daemon.models / "add.tflite", (-1, 4))
@@ -43,9 +62,13 @@ def test_uploads_that_stall_hold_bounded_memory(service):
     large = binary(bytes(2 << 20), shape=[1 << 17, 4])
     head = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {4 << 20}\r\n\r\n"
     with contextlib.ExitStack() as stack:
-        for _ in range(4):
+
+        def refused_after_one_more():
             stack.enter_context(daemon.connect()).sendall(head.encode() + bytes((4 << 20) - 1))
-        eventually(lambda: daemon.http("POST", INFER, *large)[0] == 503)
+            return daemon.http("POST", INFER, *large)[0] == 503
+
+        # A fourth fills the room, unless it came while the request before it was in hand.
+        assert [refused_after_one_more() for _ in range(8)].index(True) >= 3
         assert daemon.infer("add")[0] == 200
     # It is read now, and only its answer is too long for JSON.
     eventually(lambda: "binary_data" in daemon.http("POST", INFER, *large)[1]["error"])

@@ -1,6 +1,7 @@
 """One worker owns the NPU for all apps. The TRIV2 double here admits one process."""
 
 import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -105,9 +106,9 @@ def test_calls_wait_by_priority_within_their_timeouts_and_bounds(service, engine
             waiting(4)
             status, reply = daemon.http("POST", "/v2/models/other/infer", body)
             assert (status, "queue is full" in reply["error"]) == (503, True)
-            metrics = daemon.http("GET", "/metrics")[1].decode()
-            assert 'queue_depth{model="face",route="triv2/npu"} 4.0' in metrics
-            assert 'turned_away_total{model="face",route="triv2/npu"} 2.0' in metrics
+            metrics = daemon.metrics()
+            assert (metrics["queue_depth", "face"], metrics["queue_depth", "other"]) == (1, 3)
+            assert metrics["turned_away_total", "other"] == 2
         finally:
             os.kill(worker, signal.SIGCONT)
         assert [each.result()[0].flat[0] for each in calls] == [3, 5, 7]
@@ -147,6 +148,6 @@ def test_calls_that_wait_for_a_slow_load_on_the_npu_are_not_lost(service, engine
 
 
 def has_mail(worker):
-    """Whether the worker has been sent a request that it has not read."""
-    files = Path(f"/proc/{worker}/fd").iterdir()
-    return any(each.stat().st_size for each in files if "mailbox" in str(each.readlink()))
+    """Whether the worker has been sent a model's open files, and has not taken them."""
+    files = Path(f"/proc/{worker}/fdinfo").iterdir()
+    return any(re.search(r"scm_fds:\s*[1-9]", each.read_text()) for each in files)

@@ -15,15 +15,15 @@ def served(calls):
     scheduler, order, threads = Scheduler(), [], []
 
     def call(client, priority):
-        scheduler.enter("model", client, priority, math.inf, 100)
+        scheduler.enter("call", client, priority, math.inf, 100, Deadline())
         order.append(client)
         scheduler.leave()
 
-    scheduler.enter("model", "first", "low", math.inf, 100)
+    scheduler.enter("call", "first", "low", math.inf, 100, Deadline())
     for each in calls:
         threads.append(threading.Thread(target=call, args=each))
         threads[-1].start()
-        eventually(lambda: scheduler.waiting("model") == len(threads))
+        eventually(lambda: len(scheduler.waiting()) == len(threads))
     scheduler.leave()
     for thread in threads:
         thread.join()
@@ -46,29 +46,31 @@ def test_the_order_of_calls(calls, order):
 
 def test_a_full_queue_refuses_that_client_alone_and_a_late_call_leaves_it():
     scheduler = Scheduler()
-    scheduler.enter("model", "holder", "normal", 1, 1)
-    waiter = threading.Thread(target=scheduler.enter, args=("model", "a", "normal", 60, 1))
+    scheduler.enter("call", "holder", "normal", 1, 1, Deadline())
+    waiter = threading.Thread(
+        target=scheduler.enter, args=("call", "a", "normal", 60, 1, Deadline())
+    )
     waiter.start()
-    eventually(lambda: scheduler.waiting("model") == 1)
+    eventually(lambda: len(scheduler.waiting()) == 1)
     with pytest.raises(ie.InferenceError, match=r"queue is full.*max waiting") as full:
-        scheduler.enter("model", "a", "normal", 60, 1)
+        scheduler.enter("call", "a", "normal", 60, 1, Deadline())
     assert full.value.transient
     with pytest.raises(ie.InferenceTimeoutError, match="waiting for its turn"):
-        scheduler.enter("model", "b", "normal", 0.01, 1)
-    assert scheduler.waiting("model") == 1
+        scheduler.enter("call", "b", "normal", 0.01, 1, Deadline())
+    assert len(scheduler.waiting()) == 1
     scheduler.leave()
     waiter.join()
     scheduler.leave()
-    scheduler.enter("model", "b", "normal", 0, 1)
+    scheduler.enter("call", "b", "normal", 0, 1, Deadline())
 
 
 def test_a_pause_does_not_count_against_a_waiting_call_and_its_caller_is_told():
     scheduler, deadline = Scheduler(), Deadline()
-    scheduler.enter("model", "holder", "normal", 1, 1)
+    scheduler.enter("call", "holder", "normal", 1, 1, Deadline())
     with ThreadPoolExecutor() as threads:
         with scheduler.paused():
-            call = threads.submit(scheduler.enter, "model", "a", "normal", 0.1, 1, deadline)
+            call = threads.submit(scheduler.enter, "call", "a", "normal", 0.1, 1, deadline)
             eventually(lambda: deadline.extension > 0.3)
-            assert scheduler.waiting("model") == 1
+            assert len(scheduler.waiting()) == 1
         with pytest.raises(ie.InferenceTimeoutError):
             call.result()

@@ -5,7 +5,7 @@ import pytest
 import inference_engine as ie
 from inference_engine.config.service import service_settings
 from inference_engine.service.daemon import Daemon, read_token
-from tests.support import python
+from tests.support import cli, python
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,8 @@ from tests.support import python
         ("http = 8000", "http", ("127.0.0.1", 8000)),
         ("HTTP = http://localhost:81/", "http", ("127.0.0.1", 81)),
         ("http = [::1]:8000", "http", ("::1", 8000)),
+        ("http = UNIX:/run/a b/HTTP", "http", "/run/a b/HTTP"),
+        ("http = unix:///run/http", "http", "/run/http"),
         ("socket mode = 0666", "socket_mode", 0o666),
         ("hosts = Board.local, cam1", "hosts", ("board.local", "cam1")),
         ("unload after = never", "unload_after", None),
@@ -26,7 +28,8 @@ def test_values(ini, line, key, value):
 
 
 def test_a_bare_name_lies_beside_the_ini(ini, tmp_path):
-    config = ie.read_config(ini("[service]\nmodels = models\n"))
+    config = ie.read_config(ini("[service]\nmodels = models\nhttp = unix:http\n"))
+    assert service_settings(config).http == str(tmp_path / "http")
     assert service_settings(config).models == str(tmp_path / "models")
 
 
@@ -57,6 +60,8 @@ def test_a_wrong_value_is_refused_with_its_line(ini, line):
         ("http = 192.0.2.1:8000", "needs a `token file`"),
         ("http = 0.0.0.0:8000\ntoken file = absent", "cannot be read"),
         ("http = 0.0.0.0:8000\ntoken file = short", "one word of 16"),
+        ("http = 127.0.0.1:0\ntokenfile = t", "tokenfile is not a known key. Did you mean token f"),
+        ("request log = absent/log", "cannot be written"),
         ("models = absent", "cannot be listed"),
     ],
 )
@@ -65,6 +70,15 @@ def test_a_daemon_refuses_before_it_makes_any_socket(ini, tmp_path, monkeypatch,
     monkeypatch.setattr(socket, "socket", lambda *_, **__: pytest.fail("it made a socket"))
     with pytest.raises(ie.ConfigError, match=words):
         Daemon(str(ini(f"[service]\nsocket = socket\n{lines}\n")))
+
+
+def test_an_unknown_key_fails_the_check_and_stops_no_app(ini, add):
+    config = ini("[service]\ntokenfile = t\n")
+    result = cli("serve", "--check", "--config", config)
+    assert (result.returncode, "tokenfile" in result.stderr) == (1, True)
+    assert cli("serve", "--check", "--config", ini("[service]\n")).returncode == 0
+    with ie.load(add, config=config) as session:
+        assert session.run([[1, 2, 3, 4]])[0].tolist() == [[3, 4, 5, 6]]
 
 
 def test_a_token_allows_an_address_beyond_loopback(ini, tmp_path):

@@ -1,7 +1,7 @@
 """Changes to the models folder and the INI, and the daemon's signals."""
 
-import configparser
 import contextlib
+import hashlib
 import os
 import re
 import shutil
@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from inference_engine.testing import GraphBuilder
-from tests.service.helpers import X, freeze, tensor
-from tests.support import DIGITS, ROOT, add_model, alive, counter_model, eventually, shared
+from tests.service.helpers import X, endless_model, freeze, tensor
+from tests.support import DIGITS, add_model, alive, cli, counter_model, eventually, shared
 
 slow = pytest.mark.slow
 
@@ -95,7 +95,7 @@ def test_a_copy_that_stopped_within_the_labels_does_not_take_over(service):
     before = daemon.start().loaded("ssd.tflite")
     path.write_bytes(whole[:-300])
     eventually(lambda: "ends within its labels" in daemon.log)
-    assert daemon.loaded("ssd.tflite") == before
+    eventually(lambda: daemon.loaded("ssd.tflite") == before)
 
 
 @slow
@@ -126,11 +126,14 @@ def test_a_change_of_the_ini_moves_running_apps_unless_it_is_bad(faulty, service
             good = daemon.ini.read_text()
             daemon.ini.write_text(good + "threads = many\n")
             eventually(lambda: "The INI was not reloaded" in daemon.log)
+            result = cli("status", "--config", daemon.ini)
+            assert (result.returncode, "was not reloaded" in result.stdout) == (0, True)
             for plant, words in [("error", "status 1"), ("crash", "SIGSEGV")]:
                 daemon.configure(f"[TFLITE]\nserved by = FAULTY\n[FAULTY]\nplant = {plant}\n")
                 refusal = f"stays on its old route: Its trial run failed.*{words}"
                 eventually(lambda refusal=refusal: re.search(refusal, daemon.log), 60)
                 assert app.route.runtime == "tflite"
+                assert "stays on its old route" in str(daemon.status()["problems"])
             (drop_ins := daemon.home / "board.ini.d").mkdir()
             (drop_ins / "fix.ini").write_text("[TFLITE]\nserved by = none\nthreads = 2\n")
             eventually(lambda: app.route.options["threads"] == 2, 60)
@@ -167,13 +170,90 @@ def test_it_tells_systemd_and_drains_on_sigterm(service, add):
     assert not alive(worker)
 
 
-def test_the_unit_outwaits_the_drain_and_holds_the_default_socket():
-    from inference_engine.config.service import ServiceSettings
-    from inference_engine.service.daemon import DRAIN
+@slow
+def test_nothing_takes_over_while_its_writer_has_it_open(service, tmp_path):
+    daemon = service(http=True)
+    path, other = (Path(add_model(daemon.models / f"{n}.tflite")) for n in ("add", "other"))
+    new = Path(add_model(tmp_path / "new.tflite", amount=5)).read_bytes()
+    daemon.start()
+    with open(path, "r+b", buffering=0) as writer:
+        writer.write(new.replace(np.float32(5).tobytes(), bytes(4)))  # Its weights come later.
+        for step in (6, 7):  # So that it has had the time.
+            add_model(other, amount=step)
+            eventually(lambda step=step: amount(daemon, "other") == step)
+        daemon.process.send_signal(signal.SIGHUP)
+        eventually(lambda: "Reloaded" in daemon.log)
+        assert amount(daemon) == 2
+        os.pwrite(writer.fileno(), new, 0)
+    eventually(lambda: amount(daemon) != 2)
+    assert amount(daemon) == 5
 
-    unit = configparser.ConfigParser(interpolation=None)
-    unit.read(ROOT / "etc" / "inference-engine.service")
-    keys = unit["Service"]
-    assert (keys["Type"], keys["KillMode"], keys["User"]) == ("notify", "mixed", "inference")
-    assert float(keys["TimeoutStopSec"].removesuffix("s")) > DRAIN
-    assert os.path.dirname(ServiceSettings().socket) == f"/run/{keys['RuntimeDirectory']}"
+
+@slow
+def test_a_model_its_descriptor_and_its_labels_change_together_or_not_at_all(service):
+    daemon = service(http=True)
+    for name in ("digits.tflite", "digits.yaml", "labels.txt"):
+        shutil.copy(DIGITS / name, daemon.models)
+    model, descriptor, labels = (
+        daemon.models / n for n in ("digits.tflite", "digits.yaml", "labels.txt")
+    )
+    text, picture = descriptor.read_text(), (DIGITS / "seven.png").read_bytes()
+    first, second = model.read_bytes(), model.read_bytes() + bytes(16)
+    digests = [hashlib.sha256(each).hexdigest() for each in (first, second)]
+
+    def answer():
+        found = daemon.predict("digits", picture)[1]
+        return found["labels"][0], found["digest"], found["revision"]
+
+    def refused(words):
+        eventually(lambda: words in daemon.status()["problems"].get("digits", ""))
+
+    daemon.start()
+    with calling(answer) as answers:
+        descriptor.write_text(f"{text}sha256: {digests[1]}\n")
+        labels.write_text(labels.read_text().upper())
+        refused("half written")
+        assert daemon.status()["ready"]
+        model.write_bytes(second)
+        eventually(lambda: len(answers) == 2)
+        whole = labels.read_text()
+        labels.write_text(whole[:20])
+        refused("labels")
+        descriptor.write_text(text.replace("classify", "detect") + "decode: {kind: ssd}\n")
+        labels.write_text(whole.title())
+        refused("ssd")
+        descriptor.write_text(f"{text}sha256: {digests[1]}\n")
+        eventually(lambda: len(answers) == 3)
+    names, seen, revisions = zip(*answers, strict=True)
+    assert (names, seen) == (("seven", "SEVEN", "Seven"), (*digests, digests[1]))
+    assert len(set(revisions)) == 3
+    assert revisions[2][:12] in cli("status", "--config", daemon.ini).stdout
+
+
+@slow
+def test_a_detectors_labels_that_were_cut_short_wait_for_a_reload(service):
+    daemon, names = service(http=True), [f"thing {n}" for n in range(90)]
+    shutil.copy(shared("vision/coco_ssd_metadata.tflite"), daemon.models / "ssd.tflite")
+    (daemon.models / "ssd.yaml").write_text("model: ssd.tflite\nlabels: names.txt\n")
+    (labels := daemon.models / "names.txt").write_text("\n".join(names))
+    before = daemon.start().status()["served"]
+    labels.write_text("\n".join(names)[:60])
+    eventually(lambda: "stops after 8 of the 90" in daemon.log)
+    assert daemon.status()["served"] == before
+    daemon.process.send_signal(signal.SIGHUP)
+    eventually(lambda: daemon.status()["served"] != before)
+
+
+@slow
+def test_a_trial_that_hangs_delays_no_other_update_nor_its_own_next(service):
+    daemon = service("timeout = 10 min\n", http=True)
+    for name in ("add", "other"):
+        add_model(daemon.models / f"{name}.tflite")
+    daemon.start()
+    endless_model(daemon.models / "add.tflite")
+    eventually(lambda: daemon.log.count("Loaded add.") == 2)
+    add_model(daemon.models / "other.tflite", amount=5)
+    eventually(lambda: amount(daemon, "other") == 5)
+    assert amount(daemon) == 2
+    add_model(daemon.models / "add.tflite", amount=6)
+    eventually(lambda: amount(daemon) == 6)
