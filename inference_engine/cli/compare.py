@@ -10,10 +10,12 @@ from inference_engine.cli import common, reports
 from inference_engine.cli.progress import progress
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.errors import printable
+from inference_engine.models.labels import read_labels
 from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
-from inference_engine.tools.compare import Comparison, Row, compare
+from inference_engine.tools.compare import Comparison, compare
 from inference_engine.tools.routes import idle_backends, served_by
+from inference_engine.tools.survey import Row
 
 
 def command(
@@ -30,6 +32,20 @@ def command(
     fit: common.FitOption = None,
     resample: common.ResampleOption = None,
     bits: common.BitsOption = None,
+    truth: Annotated[
+        str | None,
+        typer.Option(
+            metavar="folders|FILE",
+            help="Measure accuracy: by the folders' names, or by a CSV of file and label.",
+        ),
+    ] = None,
+    labels: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The classes' names, for --truth.")
+    ] = None,
+    min_accuracy: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, metavar="SHARE", help="Fail a route that is below this: 0.9."),
+    ] = None,
     timeout: reports.TimeoutOption = WORKER_TIMEOUT,
     thorough: Annotated[
         bool, typer.Option("--thorough", help="Give even a slow route every input.")
@@ -41,9 +57,11 @@ def command(
 ) -> None:
     """Run a model on every route: agreement, load time and latency.
 
-    INPUT may also be a folder of samples. It exits 1 if a route disagrees with the baseline, or if
-    none runs.
+    INPUT may also be a folder of samples. It exits 1 if a route disagrees with the baseline or is
+    below --min-accuracy, or if none runs.
     """
+    if not truth and (labels or min_accuracy is not None):
+        raise typer.BadParameter("--labels and --min-accuracy need --truth.")
     options = common.overrides(settings)
     loader = Loader(config)
     source = loader.read(
@@ -66,6 +84,9 @@ def command(
                 resample=resample,
                 bits=bits,
             ),
+            truth=truth,
+            labels=read_labels(labels) if labels else (),
+            min_accuracy=min_accuracy,
             timeout=timeout,
             thorough=thorough,
             locate=locate,
@@ -81,39 +102,51 @@ def command(
         common.print_json(report.to_dict())
     else:
         idle = idle_backends(loader, source)
-        report.rows = [row for row in report.rows if row.backend not in idle] or report.rows
-        _print(report, top1=bool(inputs) and any(r.same_top1 is not None for r in report.rows))
+        report.rows = [row for row in report.rows if row.request.backend not in idle] or report.rows
+        _print(report, real=bool(inputs or truth))
+    for row in report.inaccurate:
+        common.say(f"error: {row} is below the accuracy of {min_accuracy:.1%}.")
     if not report.passed:
         raise typer.Exit(1)
 
 
-def _print(report: Comparison, top1: bool) -> None:
+def _print(report: Comparison, real: bool) -> None:
     print(f"{printable(report.model)} on {report.inputs} input(s). Baseline: {report.baseline}.\n")
-    header = ["route", "version", "result", "max diff", *["top-1"] * top1, "load", "latency"]
-    common.print_table(header, (_cells(row, report.inputs, top1) for row in report.rows))
+    rows = [_cells(row, report.inputs) for row in report.rows]
+    unused = {
+        title
+        for title in ("top-1 agreement", "accuracy")
+        if not (real and any(r[title] for r in rows))
+    }
+    header = [title for title in (rows[0] if rows else ()) if title not in unused]
+    common.print_table(header, ([cells[title] for title in header] for cells in rows))
     details = [
         # What an absent runtime printed is for doctor to show.
-        (row.label, reports.first_line(row.detail) if row.status == "unavailable" else text)
+        (str(row), reports.first_line(row.detail) if row.status == "unavailable" else text)
         for row in report.rows
-        if (text := "\n".join(filter(None, [row.detail, row.located])))
+        if (text := "\n".join(filter(None, [row.detail, row.more["located"]])))
     ]
     reports.print_details(details)
 
 
-def _cells(row: Row, inputs: int, top1: bool) -> list[str]:
+def _cells(row: Row, inputs: int) -> dict[str, str]:
     result = row.status
     if row.wrong and inputs > 1:
         result += f" on {row.wrong} of {row.compared}"
     elif row.status == "agrees" and row.compared < inputs:
-        result += f" on the {row.compared} it had time for"
-    same = row.same_top1
-    server = served_by(Request(row.backend, row.device), row.route)
-    return [
-        f"{row.label} (served by {server})" if server else row.label,
-        (row.route and row.route.version) or "",
-        result,
-        "" if row.largest_difference is None else f"{row.largest_difference:.2g}",
-        *["" if same is None else f"{same / row.compared:.1%} ({same}/{row.compared})"] * top1,
-        reports.milliseconds(row.load_ms),
-        reports.milliseconds(row.latency_ms),
-    ]
+        result += f" on {row.compared} of {inputs}"
+    server = served_by(row.request, row.route)
+    return {
+        "route": f"{row} (served by {server})" if server else str(row),
+        "version": (row.route and row.route.version) or "",
+        "result": result,
+        "max diff": "" if row.largest_difference is None else f"{row.largest_difference:.2g}",
+        "top-1 agreement": _share(row.same_top1, row.compared),
+        "accuracy": _share(row.correct, inputs),
+        "load": reports.milliseconds(row.load_ms),
+        "latency": reports.milliseconds(row.latency_ms),
+    }
+
+
+def _share(count: int | None, total: int) -> str:
+    return "" if count is None else f"{count / total:.1%} ({count}/{total})"

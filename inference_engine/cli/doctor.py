@@ -12,7 +12,8 @@ from inference_engine.cli.progress import progress
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.config.reader import Config
 from inference_engine.errors import printable
-from inference_engine.tools.doctor import Check, Diagnosis, doctor
+from inference_engine.tools.doctor import WORKING, Diagnosis, doctor
+from inference_engine.tools.survey import Row
 
 
 def command(
@@ -38,7 +39,10 @@ def command(
     ] = None,
     timeout: reports.TimeoutOption = WORKER_TIMEOUT,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Also fail on a warning or on any broken route.")
+        bool,
+        typer.Option(
+            "--strict", help="Also fail on a warning, a broken route or an uncompared model."
+        ),
     ] = False,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -89,11 +93,12 @@ def _print(report: Diagnosis, whole: bool, lint: bool) -> None:
         _show(f"warning: {report.config}:{line}: Tizen {effect}: {message}")
     checks = report.checks
     if lint:
-        checks = [c for c in checks if not c.works and (c.named_by or c.status == "invalid")]
+        checks = [c for c in checks if c.status not in WORKING]
+        checks = [c for c in checks if c.more["named_by"] or c.status == "invalid"]
     elif checks:
         print()
         common.print_table(["route", "in INI", "result", "version", ""], map(_cells, checks))
-    reports.print_details((c.request, _explanation(c)) for c in checks if c.status != "ok")
+    reports.print_details((str(c), _explanation(c)) for c in checks if c.status != "ok")
     if report.models:
         print()
         rows = (
@@ -106,7 +111,7 @@ def _print(report: Diagnosis, whole: bool, lint: bool) -> None:
     if lint and not report.failures:
         print("Passed: the INI is valid. No runtime was loaded, so no route was tried.")
     elif not report.failures:
-        working = sum(check.works for check in report.checks)
+        working = sum(check.status in WORKING for check in report.checks)
         rest = "the INI needs no other" if whole else "only those asked for were tried"
         print(f"Passed: {working} of {len(report.checks)} routes work, and {rest}.")
 
@@ -115,18 +120,19 @@ def _show(text: str) -> None:
     print(printable(text, keep="\n"))
 
 
-def _cells(check: Check) -> list[str]:
+def _cells(check: Row) -> list[str]:
     version = (check.route and check.route.version) or ""
     if check.route and check.route.provider:
         version += f", {check.route.provider} filter"
-    remark = {"ok": check.detail, "answered": "no model was run"}.get(check.status, "")
-    title = f"{check.request} (served by {check.served_by})" if check.served_by else check.request
-    return [title, "yes" if check.named_by else "", check.status, version, remark]
+    remark = {"ok": check.detail or "", "answered": "no model was run"}.get(check.status, "")
+    server = check.more["served_by"]
+    title = f"{check} (served by {server})" if server else str(check)
+    return [title, "yes" if check.more["named_by"] else "", check.status, version, remark]
 
 
-def _explanation(check: Check) -> str:
-    if check.status == "unavailable" and not check.named_by:
+def _explanation(check: Row) -> str:
+    if check.status == "unavailable" and not check.more["named_by"]:
         text = reports.first_line(check.detail)
     else:
-        text = check.detail
-    return text + (f"\nNext, {check.fix}" if check.fix else "")
+        text = check.detail or ""
+    return text + (f"\nNext, {fix}" if (fix := check.more["fix"]) else "")

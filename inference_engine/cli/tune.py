@@ -19,7 +19,9 @@ from inference_engine.errors import ConfigError, printable
 from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
 from inference_engine.tools.routes import idle_backends
-from inference_engine.tools.tune import BUDGET, Entry, Tuning, carried_safeguards, tune
+from inference_engine.tools.survey import Row
+from inference_engine.tools.tune import BUDGET, Tuning, carried_safeguards, section_for, tune
+from inference_engine.verification.samples import Samples
 
 _BAR_WIDTH = 30
 
@@ -68,7 +70,8 @@ def command(
             f"{SYSTEM_PATH} unless told otherwise."
         )
     if path:  # Fail now, and not when the time has been spent.
-        common.check_targets(source, Config(), inputs or (), {"--config": path})
+        read = [*(inputs or ()), *Samples.of(source, loader.config, options).all_files]
+        common.check_targets(source, Config(), read, {"--config": path})
         writer.store(path, source.name, {"backend": "AUTO"}, main=main, dry_run=True)
     with progress() as show:
         report = tune(
@@ -94,14 +97,12 @@ def command(
         common.say(f"input {note}")
     if not as_json:
         idle = idle_backends(loader, source)
-        report.entries = [
-            e for e in report.entries if e.choice.backend not in idle
-        ] or report.entries
+        report.rows = [r for r in report.rows if r.request.backend not in idle] or report.rows
         _print(report)
     winner = report.winner
     changed = False
     if path and winner:
-        values = winner.values | carried_safeguards(loader, source, winner.choice)
+        values = section_for(winner) | carried_safeguards(loader, source, winner.request)
         changed = writer.store(path, source.name, values, main=main)
     if as_json:
         common.print_json(report.to_dict() | {"config": path, "changed": changed})
@@ -120,22 +121,21 @@ def command(
 
 def _print(report: Tuning) -> None:
     print(f"{printable(report.model)}. Baseline: {report.baseline}.\n")
-    longest = max((entry.seconds for entry in report.entries if entry.comparable), default=1.0)
-    rows = (_cells(entry, longest, entry is report.winner) for entry in report.entries)
-    common.print_table(["route", "latency", ""], rows)
+    longest = max((row.latency_ms or 0 for row in report.rows), default=0)
+    cells = (_cells(row, longest, row is report.winner) for row in report.rows)
+    common.print_table(["route", "latency", ""], cells)
     reports.print_details(
-        (str(entry), reports.first_line(entry.detail))
-        for entry in report.entries
-        if entry.detail and (entry.status != "unavailable" or not report.winner)
+        (str(row), reports.first_line(row.detail))
+        for row in report.rows
+        if row.detail and (row.status != "unavailable" or not report.winner)
     )
     if report.winner:
-        print(f"\nWinner: {report.winner}")
+        print(f"\nWinner: {report.winner}{'' if report.winner.verified else ', not compared'}")
 
 
-def _cells(entry: Entry, longest: float, won: bool) -> list[str]:
-    if not entry.comparable:
-        return [str(entry), "", entry.status]
+def _cells(row: Row, longest: float, won: bool) -> list[str]:
+    if row.latency_ms is None:
+        return [str(row), "", row.status]
     block = "█" if sys.stdout.encoding.lower().startswith("utf") else "#"
-    bar = block * max(1, round(_BAR_WIDTH * entry.seconds / longest))
-    remark = " winner" if won else ""
-    return [str(entry), reports.milliseconds(1e3 * entry.seconds), bar + remark]
+    bar = block * max(1, round(_BAR_WIDTH * row.latency_ms / longest))
+    return [str(row), reports.milliseconds(row.latency_ms), bar + (" winner" if won else "")]

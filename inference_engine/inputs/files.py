@@ -13,7 +13,7 @@ import numpy as np
 
 from inference_engine._util.frozen import FrozenDict
 from inference_engine._util.text import did_you_mean, listing
-from inference_engine.contract import check_inputs, dequantize
+from inference_engine.contract import check_inputs, dequantize, output_names, quantize
 from inference_engine.errors import InputError, ModelError
 from inference_engine.inputs.patterns import seeded_inputs
 from inference_engine.inputs.tables import plain_name, read_columns, read_numbers, read_strings
@@ -133,15 +133,41 @@ def _picture(
 
 
 def _optional_arrays(path: str, model: ModelInfo) -> dict[str, Array]:
-    if not model.optional_inputs:
-        return {}
-    import zipfile
-
-    with zipfile.ZipFile(path) as archive:
-        present = {name.removesuffix(".npy") for name in archive.namelist()}
+    present = _array_names(path)
     specs = [spec for name, spec in model.optional_inputs.items() if name in present]
     names = [spec.name for spec in specs]
     return {n: array for n, (array, _) in zip(names, _from_npz(path, specs, names), strict=True)}
+
+
+def read_known_answer(path: str, model: ModelInfo) -> list[Array] | None:
+    """The outputs that an .npz holds by name beside the inputs, if it holds any."""
+    if _kind(path) != "npz":
+        return None
+    specs, present = model.outputs, _array_names(path)
+    titles = model.input_names or [spec.name for spec in model.inputs]
+    others = set(present) - set(_keys(path, present, model.inputs, titles))
+    names = output_names(specs, model.output_names)
+    choices = _namings(names, specs, "y", "output")
+    keys = max(choices, key=lambda keys: len(others.intersection(keys)))
+    if others.isdisjoint(keys):
+        return None
+    if missing := [key for key in keys if key not in others]:
+        raise InputError(f"{path} holds some of the outputs, but not {listing(missing)}. Add them.")
+    answer = []
+    for spec, key, (array, _) in zip(specs, keys, _from_npz(path, specs, keys), strict=True):
+        if not spec.accepts(array.shape):
+            array = array[None]
+        if array.dtype.kind == "f" and spec.dtype.kind != "f":  # Real values, as with float_io.
+            array = quantize(array, spec)
+        answer.append(_checked(f"{path}, output {key}", array, spec))
+    return answer
+
+
+def _array_names(path: str) -> list[str]:
+    import zipfile
+
+    with zipfile.ZipFile(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist()]
 
 
 def split_argument(argument: str) -> tuple[str | None, str]:
@@ -304,10 +330,9 @@ def _keys(
     path: str, present: Sequence[str], specs: Sequence[TensorSpec], titles: Sequence[str]
 ) -> Sequence[str]:
     """Arrays are matched by the inputs' names, else by number, else as the only candidate."""
-    choices = [titles, [spec.name for spec in specs]]
-    choices += [[f"{prefix}{i}" for i in range(len(specs))] for prefix in ("x", "arr_", "input_")]
+    choices = [*_namings(titles, specs, "x", "input"), [f"arr_{i}" for i in range(len(specs))]]
     if len(specs) == 1:
-        choices += [["input"], ["inputs"], ["x"], present]
+        choices.append(present)
     for keys in choices:
         if len(keys) == len(specs) and set(keys) <= set(present):
             return keys
@@ -315,6 +340,15 @@ def _keys(
         f"{path} holds {listing(present[:20])}, but the model's inputs are {listing(titles)}. "
         "Save the arrays under those names, or as x0, x1 and so on."
     )
+
+
+def _namings(
+    titles: Sequence[str], specs: Sequence[TensorSpec], letter: str, word: str
+) -> list[Sequence[str]]:
+    """The names under which people save these tensors."""
+    numbered = ([f"{prefix}{i}" for i in range(len(specs))] for prefix in (letter, f"{word}_"))
+    lone = [[word], [f"{word}s"], [letter]] if len(specs) == 1 else []
+    return [titles, [spec.name for spec in specs], *numbered, *lone]
 
 
 def _from_raw(path: str, spec: TensorSpec) -> tuple[Array, str]:

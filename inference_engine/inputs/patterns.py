@@ -1,13 +1,16 @@
-"""Seeded input arrays: textures for data, and guesses for inputs that are axes, sizes or counts."""
+"""Seeded input arrays: textures for any data, and pictures that resemble photographs."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
+from inference_engine.errors import InputError
+from inference_engine.pictures.preprocess import Geometry
 from inference_engine.tensors import Array, TensorSpec
 
 Shape = tuple[int, ...]
@@ -22,6 +25,7 @@ _WORDS = np.array(["a", "b", "the", "cat", "Dog", "good day", "0", "1", "-2.5", 
 #: A larger tensor repeats a texture of this many values. A prime, so that no two rows are alike.
 _LONGEST_TEXTURE = 4_194_301
 _MOST_AXES = 8
+_SHORTEST_SIDE, _ELLIPSES = 16, 400
 
 
 class Size(NamedTuple):
@@ -103,45 +107,48 @@ def may_steer(spec: TensorSpec, shape: Shape, alone: bool) -> bool:
     return spec.dtype.kind == "i" and len(shape) <= 2
 
 
-def guess(
-    spec: TensorSpec,
-    shape: Shape,
-    before: Shape,
-    after: Sequence[Shape],
-    random: np.random.Generator,
-) -> Array:
-    """Values that an operator might take to turn a tensor shaped `before` into those `after`."""
-    count = math.prod(shape)
-    steps, last = np.arange(count), after[0] if after else ()
-    options: list[Array | Sequence[float]] = [
-        *(np.full(count, value) for value in (0, 1, 1, 2, 3, -1)),
-        *(steps + start for start in (0, 1, 2, -count)),
-        random.permutation(max(count, len(before), len(last)))[:count],
-        random.integers(0, 3, count),
-        random.integers(1, 5, count),
-        [-1] + [1] * (count - 1),
-    ]
-    for each in (before, last):
-        # Were these taken for repeats or scales, a large shape would fill the memory.
-        small = math.prod(each) * math.prod(before) <= 1 << 22 and spec.dtype.kind == "i"
-        sizes = np.array(each, int) if small else np.minimum(each, 3)
-        options += [
-            sizes[-count:],
-            sizes[-count:][::-1],
-            sizes[:count],
-            random.permutation(sizes)[:count],
-        ]
-    options += [[size] * count for size in last if size <= 64]
-    options += [np.flatnonzero(np.equal(each, 1)) for each in (before, last, last)]
-    if len(before) == len(last) and min((*before, *last), default=0) > 0:
-        ratio, growth = np.divide(last, before), np.subtract(last, before)
-        halves = np.stack([growth // 2, growth - growth // 2])
-        options += [ratio, ratio, ratio[-count:], halves.ravel(), halves.T.ravel()]
-        options += [halves[:, growth != 0].ravel(), np.flatnonzero(growth)] * 2
-    if len(after) > 1 and (rank := min(map(len, after))):
-        axis = random.integers(rank)
-        options += [[each[axis] for each in after]] * 4
+def picture_geometry(spec: TensorSpec, shape: Shape) -> Geometry | None:
+    """How an input of this shape holds one picture, if it could."""
+    if len(shape) < 3 or not (spec.dtype.kind == "f" or spec.quantization or spec.dtype == "uint8"):
+        return None
+    try:
+        geometry = Geometry.of(replace(spec, shape=shape))
+    except InputError:
+        return None
+    return geometry if min(geometry.height, geometry.width) >= _SHORTEST_SIDE else None
+
+
+def photograph(spec: TensorSpec, geometry: Geometry, seed: int, span: Span | None = None) -> Array:
+    """A picture for this input. `span` is what black and white are as floats, if that is known."""
+    pixels = _ellipses(geometry, np.random.default_rng(seed))
     if spec.dtype.kind == "f":
-        options += [random.uniform(low, 2, count) for low in (-2, -2, 0, 0, 0.5, 0.5)]
-    options = [option for option in options if len(option) == count]
-    return np.array(options[random.integers(len(options))]).astype(spec.dtype).reshape(shape)
+        low, high = span or _FLOAT_SPANS[seed % 3]
+        return geometry.arranged((low + (high - low) * pixels).astype(spec.dtype))
+    limits = np.iinfo(spec.dtype)
+    values = np.rint(limits.min + (limits.max - limits.min) * pixels.astype(np.float64))
+    return geometry.arranged(values.astype(spec.dtype))
+
+
+def _ellipses(geometry: Geometry, random: np.random.Generator) -> Array:
+    """Values of 0 to 1 with the statistics of a photograph: objects of all sizes hide each other.
+
+    A vision model answers noise with near-ties, which any rounding error turns over.
+    """
+    height, width, channels, _ = geometry
+    # Drawn at twice the size and then reduced, for soft edges.
+    rows = (np.arange(2 * height, dtype=np.float32) + 0.5) / (2 * height)
+    columns = (np.arange(2 * width, dtype=np.float32) + 0.5) / (2 * width)
+    uppermost = np.zeros((len(rows), len(columns)), np.int16)
+    for number, (y, x, turn, flatness, rarity) in enumerate(random.random((_ELLIPSES, 5), "f")):
+        radius = 1 / (50 - 48 * rarity)  # A power law, from a fiftieth of a side to a half.
+        down = slice(*np.searchsorted(rows, (y - radius, y + radius)))
+        across = slice(*np.searchsorted(columns, (x - radius, x + radius)))
+        dy, dx = rows[down, None] - y, columns[across] - x
+        cos, sin = math.cos(turn * math.pi), math.sin(turn * math.pi)
+        along, aside = cos * dx + sin * dy, (cos * dy - sin * dx) / (1 - 0.7 * flatness)
+        uppermost[down, across][along**2 + aside**2 < radius**2] = number
+    brightness = random.uniform(0.05, 0.95, (_ELLIPSES, 1))
+    colours = (brightness + random.normal(0, 0.16, (_ELLIPSES, channels))).clip(0, 1).astype("f")
+    pixels = sum(colours[uppermost[row::2, column::2]] for row, column in np.ndindex(2, 2)) / 4
+    grain = random.standard_normal((height, width, channels), np.float32) / 128
+    return np.asarray((pixels + grain).clip(0, 1))

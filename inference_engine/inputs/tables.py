@@ -83,6 +83,15 @@ def read_columns(
     return None
 
 
+def read_table(path: str) -> list[_Row]:
+    """The cells of each row that has any, with its line. The last row shows the separator."""
+    if not os.path.isfile(path):
+        raise InputError(f"{path} is not a file.")
+    text = re.sub(r"(?m)^(#|sep=).*", "", _text(path))
+    last = text.rstrip(' \t\n,;|"').rpartition("\n")[2]
+    return _rows(path, text, next((each for each in ";\t|," if each in last), " "))
+
+
 def plain_name(name: str) -> str:
     """For matching a file or a column to an input. Exporters turn `width (cm)` to `width__cm_`."""
     return re.sub(r"[\W_]+", "", name.lower())

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
 from inference_engine.cache import Cache
 from inference_engine.config import table
+from inference_engine.config.options import CORE
 from inference_engine.config.registry import Registry
 from inference_engine.errors import BackendUnavailableError, InferenceEngineError, ModelError
 from inference_engine.plugin import Probe
@@ -14,6 +17,8 @@ from inference_engine.routing.route import Route
 from inference_engine.runner import Model, Runner, RunnerSpec, open_runner
 
 if TYPE_CHECKING:
+    from importlib.metadata import Distribution
+
     from inference_engine.isolation.sharing import SharedProcess
     from inference_engine.isolation.supervisor import Worker
 
@@ -21,6 +26,7 @@ if TYPE_CHECKING:
 GRACE = 0.05
 #: The `code` of an error that already says how to install what is missing.
 NOT_INSTALLED = "not-installed"
+_LINKER_SETTINGS = ("LIBRARY_PATH", "PRELOAD")
 
 
 class Binding:
@@ -61,6 +67,41 @@ class Binding:
                 f"Only {self.python} has {route.runtime}, so it must run in a worker. "
                 "Set isolation = process."
             )
+
+    def fingerprint(self) -> list[Any]:
+        """The part of a cache key that says which route ran, apart from its files."""
+        from inference_engine.isolation.software import drivers
+
+        route, declared = self.route, CORE | {option.name: option for option in self.options}
+        options = {
+            key: route.options[key] for key, each in declared.items() if each.affects_results
+        }
+        # Neither reaches the runtime. Its kernels may differ with the threads, and fail for memory.
+        del options["fallback"], options["float_io"]
+        options |= {key: route.options[key] for key in ("threads", "memory_limit")}
+        for key, value in options.items():
+            if declared[key].path and isinstance(value, str) and os.sep in value:
+                options[key] = os.path.realpath(value)
+        points = (self._registry.entry_points.get(name) for name in (route.plugin, route.runtime))
+        return [
+            [route.runtime, route.device, self.python, self.probe.version, options],
+            [_version(point.dist) for point in points if point],
+            # A frozen app puts its own new folder first at each start.
+            [os.environ.get(f"LD_{name}", "").replace(sys.prefix, "") for name in _LINKER_SETTINGS],
+            drivers() if route.device != "cpu" else None,
+        ]
+
+    def files(self) -> set[str]:
+        """The code of its plugins, and the libraries that its options name."""
+        from inference_engine.isolation.software import sources
+
+        points, route = self._registry.entry_points, self.route
+        modules = {points[name].module for name in (route.plugin, route.runtime) if name in points}
+        modules |= {backend.runner.partition(":")[0] for backend in (self._plugin, self.backend)}
+        named = (str(route.options[each.name]) for each in self.options if each.replaces_kernels)
+        return {path for module in modules for path in sources(module)} | {
+            path for path in named if os.path.isabs(path) and os.path.isfile(path)
+        }
 
     def spec(self, model: Model) -> RunnerSpec:
         """What to open for this model, after the plugin has rewritten it for its runtime."""
@@ -125,3 +166,9 @@ class Binding:
             where = " where the app is built" if getattr(sys, "frozen", False) else ""
             install = f"To install it{where}: {install}"
         return f"{self.backend.name} is unavailable: {reason.rstrip('.')}. {install}".rstrip()
+
+
+@functools.lru_cache(maxsize=8)
+def _version(distribution: Distribution | None) -> str | None:
+    """Cached, because each look parses the package's whole README."""
+    return distribution.version if distribution else None

@@ -18,8 +18,9 @@ from inference_engine.errors import (
     InferenceEngineError,
     ModelError,
 )
+from inference_engine.isolation import software
 from inference_engine.isolation.binding import Binding
-from inference_engine.models.source import Package, models_of
+from inference_engine.models.source import Package, Source, models_of
 from inference_engine.models.tflite.graph import Graph, ranges
 from inference_engine.models.tflite.irregular import GRAPH_FORMATS, irregularities
 from inference_engine.plans import passes
@@ -34,7 +35,8 @@ from inference_engine.plans.probing import Prober, patience
 from inference_engine.runner import Model, Runner
 from inference_engine.verification.faults import retried
 from inference_engine.verification.reference import Reference
-from inference_engine.verification.verify import Finding, fingerprint, model_key, open_verified
+from inference_engine.verification.samples import Samples
+from inference_engine.verification.verify import Standard, open_verified
 
 _log = logging.getLogger("inference_engine")
 
@@ -42,10 +44,13 @@ _log = logging.getLogger("inference_engine")
 class _Member:
     """One model to be served, and what has been decided about it."""
 
-    def __init__(self, model: Model, binding: Binding) -> None:
-        self.model, self.binding, self.label = model, binding, binding.label
+    def __init__(self, standard: Standard, binding: Binding) -> None:
+        self.standard, self.model = standard, standard.model
+        self.binding, self.label = binding, binding.label
         self._cache = binding.cache.path("plans")
-        self.irregular = [] if binding.backend.takes_irregular_graphs else irregularities(model)
+        self.irregular = (
+            [] if binding.backend.takes_irregular_graphs else irregularities(self.model)
+        )
         self.lowering = Lowering()
         #: What the runtimes said of themselves when a remembered lowering was found, by label.
         self.remembered: dict[str, Any] | None = None
@@ -80,8 +85,8 @@ class Compiler:
         self._bindings = {binding.label: binding}
         self._notes: list[str] = []
 
-    def open(self, form: Model | Package) -> tuple[Runner, list[str]]:
-        """The runner, which is a plan only if it has to be, and sentences for the route."""
+    def open(self, form: Model | Package, samples: Samples) -> tuple[Runner, list[str], bool]:
+        """The runner, a plan only if it has to be, its notes, and whether it is verified."""
         models = models_of(form)
         by_index = any(key.isdecimal() for key, _ in self._options["op_backends"])
         if by_index and len(models) > 1:
@@ -89,7 +94,16 @@ class Compiler:
                 f"op backends pins an operator by index, but {form.name} holds several models. "
                 "Pin by type."
             )
-        members = [_Member(model, self._reader(model)) for model in models]
+        # A package's samples fit none of its models.
+        own = (
+            [samples]
+            if isinstance(form, Model)
+            else [Samples(Source(m.name, (m,))) for m in models]
+        )
+        members = [
+            _Member(Standard(self._reference, model, each), self._reader(model))
+            for model, each in zip(models, own, strict=True)
+        ]
         try:
             runner = self._open_unless_stale(form, members)
             if runner is None:
@@ -102,7 +116,8 @@ class Compiler:
         notes = list(self._notes)
         for member in members:
             notes += self._explain(member, f"{member.model.name}: " if len(members) > 1 else "")
-        return runner, notes
+        found = [member.lowering.finding for member in members]
+        return runner, notes, all(finding and finding.compared for finding in found)
 
     def _reader(self, model: Model) -> Binding:
         reader = self._readers.get(model.format, self._binding)
@@ -192,20 +207,21 @@ class Compiler:
         model, binding, chosen = member.model, member.binding, member.label
         if model.format not in GRAPH_FORMATS:
             if binding.route.options["verify"] != "no":
-                runner, verdict = open_verified(binding, model, self._reference)
+                runner, verdict = open_verified(binding, model, member.standard)
                 runner.close()
-                member.lowering = Lowering(finding=Finding(verdict, compared=True))
+                member.lowering = Lowering(finding=verdict)
             return
         pins = [(key, self._label(entry)) for key, entry in self._options["op_backends"]]
         fallbacks = self._fallbacks
         name = findings.key(
-            *model_key(model, self._reference),
-            [[*fingerprint(b), b.route.options["verify"] == "no"] for b in self._bindings.values()],
+            member.standard.key,
+            [[b.fingerprint(), b.route.options["verify"] == "no"] for b in self._bindings.values()],
             chosen,
             patience(binding.route.options),
         )
         cache = self._binding.cache
-        entry = findings.read(cache, "plans", name) if use_cache else None
+        files = {path for each in self._bindings.values() for path in each.files()}
+        entry = findings.read(cache, "plans", name, files) if use_cache else None
         if entry:
             member.lowering, member.remembered = Lowering.from_json(entry[0]), entry[1]
         else:
@@ -223,12 +239,15 @@ class Compiler:
             member.lowering = start._replace(idle=idle)
             verify = any(self._bindings[label].route.options["verify"] != "no" for label in used)
             if passes.live_units(member.graph) and (fallbacks or verify):
-                lowering, seconds, identities = retried(lambda: self._probe(member, start))
+                lowering, seconds, prober = retried(lambda: self._probe(member, start))
                 member.lowering = lowering._replace(idle=idle or lowering.idle)
                 # A refusal opens nothing, so nothing would show that its runtime had changed.
                 refused = member.lowering.refusal or member.lowering.idle
                 if self._versioned or not refused:
-                    findings.write(cache, "plans", name, [member.lowering, identities], seconds)
+                    entry = [member.lowering, prober.hosts.identities]
+                    files = software.with_links(files | prober.libraries)
+                    rests_on = [*files, *member.standard.samples.files]
+                    findings.write(cache, "plans", name, entry, seconds, rests_on)
         if member.lowering.refusal:
             raise self._refusal(member, member.lowering.refusal)
         if (finding := member.lowering.finding) and not member.lowering.idle:
@@ -236,11 +255,10 @@ class Compiler:
             strict = any(self._bindings[n].route.options["verify"] == "strict" for n in labels)
             finding.admit(model, chosen, strict)
 
-    def _probe(self, member: _Member, start: Lowering) -> tuple[Lowering, float, dict[str, Any]]:
-        with Prober(
-            member.graph, {member.label: member.binding, **self._bindings}, self._reference
-        ) as prober:
-            return *lower(prober, start, member.label, self._fallbacks), prober.hosts.identities
+    def _probe(self, member: _Member, start: Lowering) -> tuple[Lowering, float, Prober]:
+        bindings = {member.label: member.binding, **self._bindings}
+        with Prober(member.graph, bindings, member.standard) as prober:
+            return *lower(prober, start, member.label, self._fallbacks), prober
 
     def _refusal(self, member: _Member, why: str) -> ModelError:
         reason, *causes = member.cite(why).split("\n  ")

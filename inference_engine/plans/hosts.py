@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from inference_engine.isolation import software
 from inference_engine.isolation.binding import Binding
 from inference_engine.runner import Model, Runner, open_runner
 
@@ -38,6 +39,10 @@ class Hosts:
             runner = open_runner(spec)
         self.identities[label] = identity(runner)
         return runner
+
+    def libraries(self) -> set[str]:
+        """Those that the living workers have loaded."""
+        return software.libraries(pid for worker in self._workers.values() for pid in worker.pids)
 
     def load_timeout(self, label: str) -> float:
         return self._workers[label].load_timeout if label in self._workers else math.inf

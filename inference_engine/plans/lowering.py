@@ -66,7 +66,7 @@ def lower(
     # A plan that works stays right, whatever made a run fail and its operator move.
     # Where the chosen backend keeps some operators, a move that a crash caused need not expire.
     settled = not idle and prober.lifetime > 0
-    seconds = prober.reference_lifetime if settled else prober.lifetime
+    seconds = prober.exam.lifetime if settled else prober.lifetime
     return Lowering(placement.moves(), prober.finding, "", idle), seconds
 
 

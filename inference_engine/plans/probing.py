@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from inference_engine.config.options import WORKER_TIMEOUT
@@ -16,7 +16,7 @@ from inference_engine.errors import (
     InferenceEngineError,
     InferenceTimeoutError,
 )
-from inference_engine.inputs.patterns import Size, seeded_inputs
+from inference_engine.inputs.patterns import USUAL_SIZE, Size, seeded_inputs
 from inference_engine.isolation.binding import Binding
 from inference_engine.models.tflite.graph import Graph
 from inference_engine.models.tflite.irregular import irregularities
@@ -24,15 +24,13 @@ from inference_engine.plans import passes
 from inference_engine.plans.assembly import Assembly, input_specs
 from inference_engine.plans.executor import PlanRunner
 from inference_engine.plans.hosts import Hosts
-from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_passing, lifetime
-from inference_engine.verification.judge import Verdict, judge
-from inference_engine.verification.reference import Reference, check_room, error_like
-from inference_engine.verification.search import SIZES
-from inference_engine.verification.tolerance import Tolerance, tolerance_for
-from inference_engine.verification.trials import Trial, answer, shapes_of
-from inference_engine.verification.verify import Finding, agreement, allows_fp16, uncompared
+from inference_engine.verification.judge import Judge
+from inference_engine.verification.reference import Exam, error_like
+from inference_engine.verification.tolerance import Tolerance, allows_fp16, tolerance_for
+from inference_engine.verification.trials import GENERATED, KNOWN, REAL, Oracle, Series, Trial
+from inference_engine.verification.verify import Finding, Standard, finding_of, within_patience
 
 REFUSES, CRASHES, HANGS, WRONG = "refuses", "crashes on", "hangs on", "miscomputes"
 
@@ -83,16 +81,10 @@ class Prober:
         self,
         graph: Graph,
         bindings: Mapping[str, Binding],
-        reference: Reference,
+        standard: Standard,
         inputs: Sequence[Array] | None = None,
     ) -> None:
-        if signature := graph.model.signature:
-            check_room(graph.model, (*signature.inputs, *signature.outputs))
         self.graph, self.units = graph, passes.live_units(graph)
-        #: Why the reference has no answer for the whole model, or None where it has.
-        self.uncompared: str | None = None
-        #: For how many seconds what was found may be reused: all of it, and the reference's part.
-        self.lifetime = self.reference_lifetime = math.inf
         self._live = {index for unit in self.units for index in unit}
         self._foldable = passes.foldable(graph)
         label, chosen = next(iter(bindings.items()))
@@ -104,8 +96,8 @@ class Prober:
         self._unit_limit = patience(options)
         self._plan_limit: float | None = None
         self._fp16 = any(allows_fp16(t.route.device, t.route.options) for t in bindings.values())
-        self._tolerance = tolerance_for(graph.model, fp16=self._fp16)
-        self._reference = reference = reference.beside(chosen.route)
+        self._tolerance = tolerance_for([graph.model], fp16=self._fp16)
+        self._reference = reference = standard.reference.beside(chosen.route)
         trusted = reference.binding(graph.model.format)
         self.hosts = Hosts(
             {**bindings, _REFERENCE: trusted} if trusted else bindings,
@@ -116,23 +108,19 @@ class Prober:
         )
         given = list(zip(graph.inputs, input_specs(graph.model), strict=True))
         self._whole = _Part(self.units, given, graph.outputs, {})
-        self._passed: Sequence[Trial] = ()
-        self._trials = self._whole_trials(inputs)
+        #: The libraries that the backends have loaded.
+        self.libraries: set[str] = set()
+        #: What can be said of the plan that last passed `check`.
+        self.finding: Finding | None = None
+        self.exam = self._exam(standard, inputs)
+        #: For how many seconds what was found may be reused.
+        self.lifetime = self.exam.lifetime
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.hosts.close()
-
-    @property
-    def finding(self) -> Finding:
-        """What can be said of the plan that last passed `check`."""
-        if self.uncompared:
-            return uncompared(self.uncompared, " as a whole")
-        model = self.graph.model
-        specs = model.signature.outputs if model.signature else ()
-        return agreement(self._reference.name(model.format), specs, self._passed)
 
     def walk(self, chain: Callable[[range], Sequence[str]]) -> Iterator[Tried]:
         """Try each unit alone on the backends of its chain, until one is right.
@@ -141,11 +129,16 @@ class Prober:
         reference lacks an operator, the first backend that runs it supplies them. The walk ends
         early at a unit that nobody can run.
         """
-        graph, size = self.graph, shapes_of(self._trials[0].inputs)
-        alike = [trial for trial in self._trials if shapes_of(trial.inputs) == size]
-        # The last has the large values.
-        alike = alike[:_UNIT_TRIALS] + [t for t in alike[_UNIT_TRIALS:] if t.optional]
-        sequence = [dict(zip(graph.inputs, trial.inputs, strict=True)) for trial in alike]
+        graph, every = self.graph, self.exam.series
+        first = next((series for series in every if series.origin == GENERATED), every[0])
+        sizes = [array.shape for array in first.trials[0].inputs]
+        # An optional series of this size has the large values.
+        alike = [*first.trials[:_UNIT_TRIALS], *(s.trials[0] for s in every[1:] if s.optional)]
+        sequence = [
+            dict(zip(graph.inputs, trial.inputs, strict=True))
+            for trial in alike
+            if [array.shape for array in trial.inputs] == sizes
+        ]
         known: dict[int, Array] = {}
         spent = 0.0
         for unit in self.units:
@@ -178,24 +171,27 @@ class Prober:
     def check(self, backends: Mapping[int, str], count: int | None = None) -> Fault | None:
         """What is wrong with the whole plan, or with that of the first `count` units."""
         graph = self.graph
-        part, trials = self._whole, self._trials
+        part, every, oracle = self._whole, self.exam.series, self.exam.oracle
+        specs = graph.model.signature.outputs if graph.model.signature else None
         if count is not None:
             operations = [index for unit in self.units[:count] for index in unit]
             outputs = passes.frontier(graph, operations, self._live, graph.outputs)
-            part = _Part(self.units[:count], part.inputs, outputs, {})
-            answers = self._answers(part, [trial.inputs for trial in trials], self._tolerance)
-            pairs = zip(trials, answers, strict=True)
-            trials = [old._replace(expected=new.expected, noise=new.noise) for old, new in pairs]
+            part, specs = _Part(self.units[:count], part.inputs, outputs, {}), None
+            every, oracle = self._answered(part, [s for s in every if s.origin != KNOWN])
         limit = self._plan_limit
         try:
             with self._opened(part, backends, limit or self._limit) as runner:
-                verdict = self._judged(part, runner, trials, self._tolerance)
+                judge = Judge(runner, self._tolerance, oracle, specs)
+                judge.run_all(every, within_patience())
         except InferenceEngineError as error:
             if isinstance(error, BackendUnavailableError):
                 raise
             return self._fault(error, limit)
-        self._passed = verdict.trials
-        return Fault(WRONG, verdict.fault) if verdict.fault else None
+        if judge.fault:
+            return Fault(WRONG, judge.fault)
+        name = self._reference.name(graph.model.format)
+        self.finding = finding_of(judge, name, self.exam.excuse)
+        return None
 
     def blame(self, backends: Mapping[int, str], fault: Fault) -> tuple[range, Fault]:
         """For a plan that fails with `fault`, the unit whose addition makes it start to."""
@@ -208,22 +204,20 @@ class Prober:
                 sound = middle
         return self.units[faulty - 1], fault
 
-    def _whole_trials(self, inputs: Sequence[Array] | None) -> list[Trial]:
-        model, reference = self.graph.model, self._reference
-        try:
-            if inputs is None:
-                return reference.trials(model, self._tolerance)
-            return reference.answer(model, [list(inputs)], self._tolerance)
-        except InferenceEngineError as error:
-            self.uncompared = reference.excuse(model, error)
-            self.lifetime = self.reference_lifetime = lifetime(error)
+    def _exam(self, standard: Standard, inputs: Sequence[Array] | None) -> Exam:
+        model = self.graph.model
+        assert model.signature is not None
+        exam = self._reference.exam(model, standard.samples, self._tolerance, model.signature)
         if inputs is not None:
-            return [Trial(list(inputs))]
-        sizes = [*[SIZES[0]] * _UNIT_TRIALS, Size()]
-        return [
-            Trial(seeded_inputs(input_specs(model), n, size), optional=n >= _UNIT_TRIALS)
-            for n, size in enumerate(sizes)
-        ]
+            given = Series([Trial("the input", list(inputs))], REAL)
+            return exam._replace(series=self._answered(self._whole, [given])[0])
+        if exam.series:
+            return exam
+        usual, smallest = (
+            [Trial("", seeded_inputs(input_specs(model), n, size)) for n in range(_UNIT_TRIALS)]
+            for size in (USUAL_SIZE, Size())
+        )
+        return exam._replace(series=[Series(usual), Series(smallest[:1], optional=True)])
 
     def _place(
         self, part: _Part, sequence: list[list[Array]], chain: Sequence[str]
@@ -237,51 +231,39 @@ class Prober:
             for index in operation.inputs + operation.outputs
         )
         tolerance = Tolerance() if exact and not self._fp16 else self._tolerance
-        trials = self._answers(part, sequence, None)
+        (series,), oracle = self._answered(part, [Series([Trial("", each) for each in sequence])])
         faults: dict[str, Fault] = {}
         results = None
-        with_noise = functools.cache(lambda: self._answers(part, sequence, tolerance))
         for label in chain:
             try:
                 with self._opened(part, dict.fromkeys(unit, label), self._unit_limit) as runner:
-                    _, outputs, wrong = self._judged(part, runner, trials, tolerance, with_noise)
-                fault = Fault(WRONG, wrong) if wrong else None
+                    judge = Judge(runner, tolerance, oracle)
+                    outputs = judge.run(series)
+                fault = Fault(WRONG, judge.fault) if judge.fault else None
             except InferenceEngineError as error:
                 if isinstance(error, BackendUnavailableError) and label == chain[0]:
                     raise
                 fault = self._fault(error, self._unit_limit)
             if fault is None:
-                results = list(outputs) if len(outputs) == len(trials) else None
+                results = outputs if len(outputs) == len(sequence) else None
                 break
             faults[label] = fault
-        expected = [trial.expected for trial in trials if trial.expected is not None]
+        expected = [trial.expected for trial in series.trials if trial.expected is not None]
         return Tried(unit, faults), expected or results
 
-    def _judged(
-        self,
-        part: _Part,
-        runner: Runner,
-        trials: Sequence[Trial],
-        tolerance: Tolerance,
-        with_noise: Callable[[], Sequence[Trial]] | None = None,
-    ) -> Verdict:
-        signature = self.graph.model.signature
-        specs = signature.outputs if signature and part.outputs is self.graph.outputs else None
-        return judge(runner, trials, tolerance, specs=specs, with_noise=with_noise)
-
-    def _answers(
-        self, part: _Part, sequence: list[list[Array]], tolerance: Tolerance | None
-    ) -> list[Trial]:
-        """The reference's results, where it has any; with a `tolerance`, their noise too."""
-        if _REFERENCE in self.hosts.bindings:
-            backends = {index: _REFERENCE for unit in part.units for index in unit}
-            try:
-                with self._opened(part, backends, self._limit) as runner:
-                    return answer(runner, sequence, tolerance)
-            except InferenceEngineError as error:
-                # A part that it finds damaged is of our own cutting.
-                self._reference.excuse(self.graph.model, error.reworded(error.reason, code=None))
-        return [Trial(inputs) for inputs in sequence]
+    def _answered(self, part: _Part, every: list[Series]) -> tuple[list[Series], Oracle | None]:
+        """With the reference's results for a part, where it has any."""
+        backends = {index: _REFERENCE for unit in part.units for index in unit}
+        oracle = Oracle(lambda: self._opened(part, backends, self._limit))
+        try:
+            if _REFERENCE in self.hosts.bindings:
+                with oracle.open() as runner:
+                    return [series.answered(runner) for series in every], oracle
+        except InferenceEngineError as error:
+            # A part that it finds damaged is of our own cutting.
+            self._reference.excuse(self.graph.model, error.reworded(error.reason, code=None))
+        unanswered = ([t._replace(expected=None) for t in series.trials] for series in every)
+        return [replace(s, trials=t) for s, t in zip(every, unanswered, strict=True)], None
 
     @contextlib.contextmanager
     def _opened(
@@ -302,6 +284,7 @@ class Prober:
                 )
             yield PlanRunner(plan, timeout=limit)
         finally:
+            self.libraries |= self.hosts.libraries()
             plan.close()
 
     def _fault(self, error: InferenceEngineError, limit: float | None) -> Fault:

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from inference_engine import contract
 from inference_engine._util.log import warn
@@ -22,12 +22,15 @@ from inference_engine.errors import (
     RouteGivenUpError,
 )
 from inference_engine.isolation.health import DISAGREEMENT, RETRY_DUE, Health
-from inference_engine.models.source import Package
+from inference_engine.models.source import Package, models_of
 from inference_engine.routing.route import Route, with_reasons
 from inference_engine.routing.router import Candidate
 from inference_engine.runner import Model, Runner
 from inference_engine.session.faults import Faults
 from inference_engine.tensors import Array, Signature, TensorSpec
+
+if TYPE_CHECKING:
+    from inference_engine.verification.samples import Samples
 
 Failures = list[tuple[str, InferenceEngineError]]
 _Result = TypeVar("_Result")
@@ -39,6 +42,7 @@ class Opened(NamedTuple):
     runner: Runner
     route: Route
     form: Model | Package
+    samples: Callable[[], Samples]
     rank: int = 0
 
 
@@ -271,19 +275,23 @@ class FailoverRunner(Runner):
 
 
 def try_out(opened: Opened, inputs: Sequence[Array] | None = None) -> InferenceEngineError | None:
-    """The smoke test, on the inputs of an app's call if there are any."""
-    from inference_engine.verification.smoke import smoke_test
+    """The smoke test: on the inputs of an app's call, else on the model's samples if it has any."""
+    from inference_engine.verification.smoke import smoke_test, try_samples
+    from inference_engine.verification.verify import route_tolerance
 
     if inputs is not None:
         inputs = contract.check_inputs(inputs, _taken_by(opened))
         if _is_float_io(opened):
             inputs = list(map(contract.quantize, inputs, opened.runner.inputs))
     try:
-        return smoke_test(opened.runner, inputs)
+        if inputs is not None or (samples := opened.samples()).path is None:
+            return smoke_test(opened.runner, inputs)
+        try_samples(opened.runner, samples, route_tolerance(opened.route, *models_of(opened.form)))
     except InferenceEngineError:
         raise
     except Exception as error:
         raise InferenceError(f"Its trial run failed: {type(error).__name__}: {error}") from error
+    return None
 
 
 class _Retry:

@@ -36,6 +36,7 @@ from inference_engine.session.session import Session, checked_profiler
 if TYPE_CHECKING:
     from inference_engine.session.profiler import Profiler
     from inference_engine.verification.reference import Reference
+    from inference_engine.verification.samples import Samples
 
 ConfigSource = Config | str | os.PathLike[str] | None
 
@@ -183,7 +184,8 @@ class _Opener:
             request = replace(candidate.request, source=self.source)
             with self._phase("load"):
                 runner, route = connect(request, route, self._loader.config)
-            return Opened(runner, route, self._form(route.runtime))
+            form = self._form(route.runtime)
+            return Opened(runner, route, form, partial(self._samples, route, form))
 
     def _form(self, runtime: str) -> Model | Package:
         backend, forms = self._loader.registry.backends.get(runtime), self.source.forms
@@ -195,7 +197,7 @@ class _Opener:
             binding = self._loader.bind(candidate)
         form = self._form(binding.route.runtime)
         with self._phase("load"):
-            runner, notes = self._open_form(binding, form)
+            runner, notes, verified = self._open_form(binding, form)
             if binding.route.options["spot_check"] and self._watching:
                 from inference_engine.verification.spot_checks import watched
 
@@ -208,10 +210,12 @@ class _Opener:
             version=info.get("version") or binding.probe.version,
             provider=info.get("provider"),
             shares=FrozenDict(info.get("shares") or whole),
+            verified=verified,
         )
-        return Opened(runner, route, form)
+        return Opened(runner, route, form, partial(self._samples, route, form))
 
-    def _open_form(self, binding: Binding, form: Model | Package) -> tuple[Runner, list[str]]:
+    def _open_form(self, binding: Binding, form: Model | Package) -> tuple[Runner, list[str], bool]:
+        """The runner, sentences for its route, and whether it is verified."""
         options = binding.route.options
         entries = [*options["op_fallback"], *(entry for _, entry in options["op_backends"])]
         if isinstance(form, Package) or _may_need_plan(binding, form, bool(entries)):
@@ -222,16 +226,26 @@ class _Opener:
             labels = {m.format: self._auto(m) for m in models_of(form) if m.format not in own}
             bound = self._bind_all([*entries, *labels.values()])
             readers = {format: bound[label] for format, label in labels.items()}
-            return Compiler(binding, bound, self._reference(), readers).open(form)
+            samples = self._samples(binding.route, form)
+            return Compiler(binding, bound, self._reference(), readers).open(form, samples)
         notes = (
             [f"The {form.format} format cannot be split, so no operator moves."] if entries else []
         )
         if options["verify"] != "no":
-            from inference_engine.verification.verify import open_verified
+            from inference_engine.verification.verify import Standard, open_verified
 
-            runner, verdict = open_verified(binding, form, self._reference())
-            return runner, [*notes, verdict]
-        return binding.open(form), notes
+            standard = Standard(self._reference(), form, self._samples(binding.route, form))
+            runner, finding = open_verified(binding, form, standard)
+            return runner, [*notes, finding.text], finding.compared
+        return binding.open(form), notes, False
+
+    def _samples(self, route: Route, form: Model | Package) -> Samples:
+        from inference_engine.verification.samples import Samples
+
+        source = self.source._replace(forms=(form,))
+        if route.isolation == "service":  # An app may have no right to read those of the INI.
+            return Samples.of(source, Config(), {})
+        return Samples.of(source, self._loader.config, route.options)
 
     def _auto(self, model: Model) -> str:
         request = Request(source=Source(model.name, (model,)), section="")

@@ -124,7 +124,11 @@ class Session(ModelInfo):
                 self._raise(error)
 
     def try_out(self) -> InferenceEngineError | None:
-        """Put its route to the smoke test, which counts as no call."""
+        """Put its route to the smoke test, on the model's samples if it has any. It is no call.
+
+        It raises if the route fails or misses a known answer. It returns the route's refusal of
+        made-up inputs, where those may be at fault.
+        """
         with self.turn:
             return try_out(self._open_runner().serving)
 

@@ -8,22 +8,25 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from inference_engine._util.text import listing
 from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
 from inference_engine.isolation.supervisor import Worker
 from inference_engine.models.formats import KNOWN_FORMATS
 from inference_engine.models.scores import class_count
-from inference_engine.models.source import MANIFEST
+from inference_engine.models.source import MANIFEST, Source, formats_of
 from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
 from inference_engine.runner import Runner
 from inference_engine.session.loader import Loader
 from inference_engine.tools.routes import status_of
+from inference_engine.tools.survey import NOT_COMPARED
 
 FELL_BACK = "fell back"
 
 
 @dataclass
 class ModelCheck:
-    """`status` is ok, fell back (a fallback serves it), or why it does not work."""
+    """`status` is ok, not compared, fell back (a fallback serves it), or why it does not work."""
 
     path: str
     status: str = "ok"
@@ -106,6 +109,22 @@ class _App(Runner):
                 info["detail"] = f"It loads, but took no seeded input: {refusal.reason}"
             if class_count(session.inputs, session.outputs):
                 _ = session.labels  # Those in its metadata must fit too.
+            if not (route.verified or _is_reference(loader, route, session.source)):
+                names = listing(f'"{spec.name}"' for spec in session.outputs)
+                unasked = (
+                    f"It was not compared. To compare {names}, set verify = yes and `samples`."
+                )
+                found = (reason for reason in route.reasons if "not compared" in reason)
+                info |= {"status": NOT_COMPARED, "detail": next(found, unasked)}
         if getattr(first.outcome, "label", None) != route.label:
             info |= {"status": FELL_BACK, "detail": route.reasons[0]}
         self.info = info
+
+
+def _is_reference(loader: Loader, route: Route, source: Source) -> bool:
+    """Whether its answers are those that others are held to, and nobody asked for more."""
+    registry = loader.registry
+    options = registry.options(route.runtime).values()
+    delegated = any(each.replaces_kernels and route.options.get(each.name) for each in options)
+    references = set(map(registry.reference_for, formats_of(source.forms[0])))
+    return references == {route.label} and not delegated and route.options["verify"] == "no"

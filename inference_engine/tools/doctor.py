@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +25,6 @@ from inference_engine.config.reader import (
 from inference_engine.config.registry import discover
 from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
 from inference_engine.inputs.patterns import seeded_inputs
-from inference_engine.isolation.binding import NOT_INSTALLED
 from inference_engine.models.source import ModelPath, Source
 from inference_engine.models.tflite.irregular import GRAPH_FORMATS
 from inference_engine.plugin import Backend
@@ -33,48 +32,34 @@ from inference_engine.routing.request import Request
 from inference_engine.routing.route import Route
 from inference_engine.runner import Model
 from inference_engine.session.loader import Loader
-from inference_engine.tools.baseline import open_baseline
+from inference_engine.tools.baseline import Baseline, open_baseline, samples_of
 from inference_engine.tools.deployed import FELL_BACK, ModelCheck, check_model, find_models
 from inference_engine.tools.ini_routes import named_routes
 from inference_engine.tools.known_answers import tiny_models
-from inference_engine.tools.routes import UNAIDED, Contender, choices, matches, served_by, status_of
-from inference_engine.verification.judge import judge
-from inference_engine.verification.trials import Trial
+from inference_engine.tools.routes import choices, matches, served_by, status_of
+from inference_engine.tools.survey import NOT_COMPARED, OK, Row, survey
+from inference_engine.tools.timing import UNAIDED, TimedRoute
+from inference_engine.verification.trials import KNOWN, Series
 
 #: The seconds after which a slow route gets no further input, and those for choosing the inputs.
 _PATIENCE, _BASELINE_SECONDS = 2.0, 10.0
-
-
-@dataclass
-class Check:
-    """One route. `status` is ok, answered or routed (no model was run), wrong, or why it failed."""
-
-    request: str
-    #: The INI line that relies on this route.
-    named_by: str | None
-    status: str = "ok"
-    #: What was run, or what went wrong.
-    detail: str = ""
-    fix: str | None = None
-    route: Route | None = None
-    #: Whether it was given the user's own model.
-    own_model: bool = False
-    served_by: str | None = None
-
-    @property
-    def works(self) -> bool:
-        return self.status in ("ok", "answered", "routed")
+#: The statuses of a route that works. With the last two, no model was run.
+WORKING = OK, NOT_COMPARED, "answered", "routed"
 
 
 @dataclass
 class Diagnosis:
+    """A check's `more` has the INI line that it is `named_by`, who it is `served_by`, a `fix`, and
+    whether it was given the user's `own_model`.
+    """
+
     config: str | None
     versions: dict[str, str]
     config_error: str | None = None
     warnings: list[str] = field(default_factory=list)
     plugin_problems: list[str] = field(default_factory=list)
     tizen: list[tizen_lint.Finding] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
+    checks: list[Row] = field(default_factory=list)
     #: The drop-in files that were laid over `config`.
     drop_ins: list[str] = field(default_factory=list)
     models: list[ModelCheck] = field(default_factory=list)
@@ -87,17 +72,8 @@ class Diagnosis:
             "passed": not self.failures,
             "models": [vars(check) for check in self.models],
             "tizen": [finding._asdict() for finding in self.tizen],
-            "checks": [vars(c) | {"route": c.route and c.route.to_dict()} for c in self.checks],
+            "checks": [row.to_dict() | {"request": str(row)} for row in self.checks],
         }
-
-
-class _Exercise(NamedTuple):
-    """A model with its answers. `judge` is the route that gave them, unless they are trusted."""
-
-    title: str
-    source: Source
-    trials: Sequence[Trial]
-    judge: Request | None = None
 
 
 def doctor(
@@ -117,7 +93,8 @@ def doctor(
     """`model` takes the tiny model's place on every route that reads it.
 
     Each model in `folders` is loaded as an app would load it. `lint` loads nothing at all.
-    `strict` also fails a warning, a line that Tizen reads otherwise, and any broken route.
+    `strict` also fails a warning, a line that Tizen reads otherwise, any broken route, and a model
+    that was not compared.
     """
     versions = {"inference-engine": VERSION}
     versions |= {"Python": platform.python_version(), "NumPy": np.__version__}
@@ -136,45 +113,52 @@ def doctor(
     paths = [path for folder in folders for path in find_models(folder, loader)]
 
     source = loader.read(model, signature, Request(options=options)) if model else None
-    own = source and _own_exercise(loader, source, options, timeout)
     named = named_routes(loader)
-    for subject in dict.fromkeys([*choices(loader, redirected=True), *named]):
-        if matches(subject, backend, device):
-            progress(str(subject))
-            check = Check(str(subject), named.get(subject))
-            examination = _Examination(loader, replace(subject, options=options), timeout, check)
-            if lint:
-                examination.route_only()
-            else:
-                examination.carry_out(own)
-            check.served_by = served_by(subject, check.route) or None
-            report.checks.append(check)
+    with _own_baseline(loader, source, options, timeout) as own:
+        for subject in dict.fromkeys([*choices(loader, redirected=True), *named]):
+            if matches(subject, backend, device):
+                progress(str(subject))
+                # Only the [model …] section under test applies, and to whichever model is run.
+                row = Row(replace(subject, options=options, section=subject.section or ""))
+                row.more = {"named_by": named.get(subject), "fix": None, "own_model": False}
+                if lint:
+                    _route_only(loader, row)
+                else:
+                    _examine(loader, row, source, own, timeout)
+                row.more["served_by"] = served_by(subject, row.route) or None
+                report.checks.append(row)
     for path in paths:
         progress(path)
         request = Request(backend or "auto", device, options)
         report.models.append(check_model(loader, path, request, timeout))
-    report.failures = list(_failures(report, own, strict))
+    report.failures = list(_failures(report, source, strict))
     report.failures += loader.config.near_misses
     if folders and not paths:
         report.failures.append(f"There is no model in {listing(folders, 'or')}.")
     return report
 
 
-def _failures(report: Diagnosis, own: _Exercise | None, strict: bool) -> Iterator[str]:
-    for check in (check for check in report.checks if not check.works):
-        if check.named_by:
-            yield f"{check.request} does not work, but {check.named_by} relies on it."
-        elif check.status == "invalid":
-            yield f"The settings for {check.request} cannot be applied."
-        elif strict and check.status != "unavailable":
-            yield f"{check.request} is installed, but does not work."
-    if not any(check.works and check.own_model == bool(own) for check in report.checks):
-        yield f"No route that was tried runs {own.title if own else 'a model'}."
+def _failures(report: Diagnosis, source: Source | None, strict: bool) -> Iterator[str]:
+    for row in report.checks:
+        if row.status in WORKING:
+            if strict and row.status == NOT_COMPARED:
+                yield f"{row} runs the model, but was not compared, which --strict does not allow."
+        elif row.more["named_by"]:
+            yield f"{row} does not work, but {row.more['named_by']} relies on it."
+        elif row.status == "invalid":
+            yield f"The settings for {row} cannot be applied."
+        elif strict and row.status != "unavailable":
+            yield f"{row} is installed, but does not work."
+    working = [row for row in report.checks if row.status in WORKING]
+    if not any(row.more["own_model"] == bool(source) for row in working):
+        yield f"No route that was tried runs {source.name if source else 'a model'}."
     for model in report.models:
-        if model.status not in ("ok", FELL_BACK):
+        if model.status not in (OK, FELL_BACK, NOT_COMPARED):
             yield f"{model.path} does not load and run."
         elif strict and model.status == FELL_BACK:
             yield f"{model.path} runs only on a fallback, which --strict does not allow."
+        elif strict and model.status == NOT_COMPARED:
+            yield f"{model.path} was not compared, which --strict does not allow."
     if strict and (report.warnings or report.plugin_problems or report.tizen):
         yield "There are warnings, which --strict does not allow."
 
@@ -190,119 +174,97 @@ def _lint(path: str) -> list[tizen_lint.Finding]:
     return tizen_lint.lint(data, statements)
 
 
-def _own_exercise(
-    loader: Loader, source: Source, options: Mapping[str, Any], timeout: float
-) -> _Exercise:
-    opening = open_baseline(
-        loader,
-        source,
-        options,
-        files=(),
-        preprocess=None,
-        limit=lambda: timeout,
-        seconds=_BASELINE_SECONDS,
-    )
-    # Where no route runs it, each one's own row says why.
-    with contextlib.suppress(ModelError), opening as baseline:
-        by = None if baseline.plain else baseline.choice
-        return _Exercise(source.name, source, baseline.trials, by)
-    return _Exercise(source.name, source, ())
-
-
-class _Examination:
-    """Fills in the check of one route."""
-
-    def __init__(self, loader: Loader, subject: Request, timeout: float, check: Check) -> None:
-        self._loader, self._check, self._timeout = loader, check, timeout
-        # Only the [model …] section under test applies, and to whichever model is run.
-        self._request = replace(subject, section=subject.section or "")
-
-    def route_only(self) -> None:
-        """What the INI and the plugins' declarations rule out, on whichever machine."""
-        check = self._check
-        try:
-            outcome = next(self._loader.candidates(self._request)).outcome
-        except ConfigError as error:
-            outcome = error
-        if isinstance(outcome, Route):
-            check.status, check.route = "routed", outcome
-        else:
-            check.status, check.detail = status_of(outcome), str(outcome)
-
-    def carry_out(self, own: _Exercise | None) -> None:
-        check, choice, backend, hinted = self._check, self._request, None, False
-        try:
-            binding = self._loader.bind(choice)
-            check.route, backend = binding.route, binding.backend
-            if own and choice.on(own.source).is_read_by(backend):
-                check.own_model = True
-                self._run(own)
-            else:
-                self._run_tiny(backend)
-        except InferenceEngineError as error:
-            check.status, check.detail = status_of(error), str(error)
-            hinted = error.code == NOT_INSTALLED
-        # Where a device is absent, or the model is the user's, the runtime is not at fault.
-        absent = check.status == "unavailable" and choice.device != "cpu"
-        if check.status == "invalid":
-            return
-        if check.own_model and not check.works and check.status != "unavailable":
-            if backend and not backend.format_names.isdisjoint(GRAPH_FORMATS):
-                check.fix = f"run: inference-engine compare MODEL --locate -b {choice.backend}"
-        elif backend and not (check.works or absent or check.status == "timed out"):
-            check.fix = (
-                None
-                if hinted or not backend.install
-                else f"install the runtime again: {backend.install}"
+@contextlib.contextmanager
+def _own_baseline(
+    loader: Loader, source: Source | None, options: Mapping[str, Any], timeout: float
+) -> Iterator[Baseline]:
+    baseline = Baseline((), excuse="no route could serve as a baseline")
+    with contextlib.ExitStack() as stack:
+        if source is not None:
+            samples = samples_of(loader, Request(options=options, source=source), (), None)
+            opening = open_baseline(
+                loader, samples, options, limit=lambda: timeout, seconds=_BASELINE_SECONDS
             )
+            with contextlib.suppress(ModelError):  # Each route's own row then says why.
+                baseline = stack.enter_context(opening)
+        yield baseline
 
-    def _run_tiny(self, backend: Backend) -> None:
-        refusals = []
-        for title, model, trial in tiny_models(backend.format_names, str(self._request.device)):
-            try:
-                self._run(_Exercise(title, Source(model.name, (model,)), [trial]))
-                return
-            except ModelError as error:  # Some accelerators take only floats, or only integers.
-                refusals.append(error)
-        if refusals:
-            raise refusals[0]
-        format = min(backend.format_names, default="")
-        empty = Model(format=format, paths=(f"empty.{format}",))
-        # A runner looks for its library and its device before it looks at the model.
-        with contextlib.suppress(ModelError):
-            self._open(Source(empty.name, (empty,))).close()
-        self._check.status = "answered"
-        self._check.detail = (
-            f"Its runtime answered, but no model was run, as none can be built in the {format} "
-            "format. For a full check, run: inference-engine doctor MODEL"
-        )
-        if self._check.route and self._check.route.options.get("provider") == "platform":
-            self._check.detail = (
-                "The platform's ML API has its filter, but neither the driver nor the device was "
-                "reached, as that takes a model. To check them, run: inference-engine doctor MODEL"
-            )
 
-    def _run(self, exercise: _Exercise) -> None:
-        check = self._check
-        with self._open(exercise.source) as runner:
-            check.route = runner.route
-            trials = exercise.trials or [Trial(seeded_inputs(runner.inputs))]
-            in_time = itertools.takewhile(lambda _: runner.spent <= _PATIENCE, trials)
-            fault = judge(runner, in_time, runner.tolerance).fault
-        if fault:
-            check.status, check.detail = "wrong", f"On {exercise.title}, {fault}."
-        elif not exercise.trials or exercise.judge == replace(
-            self._request, section=None, options={}
+def _route_only(loader: Loader, row: Row) -> None:
+    """What the INI and the plugins' declarations rule out, on whichever machine."""
+    with row.catching():
+        if not isinstance(outcome := next(loader.candidates(row.request)).outcome, Route):
+            raise outcome
+        row.status, row.detail, row.route = "routed", "", outcome
+
+
+def _examine(
+    loader: Loader, row: Row, source: Source | None, own: Baseline, timeout: float
+) -> None:
+    """Run the user's model if the route reads it, and else a tiny one."""
+    try:
+        binding = loader.bind(row.request)
+    except InferenceEngineError as error:  # It says itself what to install.
+        row.status, row.detail = status_of(error), str(error)
+        return
+    row.route, backend = binding.route, binding.backend
+    # The INI's own limits hold too: a route that cannot meet them is of no use to an app.
+    run, load = (min(row.route.options[k] or np.inf, timeout) for k in ("timeout", "load_timeout"))
+
+    def open_model(source: Source) -> TimedRoute:
+        return TimedRoute(loader, row.request.on(source), run, load, **UNAIDED)
+
+    if source and row.request.on(source).is_read_by(backend):
+        row.more["own_model"] = True
+        _run(row, source.name, own, partial(open_model, source))
+        if (
+            row.status not in (*WORKING, "invalid", "unavailable")
+            and backend.format_names & GRAPH_FORMATS
         ):
-            check.detail = f"ran {exercise.title}, with no reference for its answer"
-        else:
-            check.detail = f"{exercise.title}: " + (
-                f"agrees with {exercise.judge}" if exercise.judge else "right answer"
+            row.more["fix"] = (
+                f"run: inference-engine compare MODEL --locate -b {row.request.backend}"
             )
+        return
+    _run_tiny(row, backend, open_model)
+    # Where a device is absent, the runtime is not at fault.
+    absent = row.status == "unavailable" and row.request.device != "cpu"
+    if backend.install and not absent and row.status not in (*WORKING, "invalid", "timed out"):
+        row.more["fix"] = f"install the runtime again: {backend.install}"
 
-    def _open(self, source: Source) -> Contender:
-        """The INI's own limits hold too: a route that cannot meet them is of no use to an app."""
-        assert self._check.route is not None
-        options = self._check.route.options
-        run, load = (min(options[k] or np.inf, self._timeout) for k in ("timeout", "load_timeout"))
-        return Contender(self._loader, self._request.on(source), run, load, **UNAIDED)
+
+def _run(row: Row, title: str, baseline: Baseline, open_model: Callable[[], TimedRoute]) -> None:
+    with contextlib.closing(row):
+        survey([row], baseline, lambda _: open_model(), lambda runner: runner.spent <= _PATIENCE)
+        if row.runner and not baseline.series:
+            with row.catching():
+                row.runner.run(seeded_inputs(row.runner.inputs))
+    row.detail = row.detail or f"{title}: right answer"
+
+
+def _run_tiny(row: Row, backend: Backend, open_model: Callable[[Source], TimedRoute]) -> None:
+    refusals: list[str | None] = []
+    for model, trial in tiny_models(backend.format_names, str(row.request.device)):
+        row.status, row.detail = OK, None
+        known = Baseline([Series([trial], KNOWN)])
+        _run(row, trial.name, known, partial(open_model, Source(model.name, (model,))))
+        if row.status != "refused":  # Some accelerators take only floats, or only integers.
+            return
+        refusals.append(row.detail)
+    if refusals:
+        row.detail = refusals[0]
+        return
+    format = min(backend.format_names, default="")
+    row.status = "answered"
+    row.detail = (
+        f"Its runtime answered, but no model was run, as none can be built in the {format} "
+        "format. For a full check, run: inference-engine doctor MODEL"
+    )
+    if row.route and row.route.options.get("provider") == "platform":
+        row.detail = (
+            "The platform's ML API has its filter, but neither the driver nor the device was "
+            "reached, as that takes a model. To check them, run: inference-engine doctor MODEL"
+        )
+    empty = Model(format=format, paths=(f"empty.{format}",))
+    # A runner looks for its library and its device before it looks at the model.
+    with row.catching(), contextlib.suppress(ModelError):
+        open_model(Source(empty.name, (empty,))).close()

@@ -24,7 +24,6 @@ _ONE_BY_ONE = {"strideW": 1, "strideH": 1, "dilationWFactor": 1, "dilationHFacto
 
 
 class Tiny(NamedTuple):
-    title: str
     model: Model
     trial: Trial
 
@@ -77,5 +76,5 @@ def _onnx() -> Tiny:
 
 
 def _tiny(title: str, format: str, data: bytes, dtype: str, x: Array, y: Array) -> Tiny:
-    trial = Trial([np.ascontiguousarray(x, dtype)], [np.ascontiguousarray(y, dtype)])
-    return Tiny(title, make_model([f"tiny.{format}"], [data], ()), trial)
+    trial = Trial(title, [np.ascontiguousarray(x, dtype)], [np.ascontiguousarray(y, dtype)])
+    return Tiny(make_model([f"tiny.{format}"], [data], ()), trial)

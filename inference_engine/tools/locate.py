@@ -15,6 +15,8 @@ from inference_engine.routing.request import Request
 from inference_engine.runner import Model
 from inference_engine.session.loader import Loader
 from inference_engine.verification.reference import Reference
+from inference_engine.verification.samples import Samples
+from inference_engine.verification.verify import Standard
 
 
 class Departure(NamedTuple):
@@ -64,10 +66,11 @@ def locate(
     def departure(unit: range, fault: Fault, alone: bool) -> Departure:
         return Departure(label, unit[0], graph.operations[unit[0]].type, *fault, alone)
 
-    reference = Reference(loader.config, loader.registry)
-    with Prober(graph, {label: binding}, reference, arrays) as prober:
-        if prober.uncompared:
-            raise ModelError(f"{model.name} has no reference to compare with: {prober.uncompared}.")
+    samples = Samples.of(source._replace(forms=(model,)), loader.config, binding.route.options)
+    standard = Standard(Reference(loader.config, loader.registry), model, samples)
+    with Prober(graph, {label: binding}, standard, arrays) as prober:
+        if excuse := prober.exam.excuse:
+            raise ModelError(f"{model.name} has no reference to compare with: {excuse}.")
         backends = dict.fromkeys(range(len(graph.operations)), label)
         failure = None
         for unit, faults in prober.walk(lambda unit: [label]):

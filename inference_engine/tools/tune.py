@@ -3,40 +3,38 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import os
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from inference_engine.config import table
-from inference_engine.config.options import core_options, spelled
+from inference_engine.config.options import CORE, spelled
 from inference_engine.config.reader import MODEL_PREFIX, Setting
 from inference_engine.config.settings import backend_sections, safeguards, stricter
-from inference_engine.errors import InferenceEngineError, InferenceTimeoutError
 from inference_engine.models.source import Source
 from inference_engine.pictures.preprocess import Preprocess
 from inference_engine.routing.layers import from_call
 from inference_engine.routing.request import Request
 from inference_engine.routing.route import Route
 from inference_engine.session.loader import Loader
-from inference_engine.tools.baseline import open_baseline
-from inference_engine.tools.routes import Contender, choices, runs_in, status_of
-from inference_engine.verification.judge import judge
-from inference_engine.verification.trials import Trial, shapes_of
+from inference_engine.tools.baseline import Baseline, open_baseline, samples_of
+from inference_engine.tools.routes import choices
+from inference_engine.tools.survey import NOT_COMPARED, OK, WRONG, Row, survey
+from inference_engine.tools.timing import BATCH_SECONDS, TimedRoute
 
 BUDGET = 60.0
 
 #: The shares of the budget for choosing the trial inputs, and that is kept for the race.
 _BASELINE_SHARE, _RACE_SHARE = 0.15, 0.25
-#: An entry that first takes this many times as long as the best stays out of the race.
+#: A setting that first takes this many times as long as the best stays out of the race.
 _HOPELESS = 2.0
 #: A CPU route's run is ended after so many times the best time, or so many seconds if that is more.
 _SLOWEST, _WARM_UP = 20, 2.0
-_BATCH_SECONDS, _ROUNDS = 0.03, 25
+_ROUNDS = 25
 #: After a pause, the scheduler takes tens of milliseconds to spread a runtime's threads over the
 #: cores again. Timed at once, two threads seem no faster than one.
 _SETTLING = 0.1
@@ -50,59 +48,26 @@ _OVER_LIMIT = "over its limit"
 _KEYS = ("backend", "device", "threads")
 
 
-@dataclass(eq=False)
-class Entry:
-    """One setting. `status` is ok, slower (than the best by far), or why it is out."""
-
-    choice: Request
-    threads: int | None
-    status: str = "ok"
-    detail: str | None = None
-    route: Route | None = None
-    #: For one run as an app would see it, and the same for each round of the race.
-    seconds: float = math.inf
-    rounds: list[float] = field(default_factory=list)
-    #: Whether it got every trial input right. A slower one may not have been given them all.
-    checked: bool = False
-    #: Whether `seconds` was measured in the same way as the winner's.
-    comparable: bool = False
-
-    @property
-    def values(self) -> dict[str, str | None]:
-        """The keys of a [model …] section that select it."""
-        threads = None if self.threads is None else str(self.threads)
-        texts = self.choice.backend.upper(), str(self.choice.device), threads
-        return dict(zip(_KEYS, texts, strict=True))
-
-    def __str__(self) -> str:
-        threads = f", {self.threads} thread{'s' * (self.threads > 1)}" if self.threads else ""
-        return f"{self.choice}{threads}"
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "backend": self.choice.backend,
-            "device": self.choice.device,
-            "threads": self.threads,
-            "status": self.status,
-            "detail": self.detail,
-            "latency_ms": 1e3 * self.seconds if self.comparable else None,
-            "rounds": len(self.rounds),
-            "route": self.route and self.route.to_dict(),
-        }
-
-
 @dataclass
 class Tuning:
+    """A row's `status` is ok, slower (than the best by far), or why it is out."""
+
     model: str
     baseline: str
     notes: list[str]
-    #: The fastest first, and then those that are out.
-    entries: list[Entry]
-    winner: Entry | None
+    #: The fastest first, and then those that are out. Only times that can be compared are kept.
+    rows: list[Row]
+    winner: Row | None
 
     def to_dict(self) -> dict[str, Any]:
-        entries = [entry.to_dict() for entry in self.entries]
-        return {**vars(self), "entries": entries, "winner": self.winner and self.winner.to_dict()}
+        def entry(row: Row) -> dict[str, Any]:
+            return row.to_dict("threads", "latency_ms") | {"rounds": len(row.rounds)}
+
+        results = {
+            "entries": list(map(entry, self.rows)),
+            "winner": self.winner and entry(self.winner),
+        }
+        return {"model": self.model, "baseline": self.baseline, "notes": self.notes, **results}
 
 
 def tune(
@@ -118,55 +83,56 @@ def tune(
     progress: Callable[[str, float], None] = lambda doing, spent: None,
 ) -> Tuning:
     """Try everything within `budget` seconds, each under the INI as it would be if it won."""
-    start = time.monotonic()
+    start, settings = time.monotonic(), options or {}
     routes = choices(loader, backend, device)
+    request = Request(options=settings, source=source)
+    samples = samples_of(loader, request, inputs, preprocess)
+    stored = _stored(loader.config.model_section(source.name))
     progress("the baseline", 0.0)
+    # An app's load is verified on generated inputs, so the winner must get those right too.
     opening = open_baseline(
         loader,
-        source,
-        options or {},
-        files=inputs,
-        preprocess=preprocess,
+        samples,
+        settings,
+        files=() if [samples.path] == list(inputs) else inputs,
         limit=lambda: max(start + budget - time.monotonic(), 1e-3) / 2,
         seconds=budget * _BASELINE_SHARE,
     )
     with opening as baseline:
-        sequences = [baseline.trials]
-        # An app's load is verified on seeded inputs, so the winner must get those right too.
-        if inputs:
-            with contextlib.suppress(InferenceEngineError):
-                sequences.append(baseline.seeded())
-    stored = _stored(loader.config.model_section(source.name))
-    # What is likeliest to win comes first, in case the time runs out.
-    first = [stored and stored[0], baseline.choice]
-    routes.sort(key=lambda choice: (choice != first[0], choice != first[1], choice.device != "npu"))
-    with contextlib.ExitStack() as stack:
-        contest = _Contest(loader, source, options or {}, sequences, start, budget, progress, stack)
-        for choice in routes:
-            contest.screen(choice, stored[1] if stored and stored[0] == choice else None)
-        contest.race()
-    entries = sorted(contest.entries, key=lambda e: (not e.rounds, e.seconds))
-    raced = any(entry.rounds for entry in entries)
-    for entry in entries:
-        entry.comparable = bool(entry.rounds) if raced else entry.checked
-    return Tuning(source.name, baseline.title, baseline.notes, entries, pick(entries, stored))
+        # What is likeliest to win comes first, in case the time runs out.
+        first = [stored and stored[0], baseline.request]
+        routes.sort(key=lambda each: (each != first[0], each != first[1], each.device != "npu"))
+        search = _Search(_untuned(loader, source.name), request, baseline, start, budget, progress)
+        with contextlib.closing(search):
+            for choice in routes:
+                search.screen(choice, stored[1] if stored and stored[0] == choice else None)
+            search.race()
+    rows = sorted(search.rows, key=lambda row: (not row.rounds, row.seconds))
+    timed = [row for row in rows if row.rounds] or [row for row in rows if row in search.eligible]
+    for row in rows:
+        row.seconds = row.seconds if row in timed else math.inf
+    return Tuning(source.name, baseline.title, baseline.notes, rows, pick(timed, stored))
 
 
-def pick(entries: Sequence[Entry], stored: tuple[Request, int | None] | None) -> Entry | None:
+def pick(rows: Sequence[Row], stored: tuple[Request, int | None] | None) -> Row | None:
     """Of those within noise of the best: the one already stored, else that with fewest threads."""
-    able = [entry for entry in entries if entry.checked and entry.status in ("ok", "slower")]
-    able = [entry for entry in able if entry.rounds] or able
-    if not able:
+    if not rows:
         return None
-    best = min(able, key=lambda entry: entry.seconds)
-    tied = []
-    for entry in able:
-        behind, noise = entry.seconds / best.seconds - 1, _noise(entry, best)
-        if (entry.choice, entry.threads) == stored and behind <= max(_STORED_MARGIN, 1.5 * noise):
-            return entry
+    best, tied = min(rows, key=lambda row: row.seconds), []
+    for row in rows:
+        behind, noise = row.seconds / best.seconds - 1, _noise(row, best)
+        if (row.request, row.threads) == stored and behind <= max(_STORED_MARGIN, 1.5 * noise):
+            return row
         if behind <= min(max(noise, _NOISE_RANGE[0]), _NOISE_RANGE[1]):
-            tied.append(entry)
-    return min(tied, key=lambda entry: (entry.threads or 1, entry.seconds))
+            tied.append(row)
+    return min(tied, key=lambda row: (row.threads or 1, row.seconds))
+
+
+def section_for(row: Row) -> dict[str, str | None]:
+    """The keys of a [model …] section that select it."""
+    threads = None if row.threads is None else str(row.threads)
+    texts = row.request.backend.upper(), str(row.request.device), threads
+    return dict(zip(_KEYS, texts, strict=True))
 
 
 def carried_safeguards(loader: Loader, source: Source, winner: Request) -> dict[str, str | None]:
@@ -192,24 +158,25 @@ def thread_counts() -> list[int]:
     return sorted({*range(1, min(cores, 8) + 1), *(n for n in (12, 16, 32) if n < cores), cores})
 
 
-def _noise(entry: Entry, best: Entry) -> float:
+def _noise(row: Row, best: Row) -> float:
     """Twice the standard error of the median of their ratios, round by round."""
-    ratios = [own / other for own, other in zip(entry.rounds, best.rounds, strict=False)]
+    ratios = [own / other for own, other in zip(row.rounds, best.rounds, strict=False)]
     if len(ratios) < 2:
         return 0.0
     low, _, high = statistics.quantiles(ratios, n=4)
     return 1.86 * (high - low) / math.sqrt(len(ratios))
 
 
-def _hold_to_limits(entry: Entry, runner: Contender) -> None:
-    """A contender runs under the budget's limits, but an app will have those of the INI."""
-    route = runner.configured
-    if not entry.checked or route.isolation != "process":
-        return
-    for key, seconds in (("load_timeout", runner.load_seconds), ("timeout", entry.seconds)):
-        if seconds > (limit := route.options[key] or math.inf):
-            entry.status, entry.checked = _OVER_LIMIT, False
-            entry.detail = f"It needs {seconds:.3g} s, and its `{spelled(key)}` is {limit:g} s."
+def _hold_to_limits(row: Row, runner: TimedRoute) -> None:
+    """It runs under the budget's limits here, but an app will have those of the INI."""
+    options = runner.configured
+    if options["verify"] == "strict" and not row.verified:
+        row.status = NOT_COMPARED
+    needed = {"load_timeout": runner.load_seconds, "timeout": row.seconds}
+    for key, seconds in needed.items() if runner.route.isolation == "process" else ():
+        if seconds > (limit := options[key] or math.inf):
+            row.status = _OVER_LIMIT
+            row.detail = f"It needs {seconds:.3g} s, and its `{spelled(key)}` is {limit:g} s."
 
 
 def _stored(section: Mapping[str, Setting]) -> tuple[Request, int | None] | None:
@@ -227,139 +194,134 @@ def _untuned(loader: Loader, name: str) -> Loader:
     return Loader(replace(config, sections=sections))
 
 
-class _Contest:
-    """Screens entries one at a time, keeps the promising ones loaded, and then races those."""
+class _Search:
+    """Surveys one setting at a time, keeps the promising ones loaded, and then races those."""
 
     def __init__(
         self,
         loader: Loader,
-        source: Source,
-        options: Mapping[str, Any],
-        sequences: Sequence[Sequence[Trial]],
+        request: Request,
+        baseline: Baseline,
         start: float,
         budget: float,
         progress: Callable[[str, float], None],
-        stack: contextlib.ExitStack,
     ) -> None:
-        self._loader = _untuned(loader, source.name)
-        self._source, self._options, self._sequences = source, options, sequences
-        self._start, self._budget, self._progress, self._stack = start, budget, progress, stack
-        self._inputs = sequences[0][0].inputs
-        self._loaded: dict[Entry, Contender] = {}
-        self.entries: list[Entry] = []
+        self._loader, self._request, self._baseline = loader, request, baseline
+        self._start, self._budget, self._progress = start, budget, progress
+        self.rows: list[Row] = []
+        #: Those that got every trial right, within the INI's limits.
+        self._checked: list[Row] = []
+
+    @property
+    def eligible(self) -> list[Row]:
+        """One that was not compared cannot win against one that was verified."""
+        right = [row for row in self._checked if row.status in (OK, "slower")]
+        return [row for row in right if row.verified] or right
 
     def screen(self, choice: Request, stored_threads: int | None) -> None:
         counts: list[int | None] = [None]
-        if "threads" in self._options:
-            option = core_options(())["threads"]
-            counts = [from_call("threads", self._options["threads"], [option]).value]
+        if "threads" in (options := self._request.options):
+            counts = [from_call("threads", options["threads"], [CORE["threads"]]).value]
         elif choice.device == "cpu":
             counts = [*sorted({*thread_counts(), stored_threads or 1})]
-        single = Entry(choice, counts[0])
-        self._try(single)
-        for threads in counts[1:] if single.status in ("ok", "slower", _OVER_LIMIT) else ():
+        self._try(single := Row(choice, counts[0]))
+        for threads in counts[1:] if single.status in (OK, "slower", _OVER_LIMIT) else ():
             # Not where even perfect scaling would leave it far behind.
             if single.seconds / (threads or 1) <= _HOPELESS * self._best():
-                self._try(Entry(choice, threads))
+                self._try(Row(choice, threads))
 
     def race(self) -> None:
         """Short batches in rotating order, so that the machine's changing speed hits all alike."""
         for number in range(_ROUNDS):
-            order = list(self._loaded)
-            needed = sum(2 * entry.seconds + _BATCH_SECONDS + _SETTLING for entry in order)
+            order = [row for row in self.rows if row.runner]
+            needed = sum(2 * row.seconds + BATCH_SECONDS + _SETTLING for row in order)
             if not order or needed > self._left() or (len(order) == 1 and number > 4):
                 break
             self._announce(f"the best {len(order)} in turn")
             turn = number % len(order)
-            for entry in order[turn:] + order[:turn]:
-                try:
-                    entry.rounds.append(self._batch(self._loaded[entry], entry.seconds))
-                except InferenceEngineError as error:
-                    self._drop(entry, error)
-        for entry in self._loaded:
-            entry.seconds = statistics.median(entry.rounds or [entry.seconds])
+            for row in order[turn:] + order[:turn]:
+                with row.catching():
+                    row.rounds.append(_batch(row))
+        for row in self.rows:
+            row.seconds = statistics.median(row.rounds or [row.seconds])
 
-    def _try(self, entry: Entry) -> None:
-        self.entries.append(entry)
-        # Loading and one run may each take half, so that together they cannot overrun.
-        load_limit = run_limit = self._left(_RACE_SHARE) / 2
-        if entry.choice.device == "cpu":
-            run_limit = min(run_limit, max(_WARM_UP, _SLOWEST * self._best()))
-        if load_limit <= 0:
-            entry.status, entry.detail = _OUT_OF_TIME
+    def close(self) -> None:
+        for row in self.rows:
+            row.close()
+
+    def _try(self, row: Row) -> None:
+        self.rows.append(row)
+        if self._left(_RACE_SHARE) <= 0:
+            row.status, row.detail = _OUT_OF_TIME
             return
-        self._announce(str(entry))
-        try:
-            request = entry.choice.on(self._source, **self._options)
-            runner = self._loaded[entry] = self._stack.enter_context(
-                Contender(self._loader, request, run_limit, load_limit, threads=entry.threads)
-            )
-            entry.route = runner.route
-            direct = Request(runner.route.runtime, entry.choice.device)
-            relayed = runner.route.backend == table.MLAPI and runner.route.provider == "builtin"
-            if relayed and any(e.choice == direct and e.checked for e in self.entries):
-                entry.status, entry.detail = (
-                    "same",
-                    f"Here this is only {direct.backend} in a worker.",
-                )
-            else:
-                self._check(entry, runner)
-                _hold_to_limits(entry, runner)
-        except InferenceEngineError as error:
-            self._drop(entry, error)
-        for other in list(self._loaded):
-            if other.status == "ok" and other.seconds > _HOPELESS * self._best():
-                other.status = "slower"
-            if other.status != "ok":
-                self._loaded.pop(other).close()
+        self._announce(str(row))
+        survey([row], self._baseline, self._load, lambda runner: self._goes_on(row, runner))
+        if row.runner and row.status in (OK, NOT_COMPARED):
+            with row.catching():
+                self._time(row, row.runner)
+        if row.status == WRONG:
+            row.status = "disagrees"
+        elif row.status == "timed out":  # The limit was not the INI's to raise.
+            row.detail = "It was ended: too slow to win, or for the time left of --budget."
+        for each in self.rows:
+            if each.status == OK and each not in self.eligible:
+                each.status = NOT_COMPARED
+            elif each.status == OK and each.seconds > _HOPELESS * self._best():
+                each.status = "slower"
+            if each.status != OK:
+                each.close()
 
-    def _check(self, entry: Entry, runner: Contender) -> None:
+    def _load(self, row: Row) -> TimedRoute:
+        # Loading and one run may each take half, so that together they cannot overrun.
+        load_limit = run_limit = max(self._left(_RACE_SHARE) / 2, 1e-3)
+        if row.request.device == "cpu":
+            run_limit = min(run_limit, max(_WARM_UP, _SLOWEST * self._best()))
+        request = replace(self._request, backend=row.request.backend, device=row.request.device)
+        runner = TimedRoute(self._loader, request, run_limit, load_limit, threads=row.threads)
         # Only runs on inputs of one size can be compared.
-        times = runner.times.setdefault(tuple(shapes_of(self._inputs)), [])
-        for sequence in self._sequences:
-            runner.reset()
-            trials = itertools.takewhile(lambda _: self._goes_on(entry, times), sequence)
-            fault = judge(runner, trials, runner.tolerance).fault
-            entry.seconds = math.inf if fault else min(times, default=math.inf)
-            if fault:
-                entry.status, entry.detail = "disagrees", f"Its {fault}."
-            if entry.status != "ok":
-                return
-        runner.reset()
-        for _ in range(2 if entry.seconds < _SETTLING else int(len(times) == 1)):
-            if entry.seconds + _SETTLING < self._left(_RACE_SHARE):
-                entry.seconds = min(entry.seconds, self._batch(runner, entry.seconds))
-        entry.checked = True
+        runner.usual = next(iter(self._baseline.series)).trials[0].inputs
+        direct = Request(runner.route.runtime, row.request.device)
+        relayed = runner.route.backend == table.MLAPI and runner.route.provider == "builtin"
+        if relayed and any(each.request == direct for each in self._checked):
+            row.status, row.detail = "same", f"Here this is only {direct.backend} in a worker."
+        return runner
 
-    def _goes_on(self, entry: Entry, times: Sequence[float]) -> bool:
-        """Whether an entry whose runs took these times is worth another, and else why not."""
+    def _goes_on(self, row: Row, runner: TimedRoute) -> bool:
+        """Whether it is worth another trial, and else why not."""
+        row.seconds = runner.fastest
+        if row.status != OK or row.seconds == math.inf:
+            return row.status == OK
         # The first run says little: it may have compiled kernels.
-        if len(times) > 1 and min(times) > max(_SLOWEST * self._best(), _BATCH_SECONDS):
-            entry.status = "slower"
-        elif times and min(times) > self._left(_RACE_SHARE):
-            entry.status, entry.detail = _OUT_OF_TIME
-        return entry.status == "ok"
+        if runner.runs > 1 and row.seconds > max(_SLOWEST * self._best(), BATCH_SECONDS):
+            row.status = "slower"
+        elif row.seconds > self._left(_RACE_SHARE):
+            row.status, row.detail = _OUT_OF_TIME
+        return row.status == OK
 
-    def _batch(self, runner: Contender, each: float) -> float:
-        """The time of a run for an app that is busy, with its threads awake and caches warm."""
-        lead_in = _BATCH_SECONDS / 4 if runner.route.options["threads"] == 1 else _SETTLING
-        if each < 4 * lead_in:
-            runner.timed(self._inputs, runs_in(lead_in, each))
-        return runner.timed(self._inputs, runs_in(_BATCH_SECONDS, each))[1]
-
-    def _drop(self, entry: Entry, error: InferenceEngineError) -> None:
-        entry.status, entry.detail = status_of(error), str(error)
-        entry.seconds, entry.rounds = math.inf, []
-        if isinstance(error, InferenceTimeoutError):  # The limit was not the INI's to raise.
-            entry.detail = "It was ended: too slow to win, or for the time left of --budget."
-        if runner := self._loaded.pop(entry, None):
-            runner.close()
+    def _time(self, row: Row, runner: TimedRoute) -> None:
+        runner.reset()
+        row.status, row.seconds = OK, runner.fastest
+        if runner.runs == 1 or row.seconds == math.inf:
+            row.seconds = min(row.seconds, runner.time_for(0))
+        for _ in range(2 if row.seconds < _SETTLING < self._left(_RACE_SHARE) else 0):
+            row.seconds = min(row.seconds, _batch(row))
+        _hold_to_limits(row, runner)
+        self._checked += [row] if row.status == OK else []
 
     def _best(self) -> float:
-        return min((entry.seconds for entry in self.entries if entry.checked), default=math.inf)
+        return min((row.seconds for row in self.eligible), default=math.inf)
 
     def _left(self, kept: float = 0.0) -> float:
         return self._start + self._budget * (1 - kept) - time.monotonic()
 
     def _announce(self, doing: str) -> None:
         self._progress(doing, time.monotonic() - self._start)
+
+
+def _batch(row: Row) -> float:
+    """The time of a run for an app that is busy, with its threads awake and caches warm."""
+    assert row.runner is not None
+    lead_in = BATCH_SECONDS / 4 if row.runner.route.options["threads"] == 1 else _SETTLING
+    if row.seconds < 4 * lead_in:
+        row.runner.time_for(lead_in)
+    return row.runner.time_for()

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from inference_engine.config.reader import Config
 from inference_engine.config.registry import Registry
 from inference_engine.errors import (
     BackendCrashError,
     BackendUnavailableError,
+    ConfigError,
     InferenceEngineError,
     InferenceTimeoutError,
     ModelError,
@@ -23,17 +28,54 @@ from inference_engine.routing.request import Request
 from inference_engine.routing.route import Route
 from inference_engine.routing.router import Router
 from inference_engine.runner import Model, Runner
-from inference_engine.tensors import Array, TensorSpec
-from inference_engine.verification.faults import DAMAGED, is_passing
-from inference_engine.verification.search import choose_trials
-from inference_engine.verification.tolerance import Tolerance
-from inference_engine.verification.trials import Trial, answer
+from inference_engine.tensors import Array, Signature, TensorSpec
+from inference_engine.verification.faults import DAMAGED, is_passing, is_refusal, lifetime
+from inference_engine.verification.samples import Samples, with_lead_in
+from inference_engine.verification.search import NO_TRIAL, generate
+from inference_engine.verification.tolerance import QUANTIZED, Tolerance
+from inference_engine.verification.trials import Oracle, Series
 
 #: A model whose trials would take the reference longer gets fewer.
 _USUAL_SECONDS = 30.0
 #: Of the inputs and outputs, in the app, the workers and the memory between them.
 _COPIES = 4
 _KEPT_KEYS = ("python", "environment", "cache")
+#: An ONNX tensor's `data_type = FLOAT`, as protobuf writes it.
+_FLOAT_TYPE = b"\x10\x01"
+
+
+class Exam(NamedTuple):
+    """What a route is tried on. It may hold only known answers, or nothing."""
+
+    series: Sequence[Series]
+    oracle: Oracle | None = None
+    #: Why the reference has no answers, and whether that is because it refuses every input.
+    excuse: str | None = None
+    no_valid_input: bool = False
+    #: For how many seconds what follows from it may be reused.
+    lifetime: float = math.inf
+
+
+def answer_all(
+    reference: Runner,
+    samples: Samples,
+    tolerance: Tolerance,
+    specs: Sequence[TensorSpec] | None = None,
+    seconds: float = math.inf,
+) -> list[Series]:
+    """The samples and generated inputs with this runner's answers, and then the known answers."""
+    known, real = samples.read(reference)
+    generated, failure = [], None
+    try:
+        generated = generate(reference, tolerance, specs, seconds, samples.pixel_spans(reference))
+    except InferenceEngineError as error:
+        if not real or is_passing(error):
+            raise
+        failure = error
+    try:
+        return [*(series.answered(reference) for series in real), *generated, *known]
+    except InferenceEngineError as error:
+        raise failure or (samples.unusable(error) if is_refusal(error) else error) from None
 
 
 class Reference:
@@ -100,19 +142,40 @@ class Reference:
         binding, readable = self.readable(model)
         return binding.open(readable)
 
-    def trials(
-        self, model: Model, tolerance: Tolerance, specs: Sequence[TensorSpec] | None = None
-    ) -> list[Trial]:
-        """Telling inputs with their right outputs, or an error for `excuse`."""
-        seconds = self._options.get("load_timeout") or math.inf
-        with self.open(model) as runner:
-            budget = min(seconds / 2, _USUAL_SECONDS)
-            return choose_trials(UnderLoadTimeout(runner, seconds), tolerance, specs, budget)
+    def exam(
+        self, model: Model, samples: Samples, tolerance: Tolerance, tensors: Runner | Signature
+    ) -> Exam:
+        """For a route with these tensors. A failure that may pass is a ModelError."""
+        check_room(model, (*tensors.inputs, *tensors.outputs))
+        limit = self._options.get("load_timeout") or math.inf
+        try:
+            with self.open(model) as runner:
+                limited, seconds = UnderLoadTimeout(runner, limit), min(limit / 2, _USUAL_SECONDS)
+                series = answer_all(limited, samples, tolerance, tensors.inputs, seconds)
+            return Exam(series, self.oracle(model, tolerance))
+        except ConfigError:
+            raise
+        except InferenceEngineError as error:
+            excuse, (known, _) = self.excuse(model, error), samples.read(tensors)
+            return Exam(with_lead_in(known), None, excuse, error.code == NO_TRIAL, lifetime(error))
 
-    def answer(self, model: Model, inputs: list[list[Array]], tolerance: Tolerance) -> list[Trial]:
-        """The right outputs for these inputs, with their noise, or an error for `excuse`."""
-        with self.open(model) as runner:
-            return answer(runner, inputs, tolerance)
+    def oracle(self, model: Model, tolerance: Tolerance, opened: Runner | None = None) -> Oracle:
+        oracle = Oracle.of(opened) if opened else Oracle(lambda: self._again(model))
+        inputs = model.signature.inputs if model.signature else ()
+        takes_only_ids = all(s.dtype.kind != "f" and s.dtype.itemsize > 1 for s in inputs)
+        if model.format == "onnx" and tolerance == QUANTIZED and takes_only_ids:
+            return Oracle(oracle.open, lambda random: self._again(_nudged(model, random)))
+        return oracle
+
+    @contextlib.contextmanager
+    def _again(self, model: Model) -> Iterator[Runner]:
+        """It has run the model before, so a failure now says nothing of the route under test."""
+        try:
+            with self.open(model) as runner:
+                yield runner
+        except InferenceEngineError as error:
+            reason = f"The reference ({self.name(model.format)}) failed: {error.reason}"
+            raise error_like(error, reason, "Load it again.") from None
 
     def excuse(self, model: Model, error: InferenceEngineError) -> str:
         """Why the reference can never answer. Any other cause of its failure is a ModelError."""
@@ -134,6 +197,23 @@ class Reference:
                 f"{remedy}. To go without the check, set verify = no and no op fallback.",
             ) from None
         return why
+
+
+def _nudged(model: Model, random: np.random.Generator) -> Model:
+    """An ONNX model with each float weight moved by up to one part in 256."""
+    from inference_engine.models.onnx.wire import Message, read_model
+
+    def nudge(tensor: Message) -> list[Any]:
+        data = b"".join(tensor.raw("raw_data"))
+        # A few values are settings, such as an exponent or a resize's scales.
+        if len(data) < 64 or len(data) % 4 or _FLOAT_TYPE not in tensor.replaced(raw_data=[]):
+            return tensor.replaced()
+        weights = np.frombuffer(data, "<f4")
+        factors = 1 + random.integers(-1, 2, len(weights), np.int8) * np.float32(QUANTIZED.jitter)
+        with np.errstate(all="ignore"):
+            return tensor.replaced(raw_data=[[(weights * factors).astype("<f4").tobytes()]])
+
+    return replace(model, data=b"".join(read_model(model.buffer).packed(nudge)))
 
 
 def check_room(model: Model, specs: Sequence[TensorSpec]) -> None:

@@ -1,4 +1,4 @@
-"""Finds inputs on which a wrong kernel shows.
+"""Generates inputs on which a wrong kernel shows.
 
 Uniform noise drives a classifier into one saturated answer, which hides most errors. So many
 patterns are tried on the reference, and those are kept whose outputs are the least saturated and
@@ -10,33 +10,24 @@ from __future__ import annotations
 import itertools
 import math
 import time
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from inference_engine.errors import BackendCrashError, InferenceEngineError, ModelError
-from inference_engine.inputs.patterns import (
-    LARGEST_HALF,
-    USUAL_SIZE,
-    Size,
-    Span,
-    guess,
-    may_steer,
-    pattern,
-)
+from inference_engine.inputs import patterns
+from inference_engine.inputs.patterns import Size, Span
 from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_passing, is_refusal
-from inference_engine.verification.tolerance import Tolerance, visible
-from inference_engine.verification.trials import JITTERS, NOISE_BYTES, Trial, answer, shapes_of
+from inference_engine.verification.tolerance import QUANTIZED, Tolerance, measure
+from inference_engine.verification.trials import SERIES_LENGTH, Series, Trial, shapes_of
 
-COUNT = 4
 #: The first two that the reference takes are tried. The second is odd, oblong and a batch; the
 #: others suit models that want multiples of 32, a large picture, or all dimensions equal.
-SIZES = (
-    USUAL_SIZE,
+_SIZES = (
+    patterns.USUAL_SIZE,
     Size(3, 37, 45, (3, 37, 45)),
     Size(2, 96, 96, (2, 4)),
     Size(1, 96, 96, (1, 96, 96, 3)),
@@ -48,57 +39,51 @@ SIZES = (
 #: The `code` of the error that says that no input was found which the reference takes.
 NO_TRIAL = "no-trial"
 
-_CANDIDATES, _GUESSES, _CRASHES = 24, 16, 4
+_PATTERNS, _CANDIDATES, _CRASHES = 4, 24, 4
+#: What one trial may cost the reference, once its noise has to be measured.
+_RUNS_A_TRIAL = 8
 _IDS = ((0, 9), (0, 99), (0, 999), (0, 19_999))
 _SKETCH = 4096
 #: An output with a smaller range counts as saturated.
 _FLAT = 1e-4
-#: In bytes of inputs and outputs, the most that choosing runs, trials hold, and guessing runs.
-_RUN_BYTES, _HELD_BYTES, _GUESS_BYTES = 1 << 30, 256 << 20, 64 << 20
+#: In bytes of inputs and outputs, the most that choosing runs, and that a series holds.
+_RUN_BYTES, _HELD_BYTES = 1 << 30, 256 << 20
 #: In values, the largest that a dynamic input is made.
 _LARGEST_DYNAMIC = 1 << 24
 
 
-def choose_trials(
+def generate(
     reference: Runner,
     tolerance: Tolerance,
     specs: Sequence[TensorSpec] | None = None,
     seconds: float = math.inf,
-) -> list[Trial]:
+    pixel_spans: Mapping[int, Span] | None = None,
+) -> list[Series]:
     """The most telling inputs that fit `specs`, with the reference's outputs, or a ModelError.
 
     A large model gets fewer, and so does one that would need more than about `seconds`.
+    `pixel_spans` say by input what black and white are, where that is known.
     """
     search = _Search(reference, reference.inputs if specs is None else specs, tolerance, seconds)
-    chosen = search.choose()
-    affordable = search.affords(len(chosen) * (JITTERS + 1)) and search.nbytes <= NOISE_BYTES
-    sequence = [search.inputs(recipe) for recipe, _, _ in chosen]
-    trials, seen = [], set()
-    for trial, (_, responds, optional) in zip(
-        answer(reference, sequence, tolerance if affordable else None), chosen, strict=True
-    ):
-        digest = _digest(trial.expected or (), tolerance)
-        trials.append(trial._replace(telling=responds and digest not in seen, optional=optional))
-        seen.add(digest)
-    return trials
+    return search.choose(pixel_spans or {})
 
 
 class _Recipe(NamedTuple):
-    """Inputs, in a form that takes no memory. `steering` has whole arrays, by position."""
+    """Inputs, in a form that takes no memory. `given` has whole arrays, by position."""
 
     size: Size
     seed: int
-    steering: Mapping[int, Array]
+    given: Mapping[int, Array] = {}
     floats: Span | None = None
     integers: Span | None = None
 
 
-class _Outcome(NamedTuple):
-    shapes: list[tuple[int, ...]]
-    #: How many of the outputs' dimensions are not as the model declares, or are empty.
-    misfits: int
-    sketch: Array
-    digest: int
+class _Candidates(NamedTuple):
+    """Recipes of one size that the reference takes, and the outputs that differ among them."""
+
+    recipes: list[_Recipe]
+    sketches: list[Array]
+    responsive: set[int]
 
 
 class _Search:
@@ -107,150 +92,161 @@ class _Search:
     ) -> None:
         self._reference, self._specs, self._tolerance = reference, specs, tolerance
         self._deadline = time.monotonic() + seconds
+        self._numbers = itertools.count(1)
         self._crashes = 0
         self._error: InferenceEngineError | None = None
-        #: The bytes and seconds of the last run that gave outputs.
-        self.nbytes, self._each = 1, 0.0
+        #: The bytes of the last run that gave outputs, and the seconds of each.
+        self._nbytes, self._times = 1, list[float]()
 
-    def choose(self) -> list[tuple[_Recipe, bool, bool]]:
-        """Each with whether the outputs respond to the inputs, and whether it is optional."""
-        chosen: list[tuple[_Recipe, bool, bool]] = []
-        silent: list[tuple[_Recipe, bool, bool]] = []
-        counted = 0
+    def choose(self, pixel_spans: Mapping[int, Span]) -> list[Series]:
+        """Several trials at the first size where the outputs respond, and one at each other."""
+        found: list[_Candidates] = []
         for size in self._sizes():
-            if counted >= 2 and size != Size():
-                continue
-            found = self._candidates(size, COUNT if chosen or silent else _CANDIDATES)
-            if not found:
-                continue
-            responds = len({outcome.digest for _, outcome in found}) > 1
-            responds = responds or self._reference.stateful or not self._specs
-            count = 1 if chosen else max(1, min(COUNT, _HELD_BYTES // self.nbytes))
-            while count > 1 and not self.affords(count * (JITTERS + 1)):
-                count -= 1
-            recipes = [found[n][0] for n in _most_telling([o.sketch for _, o in found], count)]
-            picks = [(recipe, responds, bool(chosen)) for recipe in recipes]
-            if count > 1 and (extreme := self._extreme(recipes[0])):
-                picks[count - 1 :] = [(extreme, responds, True)]
-            if responds:
-                chosen += picks
-                counted += 1
-            else:
-                silent += [(recipe, False, True) for recipe, *_ in picks[:1]] if silent else picks
-        if chosen:  # The smallest size may be the only one that a route takes.
-            return chosen + [(r, False, True) for r, *_ in silent if r.size == Size()]
-        if silent:
-            return silent
-        assert self._error is not None
-        if not is_refusal(self._error):
-            raise self._error
-        why = self._error.reason.rstrip(".")
-        raise ModelError(f"the reference refuses every trial input: {why}", code=NO_TRIAL)
+            # The smallest size may be the only one that a route takes.
+            if size == Size() or sum(bool(each.responsive) for each in found) < 2:
+                some = self._candidates(size, _PATTERNS if found else _CANDIDATES)
+                found += [some] if some.recipes else []
+        if not found:
+            assert self._error is not None
+            if not is_refusal(self._error):
+                raise self._error
+            why = self._error.reason.rstrip(".")
+            raise ModelError(f"the reference refuses every trial input: {why}", code=NO_TRIAL)
+        found.sort(key=lambda each: not each.responsive)
+        usual, *others = found
+        pictures = self._pictures(usual.recipes[0], pixel_spans)
+        # It takes many trials to tell a fault from the noise of quantised kernels.
+        many = self._tolerance == QUANTIZED and not pictures
+        chosen = _most_telling(usual, self._affordable(SERIES_LENGTH if many else _PATTERNS))
+        extreme = self._extreme(chosen[0]) if len(chosen) > 1 else []
+        return [
+            *self._series(pictures),
+            *self._series(chosen[: len(chosen) - len(extreme)], usual.responsive),
+            *self._series(extreme, optional=True),
+            *(
+                series
+                for each in others
+                if each.responsive or each.recipes[0].size == Size()
+                for series in self._series(_most_telling(each, 1), each.responsive, optional=True)
+            ),
+        ]
 
-    def inputs(self, recipe: _Recipe) -> list[Array]:
-        random = np.random.default_rng(recipe.seed)
-        free = {n: spec for n, spec in enumerate(self._specs) if n not in recipe.steering}
+    def _series(
+        self, recipes: list[_Recipe], responsive: set[int] | None = None, optional: bool = False
+    ) -> list[Series]:
+        trials = [Trial(f"trial input {next(self._numbers)}", self._inputs(r)) for r in recipes]
+        series = Series(trials, optional=optional, responsive=responsive or ())
+        return [series.answered(self._reference)] if trials else []
+
+    def _inputs(self, recipe: _Recipe) -> list[Array]:
+        random, shapes = np.random.default_rng(recipe.seed), recipe.size.shapes(self._specs)
+        free = {n: spec for n, spec in enumerate(self._specs) if n not in recipe.given}
         plain = {n: spec.dtype.kind for n, spec in free.items() if spec.quantization is None}
         spans = {n: recipe.floats if kind == "f" else recipe.integers for n, kind in plain.items()}
         integers = [n for n, kind in plain.items() if kind in "iu"]
         if len(integers) > 1 and recipe.seed // 4 % 2 and not recipe.integers:
             # Token ids, which a mask and segment numbers would otherwise hold to 0 and 1.
             spans |= dict.fromkeys(integers, (0, 1)) | {integers[0]: _IDS[recipe.seed % 4]}
-        shapes = recipe.size.shapes(self._specs)
-        made = {
-            n: pattern(spec, shapes[n], recipe.seed, random, spans.get(n))
-            for n, spec in free.items()
-        }
-        return [made[n] if n in made else recipe.steering[n] for n in range(len(self._specs))]
+        inputs = dict(recipe.given)
+        for n, spec in free.items():
+            inputs[n] = patterns.pattern(spec, shapes[n], recipe.seed, random, spans.get(n))
+        return [inputs[n] for n in sorted(inputs)]
 
-    def affords(self, runs: int) -> bool:
-        return time.monotonic() + runs * self._each < self._deadline
+    def _affordable(self, most: int) -> int:
+        """How many trials there are time and memory for: at least one."""
+        each = min(self._times[-3:], default=0)  # A busy machine may have held one up.
+        in_time = (self._deadline - time.monotonic()) / (_RUNS_A_TRIAL * each or 1e-9)
+        return max(1, int(min(most, max(in_time, 0), _HELD_BYTES // self._nbytes)))
 
     def _sizes(self) -> list[Size]:
         """Those that give different shapes, with the smallest last unless it is a batch of one."""
         sizes: dict[object, Size] = {}
-        for size in (*SIZES, Size()):
+        for size in (*_SIZES, Size()):
             grown = size.shapes([spec for spec in self._specs if spec.dynamic])
             if size == Size() or all(math.prod(shape) <= _LARGEST_DYNAMIC for shape in grown):
                 sizes.setdefault(tuple(grown), size)
         return list(sizes.values())
 
-    def _candidates(self, size: Size, most: int) -> list[tuple[_Recipe, _Outcome]]:
-        found: list[tuple[_Recipe, _Outcome]] = []
-        settings = self._settings(size)
-        for seed in range((_CANDIDATES if self._specs else 1) if settings else 0):
-            enough = seed * self.nbytes > _RUN_BYTES or not self.affords(COUNT * (JITTERS + 2))
-            if len(found) >= most or (len(found) > 1 and enough):
+    def _candidates(self, size: Size, most: int) -> _Candidates:
+        found, last = _Candidates([], [], set()), None
+        steering = self._steering(size)
+        for seed in range(_CANDIDATES if self._specs else 1):
+            spent = seed * self._nbytes > _RUN_BYTES or self._affordable(_PATTERNS) < _PATTERNS
+            if len(found.recipes) >= most or (len(found.recipes) > 1 and spent):
                 break
-            recipe = _Recipe(size, seed, settings[seed % len(settings)])
-            if outcome := self._run(recipe):
-                found.append((recipe, outcome))
-        return [each for each in found if not each[1].misfits] or found
+            if (outputs := self._run(recipe := _Recipe(size, seed, steering))) is not None:
+                found.recipes.append(recipe)
+                found.sketches.append(_sketch(outputs))
+                for n, spec in enumerate(self._reference.outputs):
+                    if n not in found.responsive and last:
+                        gap = measure(spec, last[n], outputs[n], self._tolerance)
+                        found.responsive.update([n] if gap.largest > 2 else [])
+                last = outputs
+        if not self._specs:  # It has only one answer.
+            found.responsive.update(range(len(self._reference.outputs)))
+        return found
 
-    def _settings(self, size: Size) -> list[dict[int, Array]]:
-        """Values that the reference takes for the inputs that steer. Where none does, one empty."""
-        shapes = size.shapes(self._specs)
+    def _steering(self, size: Size) -> dict[int, Array]:
+        """For inputs that may be axes or sizes, the first of a few tries that fits."""
+        shapes, specs = size.shapes(self._specs), self._specs
         small = [
-            n for n, spec in enumerate(self._specs) if may_steer(spec, shapes[n], len(shapes) == 1)
+            n for n, s in enumerate(specs) if patterns.may_steer(s, shapes[n], len(specs) == 1)
         ]
         if not small:
-            return [{}]
-        first, second = (self._run(_Recipe(size, seed, {})) for seed in (0, 1))
-        if first and second and not first.misfits and first.shapes == second.shapes:
-            return [{}]
-        after = size.shapes(self._reference.outputs)
-        random = np.random.default_rng(0)
-        best: list[dict[int, Array]] = []
-        fewest, seen, slow = math.inf, set(), 0
-        for tried in range(1, _GUESSES + 1):
-            values = {n: guess(self._specs[n], shapes[n], shapes[0], after, random) for n in small}
-            if best and tried % 4:  # Several must be right at once, so vary what came nearest.
-                known, varied = best[random.integers(len(best))], random.choice(small)
-                values |= {n: known[n] for n in small if n != varied and random.random() < 0.8}
-            if self._crashes:
-                values = {n: np.asarray(np.maximum(each, 1)) for n, each in values.items()}
-            if (digest := _digest(list(values.values()), self._tolerance)) in seen:
-                continue
-            seen.add(digest)
-            if (outcome := self._run(_Recipe(size, 0, values))) and outcome.misfits <= fewest:
-                best = [*best, values] if outcome.misfits == fewest else [values]
-                fewest = outcome.misfits
-            if outcome:  # One run that a busy machine held up does not make a slow model.
-                slow = 0 if self.affords(_GUESSES) else slow + 1
-            spent = len(seen) * self.nbytes > _GUESS_BYTES or slow > 2 or not self.affords(COUNT)
-            if best and (spent or (not fewest and len(best) >= COUNT)):
-                break
-        return best[:COUNT]
+            return {}
+        stated = size.shapes(self._reference.outputs)
+        tries: list[dict[int, Array]] = [{}]
+        for values in (range(8), [1], [0], [2], *filter(None, stated[:1])):
+            tries.append({n: np.resize(np.array(values, specs[n].dtype), shapes[n]) for n in small})
+        return next((given for given in tries if self._gives_stated_shapes(size, given)), {})
 
-    def _extreme(self, like: _Recipe) -> _Recipe | None:
-        """The widest values that the reference takes, and has finite answers for."""
-        free = (s for n, s in enumerate(self._specs) if n not in like.steering)
+    def _gives_stated_shapes(self, size: Size, given: Mapping[int, Array]) -> bool:
+        first, second = (self._run(_Recipe(size, seed, given)) for seed in (0, 1))
+        if not first or not second or shapes_of(first) != shapes_of(second):
+            return False
+        pairs = zip(self._reference.outputs, first, strict=True)
+        return all(array.size and spec.accepts(array.shape) for spec, array in pairs)
+
+    def _pictures(self, like: _Recipe, spans: Mapping[int, Span]) -> list[_Recipe]:
+        """The same with a picture for each input that could hold one."""
+        geometries = map(patterns.picture_geometry, self._specs, like.size.shapes(self._specs))
+        pictures = {n: geometry for n, geometry in enumerate(geometries) if geometry}
+        count = self._affordable(SERIES_LENGTH) if pictures else 0
+        recipes = []
+        for seed in range(count if count > 1 else 0):
+            drawn = {
+                n: patterns.photograph(self._specs[n], geometry, seed + n * count, spans.get(n))
+                for n, geometry in pictures.items()
+            }
+            recipes.append(_Recipe(like.size, seed, {**like.given, **drawn}))
+        return [recipe for recipe in recipes if self._is_finite(recipe)]
+
+    def _extreme(self, like: _Recipe) -> list[_Recipe]:
+        """The widest values that the reference takes, and has finite answers for, if any."""
+        free = (s for n, s in enumerate(self._specs) if n not in like.given)
         kinds = {spec.dtype.kind for spec in free if spec.quantization is None}
         half = any(spec.dtype == np.float16 for spec in self._specs)
-        largest = LARGEST_HALF if half else self._tolerance.largest
-        middle = min(largest, 80)
-        wide: Sequence[Span | None] = [
-            (-largest, largest),
-            (-middle, middle),
-            (1, largest),
-            (-9, 9),
-        ]
-        indices: Sequence[Span | None] = [(-largest, largest), (-2, 1), None]
+        top = patterns.LARGEST_HALF if half else self._tolerance.largest
+        wide: list[Span | None] = [(-top, top), (-min(top, 80), min(top, 80)), (1, top), (-9, 9)]
+        indices: list[Span | None] = [(-top, top), (-2, 1), None]
         for integers, floats in itertools.product(
             indices if kinds & set("iu") else [None], wide if "f" in kinds else [None]
         ):
             recipe = like._replace(floats=floats, integers=integers)
-            outcome = self._run(recipe) if floats or integers else None
-            if outcome and np.isfinite(outcome.sketch).all():
-                return recipe
-        return None
+            if (floats or integers) and self._is_finite(recipe):
+                return [recipe]
+        return []
 
-    def _run(self, recipe: _Recipe) -> _Outcome | None:
-        reference, inputs = self._reference, self.inputs(recipe)
+    def _is_finite(self, recipe: _Recipe) -> bool:
+        outputs = self._run(recipe)
+        return outputs is not None and bool(np.isfinite(_sketch(outputs)).all())
+
+    def _run(self, recipe: _Recipe) -> list[Array] | None:
+        inputs = self._inputs(recipe)
         try:
-            reference.reset()
+            self._reference.reset()
             start = time.monotonic()
-            outputs = reference.run(inputs)
+            outputs = self._reference.run(inputs)
         except InferenceEngineError as error:
             # A division by zero or a wild index can end a runtime, and says only that much.
             crashed = isinstance(error, BackendCrashError) and not is_passing(error)
@@ -259,27 +255,9 @@ class _Search:
                 raise
             self._error = error if crashed or self._error is None else self._error
             return None
-        self._each = time.monotonic() - start
-        self.nbytes = max(1, sum(array.nbytes for array in (*inputs, *outputs)))
-        pairs = zip(reference.outputs, outputs, strict=True)
-        misfits = sum(
-            declared not in (-1, size) or size == 0 != declared
-            for spec, array in pairs
-            if not spec.unknown_rank
-            for declared, size in itertools.zip_longest(spec.shape, array.shape)
-        )
-        digest = _digest(outputs, self._tolerance)
-        return _Outcome(shapes_of(outputs), misfits, _sketch(outputs), digest)
-
-
-def _digest(arrays: Sequence[Array], tolerance: Tolerance) -> int:
-    digest = 0
-    for array in arrays:
-        digest = zlib.crc32(str(array.shape).encode(), digest)
-        for part in visible(array, tolerance):
-            data = ascii(part.tolist()).encode() if part.dtype.kind == "O" else part.data
-            digest = zlib.crc32(data, digest)
-    return digest
+        self._times.append(time.monotonic() - start)
+        self._nbytes = max(1, sum(array.nbytes for array in (*inputs, *outputs)))
+        return outputs
 
 
 def _sketch(outputs: Sequence[Array]) -> Array:
@@ -293,7 +271,8 @@ def _sketch(outputs: Sequence[Array]) -> Array:
     return np.concatenate(parts)
 
 
-def _most_telling(sketches: Sequence[Array], count: int) -> list[int]:
+def _most_telling(candidates: _Candidates, count: int) -> list[_Recipe]:
+    sketches = candidates.sketches
     # Runtimes differ legitimately in what they make of NaN and infinity.
     waiting = [n for n, sketch in enumerate(sketches) if np.isfinite(sketch).all()]
     waiting = waiting or list(range(len(sketches)))
@@ -308,4 +287,4 @@ def _most_telling(sketches: Sequence[Array], count: int) -> list[int]:
     while waiting and len(chosen) < count:
         chosen.append(max(waiting, key=distance))
         waiting.remove(chosen[-1])
-    return chosen
+    return [candidates.recipes[n] for n in chosen]

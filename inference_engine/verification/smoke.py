@@ -1,4 +1,4 @@
-"""The one test of whether a route works at all, where nothing says what it should answer."""
+"""The one test of whether a route works at all, where no reference says what it should answer."""
 
 from __future__ import annotations
 
@@ -9,8 +9,11 @@ from inference_engine.inputs.patterns import seeded_inputs
 from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_refusal
-from inference_engine.verification.search import NO_TRIAL, choose_trials
+from inference_engine.verification.judge import Judge
+from inference_engine.verification.samples import Samples, with_lead_in
+from inference_engine.verification.search import NO_TRIAL, generate
 from inference_engine.verification.tolerance import Tolerance
+from inference_engine.verification.trials import Series
 
 
 def smoke_test(
@@ -35,9 +38,23 @@ def smoke_test(
     return refusal
 
 
+def try_samples(runner: Runner, samples: Samples, tolerance: Tolerance) -> Judge:
+    """Run those that hold known answers, or else the first. A wrong answer is a ModelError."""
+    known, real = samples.read(runner)
+    judge = Judge(runner, tolerance).run_all(with_lead_in(known) or [Series(real[0].trials[:1])])
+    runner.reset()
+    if judge.fault and judge.suspect:
+        raise ModelError(
+            f"{samples.source.name} does not give the known answer of {judge.suspect.name}: "
+            f"{judge.fault}.",
+            advice="If the model is meant to have changed, save its samples again.",
+        )
+    return judge
+
+
 def _takes_other_inputs(runner: Runner) -> bool:
     try:
-        choose_trials(runner, Tolerance(), seconds=0)
+        generate(runner, Tolerance(), seconds=0)
     except ModelError as error:
         if error.code != NO_TRIAL:
             raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import queue
 import threading
@@ -18,15 +19,17 @@ from inference_engine.routing.route import Route
 from inference_engine.runner import Model, Runner
 from inference_engine.tensors import Array
 from inference_engine.verification.faults import is_refusal, lifetime
+from inference_engine.verification.judge import Judge
+from inference_engine.verification.kept import keep_disagreement
 from inference_engine.verification.reference import Reference
-from inference_engine.verification.tolerance import Tolerance
-from inference_engine.verification.trials import Trial, answer
+from inference_engine.verification.trials import REAL, Series, Trial
 from inference_engine.verification.verify import route_tolerance
 
 _Call = tuple[list[Array], list[Array]]
 _LOWEST_PRIORITY = 19
-#: Real inputs meet near-ties that few perturbations miss, and every false alarm counts.
-_JITTERS = 40
+#: A disagreement expires after this many checks for each of `give up after`. A sound route has one
+#: now and then at a near-tie, and these must not add up over months.
+_CHECKS_A_DISAGREEMENT = 20
 _TIME_TO_CLOSE = 2.0
 
 
@@ -41,9 +44,8 @@ def watched(runner: Runner, model: Model | Package, route: Route, reference: Ref
         reference = reference.beside(
             route, nice=_LOWEST_PRIORITY, threads=1, retry_after=route.options["retry_after"]
         )
-        _, readable = reference.readable(model)
-        tolerance = route_tolerance(model, route.options, route.device)
-        runner = _Watched(runner, _Checker(readable, route, reference, tolerance), every)
+        reference.readable(model)
+        runner = _Watched(runner, _Checker(model, route, reference), every)
         note = f"One call in {every} is checked against {reference.name(model.format)}."
     except ModelError as error:
         note = f"It gets no spot checks: {error.reason.rstrip('.')}."
@@ -58,16 +60,17 @@ def watched(runner: Runner, model: Model | Package, route: Route, reference: Ref
 class _Checker:
     """A thread with the reference's worker, which it starts at the first check."""
 
-    def __init__(
-        self, model: Model, route: Route, reference: Reference, tolerance: Tolerance
-    ) -> None:
+    def __init__(self, model: Model, route: Route, reference: Reference) -> None:
         self.reporter: Callable[[str, str], object] | None = None
         #: Whether it is free for a call. Only the caller clears this, and only the thread sets it.
         self.idle = True
-        #: The route's disagreements. Nothing clears them.
+        #: Its failures are the disagreements that have not expired.
         self.health = Health(route.label, route.options["give_up_after"], retry_after=None)
         self._model, self._route, self._reference = model, route, reference
-        self._tolerance = tolerance
+        self._tolerance = route_tolerance(route, model)
+        #: Whether each of the latest checks was a disagreement.
+        window = _CHECKS_A_DISAGREEMENT * route.options["give_up_after"]
+        self._recent: collections.deque[bool] = collections.deque(maxlen=window)
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._runner: Runner | None = None
         self._answered = self._stopped = self._warned = False
@@ -127,22 +130,27 @@ class _Checker:
         runner = self._runner = self._runner or self._reference.open(self._model)
         if self._stopped:
             return
-        specs, tolerance = runner.outputs, self._tolerance
+        oracle = self._reference.oracle(self._model, self._tolerance, runner)
+        judge = Judge(runner, self._tolerance, oracle)
         try:
-            fault = Trial(inputs, runner.run(inputs)).fault(specs, outputs, tolerance)
+            series = Series([Trial("a call", inputs)], REAL).answered(runner)
             self._answered = True
-            fault = fault and answer(runner, [inputs], tolerance, _JITTERS)[0].fault(
-                specs, outputs, tolerance
-            )
+            judge.grade(series, [outputs])
+            fault = judge.fault
         except InferenceEngineError as error:
             if not (self._answered and is_refusal(error)):
                 raise
             fault = f"the route answered an input that is not valid ({error.reason.rstrip('.')})"
+        self._recent.append(bool(fault))
         if fault:
-            self._disagreed(f"Against {self._reference.name(self._model.format)}, {fault}.")
+            self._disagreed(f"Against {self._reference.name(self._model.format)}, {fault}.", inputs)
         self._report("spot check", "")
 
-    def _disagreed(self, fault: str) -> None:
+    def _disagreed(self, fault: str, inputs: list[Array]) -> None:
+        if folder := self._route.options["keep_disagreements"]:
+            fault += f" {keep_disagreement(folder, self._model.name, inputs)}"
+        while len(self.health.failures) >= sum(self._recent):
+            del self.health.failures[0]
         self.health.failed(ModelError(fault), for_good=True)
         self._report("disagreement", fault)
         if self.health.given_up:

@@ -1,10 +1,9 @@
-"""Whether two runtimes' outputs are the same, up to what valid kernels may differ by."""
+"""How far two answers lie apart, measured in what sound kernels may differ by."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,95 +11,116 @@ from inference_engine.models.tflite.read import read_outline
 from inference_engine.runner import Model
 from inference_engine.tensors import Array, TensorSpec, describe
 
+#: Quantised values may differ by this many steps in 256: at any one value, and on average.
+_STEPS, _OFFSET_STEPS = 8, 1.5
 _TINY = 1e-6
-_HALF_PRECISION = 3e-2
-#: An offset is only told from rounding in a tensor with at least this many values.
-_MANY = 16
-#: Tensors are compared this many values at a time, so that a large one is never copied whole.
+#: A large tensor is never copied whole, and its averages are taken from this many values.
 _CHUNK = 1 << 18
-#: How many times an output's measured noise is allowed, on top of the fixed tolerance.
-NOISE_MARGIN = 2
 
 
 class Tolerance(NamedTuple):
     #: For floats, as a share of the output's largest magnitude.
     relative: float = 2e-4
-    #: For quantised tensors, in steps out of 256: at any one value, and on average with its sign.
-    steps: float = 8.0
-    offset: float = 1.5
-    #: The rounding inside the model, as a share of a float input's range. See `Noise`.
+    #: The rounding inside the model, as a share of a float input's range.
     jitter: float = 1e-6
     #: The magnitude of the largest trial inputs. Half precision overflows sooner.
     largest: float = 1000.0
-    #: Floats also pass where their mean difference is within this share of their mean magnitude.
-    mean: float = 0.0
 
 
-class Noise(NamedTuple):
-    """How far one output of the reference moves when the input moves by a rounding error.
+QUANTIZED = Tolerance(relative=_STEPS / 256, jitter=1 / 256)
+HALF_PRECISION = Tolerance(relative=3e-2, jitter=1e-3, largest=100.0)
 
-    No fixed tolerance fits all inputs: near a decision boundary, LiteRT's own kernel sets differ by
-    40 steps on an int8 ResNet, and a detector's boxes change places.
-    """
+
+class Gap(NamedTuple):
+    """How an output differs from the right one. In each measure, 1 is the fixed tolerance."""
 
     largest: float = 0.0
+    #: A bias: how far the values are shifted, and how far they are scaled.
     offset: float = 0.0
-    changed: int = 0
-
-    def widened(self, wanted: Array, moved: Array) -> Noise:
-        if wanted.shape != moved.shape:
-            return Noise(np.inf, np.inf, wanted.size)
-        gap = _measure(wanted, moved)
-        return Noise(*map(max, self, (gap.largest, abs(gap.offset), gap.changed)))  # type: ignore[arg-type]
-
-
-class _Gap(NamedTuple):
-    """How two tensors of one shape differ: most and where, by sign, how often, and on average."""
-
-    largest: float = 0.0
-    at: int = 0
-    offset: float = 0.0
-    changed: int = 0
+    gain: float = 0.0
     mean: float = 0.0
+    median: float = 0.0
 
 
-def tolerance_for(model: Model, *, fp16: bool = False) -> Tolerance:
-    """A float output is only as exact as the arithmetic inside the model."""
-    quantized = Tolerance(relative=Tolerance().steps / 256, jitter=1 / 256)
+UNLIKE = Gap(*[np.inf] * len(Gap._fields))
+
+
+def allows_fp16(device: str, options: Mapping[str, Any]) -> bool:
+    return device != "cpu" and bool(options.get("allow_fp16"))
+
+
+def tolerance_for(models: Iterable[Model], *, fp16: bool = False) -> Tolerance:
+    """A float output is only as exact as the coarsest arithmetic inside these models."""
+    if any(map(_is_quantized, models)):
+        return QUANTIZED
+    return HALF_PRECISION if fp16 else Tolerance()
+
+
+def _is_quantized(model: Model) -> bool:
     if model.format in ("tflite", "circle"):
-        tensors = (tensor for graph in read_outline(model.contents[0]) for tensor in graph.tensors)
-        if any(tensor.quantized for tensor in tensors):
-            return quantized
-    elif model.format == "onnx" and model.signature is not None:
+        graphs = read_outline(model.contents[0])
+        return any(tensor.quantized for graph in graphs for tensor in graph.tensors)
+    if model.signature is None:
+        return False
+    if model.format == "onnx":
         from inference_engine.models.onnx import operator_types
 
         types = set(operator_types(model.buffer))
-        # Scales that follow the values amplify rounding, and token ids cannot be perturbed to
-        # measure by how much: ONNX Runtime's own optimisation levels differ by 3% on MiniLM.
-        if "DynamicQuantizeLinear" in types and all(
-            s.dtype.kind != "f" for s in model.signature.inputs
-        ):
-            return quantized._replace(mean=0.25)
-        if "DynamicQuantizeLinear" in types or types >= {"QuantizeLinear", "DequantizeLinear"}:
-            return quantized
-    return Tolerance(relative=_HALF_PRECISION, jitter=1e-3, largest=100.0) if fp16 else Tolerance()
+        return "DynamicQuantizeLinear" in types or types >= {"QuantizeLinear", "DequantizeLinear"}
+    return any(spec.quantization for spec in model.signature.inputs + model.signature.outputs)
 
 
-def disagreement(
-    specs: Sequence[TensorSpec],
-    expected: Sequence[Array],
-    actual: Sequence[Array],
-    tolerance: Tolerance = Tolerance(),  # noqa: B008
-    noise: Sequence[Noise] = (),
-) -> str | None:
-    """What differs in the first output that does, or None where all agree."""
-    if len(actual) != len(expected):
-        return f"there are {len(actual)} outputs, not {len(expected)}"
-    rows = zip(specs, expected, actual, noise or [Noise()] * len(specs), strict=True)
-    for spec, wanted, given, own_noise in rows:
-        if difference := _compare(spec, wanted, given, tolerance, own_noise):
-            return f'output "{spec.name}" {difference}'
-    return None
+def measure(spec: TensorSpec, wanted: Array, given: Array, tolerance: Tolerance) -> Gap:
+    if (given.dtype, given.shape) != (wanted.dtype, wanted.shape):
+        return UNLIKE
+    largest, _, changed = _differences(wanted, given)
+    if not changed:
+        return Gap()
+    if not _holds_reals(spec, wanted):
+        # In a large arg-max map, a few ties flip however well the scores agree.
+        allowed = int(wanted.size * max(1e-4, tolerance.relative / 8)) + 0.25
+        return Gap(changed / allowed, mean=changed / allowed)
+    allowed = _allowed(wanted, tolerance)
+    stride = wanted.size // _CHUNK | 1
+    right, other = (_centred(spec, array.reshape(-1)[::stride]) for array in (wanted, given))
+    finite = np.isfinite(right) & np.isfinite(other)
+    # Differences of a step or two in every value are one way to round, and no bias.
+    if largest <= allowed / 4 or not finite.any():
+        return Gap(largest / allowed)
+    right, signed = right[finite], other[finite] - right[finite]
+    share = 2 * allowed / max(peak(wanted), _TINY) if spec.quantization is None else _STEPS / 128
+    with np.errstate(all="ignore"):
+        offset = abs(signed.mean()) / allowed * _STEPS / _OFFSET_STEPS
+        return Gap(
+            largest / allowed,
+            mean=float(np.abs(signed).mean() / (share * np.abs(right).mean() + _TINY)),
+            median=float(np.median(np.abs(signed)) / (allowed / 4)),
+            offset=float(offset) if spec.quantization else 0.0,
+            gain=float(abs(np.vdot(right, signed)) / (share * abs(np.vdot(right, right)) + _TINY)),
+        )
+
+
+def explain(
+    spec: TensorSpec, wanted: Array, given: Array, tolerance: Tolerance, how: str, allowed: float
+) -> str:
+    """What differs, where the measure that `how` names went past `allowed`."""
+    if (given.dtype, given.shape) != (wanted.dtype, wanted.shape):
+        kinds = describe(given.dtype, given.shape), describe(wanted.dtype, wanted.shape)
+        return "is {}, not {}".format(*kinds)
+    largest, position, changed = _differences(wanted, given)
+    at = np.unravel_index(position, wanted.shape)
+    example = f"{given[at]!s} for {wanted[at]!s} at {list(map(int, at))}"
+    if not _holds_reals(spec, wanted):
+        return f"differs in {changed} of {wanted.size} values: {example}"
+    allowed *= _allowed(wanted, tolerance)
+    if how == "largest":
+        unit = " steps" if spec.quantization else ""
+        return f"differs by {largest:.3g}{unit} ({allowed:.2g} allowed): {example}"
+    if how == "offset":
+        offset = given.mean() - wanted.mean()
+        allowed *= _OFFSET_STEPS / _STEPS
+        return f"is off by {offset:+.1f} steps on average ({allowed:.1f} allowed)"
+    return f"differs throughout by more than rounding explains: {example}"
 
 
 def largest_difference(expected: Sequence[Array], actual: Sequence[Array]) -> float:
@@ -108,7 +128,7 @@ def largest_difference(expected: Sequence[Array], actual: Sequence[Array]) -> fl
     if [array.shape for array in expected] != [array.shape for array in actual]:
         return float("inf")
     pairs = zip(expected, actual, strict=True)
-    return max((_measure(wanted, given).largest for wanted, given in pairs), default=0.0)
+    return max((_differences(wanted, given)[0] for wanted, given in pairs), default=0.0)
 
 
 def peak(array: Array) -> float:
@@ -117,83 +137,48 @@ def peak(array: Array) -> float:
     return float(max(peaks, default=0))
 
 
-def visible(array: Array, tolerance: Tolerance) -> Iterator[Array]:
-    """The values in pieces, with floats rounded to about what the tolerance can tell apart.
-
-    A saturated sigmoid still follows its input, from 1e-20 to 1e-9, but zeros would pass for that.
-    """
-    if array.dtype.kind != "f":
-        return _chunks(array)
-    step = 2.0 ** math.floor(math.log2(_allowed(array, tolerance)))
-    # Adding zero turns -0.0 into 0.0.
-    return (np.rint(part.astype(np.float64) / step) * step + 0.0 for part in _chunks(array))
+def _holds_reals(spec: TensorSpec, array: Array) -> bool:
+    return array.dtype.kind in "fc" or spec.quantization is not None
 
 
-def _allowed(floats: Array, tolerance: Tolerance) -> float:
-    return max(tolerance.relative, 8 * float(np.finfo(floats.dtype).eps)) * peak(floats) + _TINY
+def _allowed(reals: Array, tolerance: Tolerance) -> float:
+    """The fixed tolerance for any one value."""
+    if reals.dtype.kind in "fc":
+        return max(tolerance.relative, 8 * float(np.finfo(reals.dtype).eps)) * peak(reals) + _TINY
+    return _STEPS if reals.dtype.itemsize == 1 else 256 * _STEPS
 
 
-def _compare(
-    spec: TensorSpec, wanted: Array, given: Array, tolerance: Tolerance, noise: Noise
-) -> str | None:
-    if (given.dtype, given.shape) != (wanted.dtype, wanted.shape):
-        if given.dtype == wanted.dtype and noise.largest == np.inf:
-            return None  # The reference's own shape turns on a rounding error here.
-        return (
-            f"is {describe(given.dtype, given.shape)}, not {describe(wanted.dtype, wanted.shape)}"
-        )
-    gap = _measure(wanted, given)
-    if not gap.changed:
-        return None
-    at = np.unravel_index(gap.at, wanted.shape)
-    example = f"{given[at]!s} for {wanted[at]!s} at {list(map(int, at))}"
-    step = 256 ** (min(wanted.dtype.itemsize, 2) - 1)
-    if wanted.dtype.kind in "fc":
-        allowed, unit = _allowed(wanted, tolerance), ""
-        if tolerance.mean and gap.mean <= tolerance.mean * float(np.abs(wanted).mean()):
-            return None
-    elif spec.quantization is not None:
-        allowed, unit = tolerance.steps * step, " steps"
-    # In a large arg-max map, a few ties flip however well the scores agree.
-    elif gap.changed > NOISE_MARGIN * noise.changed + wanted.size // 10_000:
-        return f"differs in {gap.changed} of {wanted.size} values: {example}"
-    else:
-        return None
-    if gap.largest > (allowed := allowed + NOISE_MARGIN * noise.largest):
-        return f"differs by {gap.largest:.3g}{unit} ({allowed:.2g} allowed): {example}"
-    allowed = tolerance.offset * step + NOISE_MARGIN * noise.offset
-    if wanted.size >= _MANY and abs(gap.offset) > allowed:
-        return f"is off by {gap.offset:+.1f} steps on average ({allowed:.1f} allowed)"
-    return None
+def _centred(spec: TensorSpec, values: Array) -> Array:
+    zero = np.mean(spec.quantization.zero_point) if spec.quantization else 0
+    return np.asarray(values.astype(np.result_type(values, np.float64)) - zero)
 
 
-def _chunks(array: Array) -> Iterator[Array]:
+def _chunks(array: Array) -> Iterable[Array]:
     flat = array.reshape(-1)
     return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
 
 
-def _measure(wanted: Array, given: Array) -> _Gap:
-    largest, at, total, changed, spread = -1.0, 0, 0.0, 0, 0.0
-    kinds = {wanted.dtype.kind, given.dtype.kind}
+def _differences(wanted: Array, given: Array) -> tuple[float, int, int]:
+    """The largest difference, its flat position, and how many values differ. NaN equals NaN."""
+    largest, position, changed = 0.0, 0, 0
+    strings = wanted.dtype.hasobject or given.dtype.hasobject
     for number, (right, other) in enumerate(zip(_chunks(wanted), _chunks(given), strict=True)):
-        if "O" in kinds:  # One runtime gives a string as str, and another as bytes.
-            right, other = (
-                np.array([s.encode() if isinstance(s, str) else s for s in each], object)
-                for each in (right, other)
-            )
+        if strings:  # One runtime gives a string as str, and another as bytes.
+            right, other = as_bytes(right), as_bytes(other)
         differs = (other != right) & ((other == other) | (right == right))
         if not differs.any():
             continue
-        changed += int(np.count_nonzero(differs))
         gaps = differs.astype(np.float64)
-        if "O" not in kinds:
+        if not strings:
             with np.errstate(all="ignore"):
-                signed = other.astype(np.complex128 if "c" in kinds else np.float64) - right
-            total += float(signed.sum()) if kinds <= set("iu") else 0.0
-            gaps = np.where(differs, np.nan_to_num(np.abs(signed), nan=np.inf, posinf=np.inf), -1)
-        spread += float(gaps[differs].sum())
-        if gaps.max() > largest:
-            largest, at = float(gaps.max()), number * _CHUNK + int(gaps.argmax())
-    return (
-        _Gap(largest, at, total / wanted.size, changed, spread / wanted.size) if changed else _Gap()
-    )
+                sizes = np.abs(other.astype(np.result_type(other, np.float64)) - right)
+            gaps = np.where(differs, np.nan_to_num(sizes, nan=np.inf, posinf=np.inf), -1)
+        if not changed or gaps.max() > largest:
+            largest, position = float(gaps.max()), number * _CHUNK + int(gaps.argmax())
+        changed += int(np.count_nonzero(differs))
+    return largest, position, changed
+
+
+def as_bytes(strings: Array) -> Array:
+    items = [item.encode() if isinstance(item, str) else item for item in strings.flat]
+    return np.array(items, object).reshape(strings.shape)

@@ -3,40 +3,54 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from inference_engine._util.log import warn
 from inference_engine._util.text import listing
 from inference_engine.cache import findings
 from inference_engine.config import table
-from inference_engine.config.options import CORE
 from inference_engine.errors import (
     BackendCrashError,
-    InferenceEngineError,
     InferenceError,
     InferenceTimeoutError,
     InputError,
     ModelError,
 )
+from inference_engine.isolation import software
 from inference_engine.isolation.binding import Binding
 from inference_engine.routing.route import Route
 from inference_engine.runner import Model, Runner
-from inference_engine.tensors import TensorSpec
 from inference_engine.verification.faults import is_passing, lifetime, retried
-from inference_engine.verification.judge import judge
-from inference_engine.verification.reference import (
-    Reference,
-    UnderLoadTimeout,
-    check_room,
-    error_like,
-)
-from inference_engine.verification.search import NO_TRIAL
+from inference_engine.verification.judge import Judge
+from inference_engine.verification.reference import Exam, Reference, UnderLoadTimeout, error_like
+from inference_engine.verification.samples import Samples
 from inference_engine.verification.smoke import smoke_test
-from inference_engine.verification.tolerance import Tolerance, tolerance_for
-from inference_engine.verification.trials import Trial
+from inference_engine.verification.tolerance import Tolerance, allows_fp16, tolerance_for
+from inference_engine.verification.trials import GENERATED, KNOWN, REAL
+
+#: After so many seconds, a slow route gets only the first trial of each series.
+_PATIENCE = 30.0
+
+
+class Standard(NamedTuple):
+    """What a route is held to: the reference's answers for `model`, and the known answers.
+
+    The route may run another file, such as a compiled one, as long as it has the same tensors.
+    """
+
+    reference: Reference
+    model: Model
+    samples: Samples
+
+    @property
+    def key(self) -> list[Any]:
+        """Its part of a cache key. The content of the samples counts apart."""
+        model = self.model
+        entry = model.signature and model.signature.entry
+        return [model.digest, entry, self.reference.identity(model.format), self.samples.key]
 
 
 class Finding(NamedTuple):
@@ -65,122 +79,100 @@ class Finding(NamedTuple):
             warn(f"{model.name} is not verified on {label}. {self.text}")
 
 
-def open_verified(binding: Binding, model: Model, reference: Reference) -> tuple[Runner, str]:
-    """Open the model if it passes its trial, with a sentence for the route. Else ModelError."""
-    attempt = functools.partial(_verified, binding, model, reference.beside(binding.route))
-    runner, text = retried(attempt)
-    return runner or binding.open(model), text
+def open_verified(binding: Binding, model: Model, standard: Standard) -> tuple[Runner, Finding]:
+    """Open the model if it passes its trials. Else ModelError."""
+    standard = standard._replace(reference=standard.reference.beside(binding.route))
+    runner, finding = retried(lambda: _verified(binding, model, standard))
+    return runner or binding.open(model), finding
 
 
-def fingerprint(binding: Binding) -> list[Any]:
-    """The parts of a cache key that say which route ran."""
-    route = binding.route
-    declared = CORE | {option.name: option for option in binding.options}
-    options = {key: route.options[key] for key, each in declared.items() if each.affects_results}
-    # Neither reaches the runtime. Its kernels may differ with the threads, and fail for memory.
-    del options["fallback"], options["float_io"]
-    options |= {key: route.options[key] for key in ("threads", "memory_limit")}
-    return [route.runtime, route.device, binding.python, binding.probe.version, options]
+def route_tolerance(route: Route, *models: Model) -> Tolerance:
+    return tolerance_for(models, fp16=allows_fp16(route.device, route.options))
 
 
-def model_key(model: Model, reference: Reference) -> list[Any]:
-    """The parts of a cache key that say what ran, and against which reference."""
-    entry = model.signature and model.signature.entry
-    return [model.digest, entry, reference.identity(model.format)]
+def within_patience() -> Callable[[], bool]:
+    """For `Judge.run`, from now on."""
+    deadline = time.monotonic() + _PATIENCE
+    return lambda: time.monotonic() < deadline
 
 
-def route_tolerance(model: Model, options: Mapping[str, Any], device: str) -> Tolerance:
-    return tolerance_for(model, fp16=allows_fp16(device, options))
+def finding_of(judge: Judge, reference: str | None, excuse: str | None = None) -> Finding:
+    """What it says of a route, that it passed. `excuse` is why the reference gave no answers."""
+    counts = judge.counts
+    if judge.uncompared:
+        why = f"on {reference}, no trial input changes its outputs"
+        if judge.is_lost_in_noise:
+            why = "a rounding error changes its outputs about as much as a wrong answer would"
+        remedy = "real inputs with their outputs" if excuse else "real inputs"
+        return Finding(
+            f"It passed a trial run, but was not compared: {excuse or why}. To compare "
+            f"{judge.uncompared}, name {'more ' * bool(counts[REAL])}{remedy} in `samples`."
+        )
+    claims = []
+    if not excuse and (count := counts[GENERATED] + counts[REAL]):
+        claim = f"agrees with {reference} on {count} trial input{'s' * (count > 1)}"
+        if len(judge.shapes) > 1:
+            claim += f", shaped {listing(str(list(s)).replace(' ', '') for s in judge.shapes)}"
+        claims.append(
+            claim + (f", {counts[REAL]} of them from its samples" if counts[REAL] else "")
+        )
+    if counts[KNOWN]:
+        claims.append(f"gives {counts[KNOWN]} known answer{'s' * (counts[KNOWN] > 1)}")
+    return Finding(f"Verified: it {', and '.join(claims)}.", compared=True)
 
 
-def allows_fp16(device: str, options: Mapping[str, Any]) -> bool:
-    return device != "cpu" and bool(options.get("allow_fp16"))
-
-
-def uncompared(why: str, how: str = "") -> Finding:
-    return Finding(f"It passed a trial run, but was not compared{how}: {why}.")
-
-
-def agreement(
-    reference: str | None, specs: Sequence[TensorSpec], trials: Sequence[Trial]
-) -> Finding:
-    """What it says of a route, that it passed these trials."""
-    counted = [trial for trial in trials if trial.telling]
-    if not counted:
-        return uncompared(f"on {reference}, no trial input changes its outputs")
-    firm = [t for t in counted if not all(map(t.is_loose, range(len(specs))))]
-    if not firm or (all(t.optional for t in firm) and not all(t.optional for t in counted)):
-        return uncompared(f"on {reference}, a rounding error can change its outputs wholly")
-    loose = [f'"{s.name}"' for i, s in enumerate(specs) if all(t.is_loose(i) for t in firm)]
-    counted = firm
-    text = f"Verified: it agrees with {reference} on {len(counted)} trial input"
-    text += "s" if len(counted) > 1 else ""
-    for shapes in zip(*([list(array.shape) for array in t.inputs] for t in counted), strict=True):
-        if len(sizes := dict.fromkeys(str(shape).replace(" ", "") for shape in shapes)) > 1:
-            text += f", shaped {listing(sizes)}"
-            break
-    if loose:
-        text += f". That says little of {listing(loose)}, which a rounding error can change wholly"
-    return Finding(f"{text}.", compared=True)
-
-
-def _verified(binding: Binding, model: Model, reference: Reference) -> tuple[Runner | None, str]:
+def _verified(binding: Binding, model: Model, standard: Standard) -> tuple[Runner | None, Finding]:
     """With the runner, where the route wants one in a worker."""
     route, spec = binding.route, binding.spec(model)
     in_worker, cache = route.isolation == "process", binding.cache
     with contextlib.ExitStack() as stack:
-        runner, identity = None, None
+        runner, identity, files = None, None, binding.files()
         if in_worker or binding.probe.version is None:
             runner = stack.enter_context(binding.worker().open(spec, owner=True))
             identity = [runner.info.get(key) for key in ("version", "provider", "notes")]
-        name = findings.key(*model_key(model, reference), *fingerprint(binding), identity)
-        if entry := findings.read(cache, "verdicts", name):
+            files |= software.libraries(runner.pids)
+        name = findings.key(model.digest, standard.key, binding.fingerprint(), identity)
+        if entry := findings.read(cache, "verdicts", name, files):
             cited = f"{entry[0]} (This verdict is from the cache in {cache.root}.)"
             finding = Finding(cited, *entry[1:])
         else:
             runner = runner or stack.enter_context(binding.worker().open(spec, owner=True))
-            finding, seconds = _try_out(runner, model, route, reference)
-            findings.write(cache, "verdicts", name, finding, seconds)
+            files |= software.libraries(runner.pids)  # Now too, in case a trial ends the worker.
+            tolerance = route_tolerance(route, model, standard.model)
+            exam = standard.reference.exam(standard.model, standard.samples, tolerance, runner)
+            finding, seconds = _examine(runner, route, standard, exam, tolerance)
+            files = software.with_links(files | software.libraries(runner.pids))
+            rests_on = [*files, *standard.samples.files]
+            findings.write(cache, "verdicts", name, finding, min(seconds, exam.lifetime), rests_on)
         finding.admit(model, binding.label, route.options["verify"] == "strict")
         if in_worker:
             stack.pop_all()
-    return runner if in_worker else None, finding.text
+    return runner if in_worker else None, finding
 
 
-def _try_out(
-    runner: Runner, model: Model, route: Route, reference: Reference
+def _examine(
+    runner: Runner, route: Route, standard: Standard, exam: Exam, tolerance: Tolerance
 ) -> tuple[Finding, float]:
-    """Try a runner out, and leave it reset. With the finding comes for how long it holds."""
-    check_room(model, (*runner.inputs, *runner.outputs))
-    tolerance = route_tolerance(model, route.options, route.device)
-    name, lasts, trials, in_vain = reference.name(model.format), math.inf, [], False
-    try:
-        trials = reference.trials(model, tolerance, runner.inputs)
-    except InferenceEngineError as error:
-        finding, lasts = uncompared(reference.excuse(model, error)), lifetime(error)
-        in_vain = error.code == NO_TRIAL
-
-    @functools.cache
-    def with_noise() -> list[Trial]:
-        try:
-            return reference.answer(model, [trial.inputs for trial in trials], tolerance)
-        except InferenceEngineError as error:
-            reference.excuse(model, error)
-            return trials
-
+    """It leaves the runner reset. With the finding comes for how long that holds."""
+    model, name = standard.model, standard.reference.name(standard.model.format)
     limited = UnderLoadTimeout(runner, route.options["load_timeout"] or math.inf)
     try:
-        if trials:
-            verdict = judge(limited, trials, tolerance, with_noise=with_noise)
-            finding = agreement(name, runner.outputs, verdict.trials)
-            if verdict.fault:
-                where = f"on trial input {len(verdict.trials)}, where {verdict.fault}"
-                return Finding(f"it disagrees with {name} {where}.", False), lasts
-        elif refusal := smoke_test(limited):
-            # Only where the reference too refuses them all may the inputs be at fault.
-            if not in_vain:
-                raise refusal
-            finding = Finding(f"It was not tried, as {name} too refuses every trial input.")
+        judge = Judge(limited, tolerance, exam.oracle).run_all(exam.series, within_patience())
+        if judge.suspect:
+            source = "the known answer" if judge.counts[KNOWN] else name
+            text = f"it disagrees with {source} on {judge.suspect.name}, where {judge.fault}."
+            return Finding(text, passed=False), math.inf
+        finding = finding_of(judge, name, exam.excuse)
+        if not exam.series:
+            _, real = standard.samples.read(runner)
+            if refusal := smoke_test(limited, real[0].trials[0].inputs if real else None):
+                # Only where the reference too refuses them all may the inputs be at fault.
+                if not exam.no_valid_input:
+                    raise refusal
+                finding = Finding(
+                    f"It was not tried, and so not compared: {name} too refuses every trial input. "
+                    f"To compare {judge.uncompared}, name real inputs in `samples`."
+                )
         runner.reset()
     except (InferenceError, InputError, ModelError) as error:
         late = isinstance(error, InferenceTimeoutError)
@@ -192,5 +184,5 @@ def _try_out(
             raise error_like(error, reason, "Raise that." if late else "Load it again.") from None
         if isinstance(error, BackendCrashError) and error.printed:  # Only this explains a crash.
             text += f" {' '.join(error.printed.split()).rstrip('.')}."
-        return Finding(text, False), min(lasts, lifetime(error))
-    return finding, lasts
+        return Finding(text, passed=False), lifetime(error)
+    return finding, math.inf

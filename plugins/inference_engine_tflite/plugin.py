@@ -49,7 +49,12 @@ def inference_engine_backends() -> list[Backend]:
             formats={"tflite"},
             devices={"cpu", "gpu"},
             options=[
-                Option(name="delegate", path=True, help="an external delegate's library"),
+                Option(
+                    name="delegate",
+                    path=True,
+                    help="an external delegate's library",
+                    replaces_kernels=True,
+                ),
                 Option(name="delegate_options", type=_pairs, help="key:value, key:value"),
                 Option(name="allow_fp16", type=bool, default=False, help="let the GPU use fp16"),
                 Option(

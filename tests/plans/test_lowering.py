@@ -319,7 +319,7 @@ class TestCache:
 
         text = "[ALPHA]\nmiscomputes together = ADD NEG\nop fallback = TFLITE"
         with monkeypatch.context() as patch:
-            patch.setattr(Reference, "trials", crash)
+            patch.setattr(Reference, "open", crash)
             with pytest.raises(ie.ModelError, match=r"cannot be verified.*SIGBUS"):
                 load(four, text)
         assert load(four, text).run(X)[0].tolist() == FOUR

@@ -12,8 +12,9 @@ from inference_engine.inputs.patterns import seeded_inputs
 from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
 from inference_engine.tools.locate import locate
+from inference_engine.verification.judge import Judge
 from inference_engine.verification.tolerance import tolerance_for
-from inference_engine.verification.trials import answer
+from inference_engine.verification.trials import REAL, Oracle, Series, Trial
 from tests.support import require, shared, shared_names
 
 BACKENDS = ("one", "opencv", "armnn")
@@ -47,11 +48,13 @@ def assert_agrees_or_takes_nothing(path, backend):
         assert f"{backend} can take no operator" in str(error)
         assert path.stem in MAY_REFUSE[backend]
         return
-    tolerance = tolerance_for(source.forms[0])
+    tolerance = tolerance_for(source.forms)
     with session, contextlib.closing(loader.open(Request("tflite", source=source))) as litert:
         # A seed that probing does not use.
-        (trial,) = answer(litert, [seeded_inputs(litert.inputs, seed=101)], tolerance)
-        assert trial.fault(litert.outputs, session.run(*trial.inputs), tolerance) is None, path
+        inputs = seeded_inputs(litert.inputs, seed=101)
+        judge = Judge(litert, tolerance, Oracle.of(litert))
+        judge.grade(Series([Trial("it", inputs)], REAL).answered(litert), [session.run(*inputs)])
+        assert judge.fault is None, path
         shares, operators = session.route.shares, source.forms[0].signature.operators
     assert sum(shares.values()) == operators
     assert shares.get(backend, 0) >= KEEPS_AT_LEAST.get((path.stem, backend), min(operators, 1))

@@ -8,6 +8,7 @@ from inference_engine.errors import ConfigError, InferenceTimeoutError, InputErr
 from inference_engine.session.loader import Loader
 from inference_engine.tools import compare as tool
 from inference_engine.tools.routes import choices
+from tests.doubles.npu_engine import build_npu_engine
 from tests.support import counter_model, require, shared
 
 
@@ -45,7 +46,7 @@ def test_a_third_party_that_is_right_agrees_and_is_timed_without_its_worker(comp
     report = compare(add, "[MIMIC]\ncosts = 0.004")
     (row,) = report.rows
     assert report.passed and report.baseline.startswith("tflite/cpu")
-    assert (row.label, row.status, row.compared, row.largest_difference) == (
+    assert (str(row), row.status, row.compared, row.largest_difference) == (
         "mimic/cpu",
         "agrees",
         4,
@@ -106,7 +107,7 @@ def test_a_slow_route_runs_once_unless_thorough(compare, add, monkeypatch):
 
 def test_the_first_route_that_runs_is_the_baseline_where_tflite_cannot(compare, blob):
     report = compare(blob, "[RIVAL]\nfault = wrong", backend=None, device="cpu")
-    statuses = {row.label: row.status for row in report.rows}
+    statuses = {str(row): row.status for row in report.rows}
     assert report.baseline.startswith("mimic/cpu, the first route that runs")
     assert [statuses[f"{name}/cpu"] for name in ("tflite", "mimic", "rival")] == [
         "refused",
@@ -153,8 +154,8 @@ def test_an_input_that_does_not_fit_is_the_users_error_and_no_routes(compare, ad
 
 def test_locate_names_the_operator(compare, add):
     (row,) = compare(add, "[MIMIC]\nfault = wrong", locate=True).rows
-    assert (row.location["operator"], row.location["type"]) == (0, "ADD")
-    assert "mimic miscomputes operator 0 (ADD)" in row.located
+    assert (row.more["location"]["operator"], row.more["location"]["type"]) == (0, "ADD")
+    assert "mimic miscomputes operator 0 (ADD)" in row.more["located"]
 
 
 def test_no_worker_is_left(compare, add, folder):
@@ -167,16 +168,21 @@ def test_no_worker_is_left(compare, add, folder):
     assert children() <= before
 
 
-def test_no_route_is_listed_that_another_backend_would_serve():
-    npus = [str(choice) for choice in choices(Loader(), device="npu")]
-    assert npus == ["vivante/npu", "triv2/npu"]
+def test_only_the_inis_npu_and_those_that_are_installed_are_listed(ini, tmp_path):
+    def npus(text):
+        return [str(choice) for choice in choices(Loader(ini(text)), device="npu")]
+
+    assert "triv2/npu" not in npus("") and "tflite/npu" not in npus("")
+    assert "triv2/npu" in npus("[NPU backend]\ntype = TRIV2")
+    installed = build_npu_engine(tmp_path).ini.replace("[NPU backend]", "[TRIV2]")
+    assert "triv2/npu" in npus(installed.replace("type = TRIV2", ""))
 
 
 def test_resnet_agrees_on_all_four_runtimes(compare):
     require("tflite", "one", "opencv", "armnn")
     model, picture = shared("models/resnet8_float.tflite"), shared("inputs/cat.bmp")
     report = compare(model, "", [picture], None, device="cpu", preprocess=ie.Preprocess(std=1))
-    rows = {row.backend: row for row in report.rows}
+    rows = {row.request.backend: row for row in report.rows}
     for name in ("tflite", "one", "opencv", "armnn"):
         assert (rows[name].status, rows[name].same_top1) == ("agrees", 1)
         assert rows[name].largest_difference < 1e-5

@@ -25,7 +25,7 @@ def examine(ini):
 
     def run(text, model=None, **arguments):
         report = doctor(str(ini(text)), model, **arguments)
-        return report, {check.request: check for check in report.checks}
+        return report, {str(check): check for check in report.checks}
 
     return run
 
@@ -59,7 +59,7 @@ def test_each_tiny_models_answer_is_what_a_real_runtime_computes(backend, format
     require(backend)
     tinies = list(tiny_models({format}, "cpu"))
     assert tinies
-    for _, model, trial in tinies:
+    for model, trial in tinies:
         with Loader().load(Request(backend, "cpu", source=Source("tiny", (model,)))) as session:
             (y,) = session.run(*trial.inputs)
         gap = abs(y.astype(float) - trial.expected[0]).max()
@@ -72,7 +72,7 @@ def test_the_shipped_template_passes_and_every_cpu_runtime_is_right(examine):
     assert report.failures == []
     for name in ("tflite", "one", "opencv", "armnn", "mlapi"):
         assert checks[f"{name}/cpu"].status == "ok" and checks[f"{name}/cpu"].route.version
-    assert (checks["triv2/npu"].status, checks["rival/cpu"].status) == ("unavailable", "answered")
+    assert "triv2/npu" not in checks and checks["rival/cpu"].status == "answered"
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_the_shipped_template_passes_and_every_cpu_runtime_is_right(examine):
 def test_a_named_route_that_is_broken_fails_whatever_its_fallback(examine, fault, status):
     report, checks = examine(f"[MIMIC]\nfault = {fault}\nfallback = TFLITE", backend="mimic")
     assert checks["mimic/cpu"].status == status
-    assert checks["mimic/cpu"].fix.endswith("pip install mimic")
+    assert checks["mimic/cpu"].more["fix"].endswith("pip install mimic")
     assert "board.ini:2: [MIMIC] fault" in report.failures[0]
 
 
@@ -127,7 +127,7 @@ def test_the_users_model_is_compared_with_tflite(examine, add):
     _, checks = examine("", add, backend="mimic")
     assert checks["mimic/cpu"].detail == "add.tflite: right answer"
     _, checks = examine("[MIMIC]\nfault = wrong", add, backend="mimic")
-    assert checks["mimic/cpu"].status == "wrong" and "--locate" in checks["mimic/cpu"].fix
+    assert checks["mimic/cpu"].status == "wrong" and "--locate" in checks["mimic/cpu"].more["fix"]
 
 
 @pytest.mark.parametrize(
@@ -157,8 +157,8 @@ def test_triv2_is_checked_as_far_as_its_model_allows(examine, tmp_path, monkeypa
     assert controls.calls("getNPUdeviceByType") and not controls.calls("runNPU_model")
 
     report, checks = examine(text, write_model(tmp_path / "net.tvn"), device="npu")
-    assert (checks["triv2/npu"].status, report.failures) == ("ok", [])
-    assert checks["triv2/npu"].detail == "ran net.tvn, with no reference for its answer"
+    assert (checks["triv2/npu"].status, report.failures) == ("not compared", [])
+    assert "no reference runs this model" in checks["triv2/npu"].detail
     assert controls.calls("runNPU_model") and not controls.live()
 
     controls.fail("runNPU_model", -5)

@@ -6,8 +6,9 @@ import pytest
 from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
 from inference_engine.tools import tune as tool
-from inference_engine.tools.routes import Contender
-from inference_engine.tools.tune import Entry, pick
+from inference_engine.tools.survey import Row
+from inference_engine.tools.timing import TimedRoute
+from inference_engine.tools.tune import pick, section_for
 from tests.support import cli
 
 CPU = Request("tflite", "cpu")
@@ -23,7 +24,7 @@ def tune(ini, install_plugin, tmp_path, monkeypatch):
     def run(text, model=tmp_path / "net.blob", inputs=(), **arguments):
         loader = Loader(ini(text))
         report = tool.tune(loader, loader.read(model), inputs, **arguments)
-        return report, {str(entry): entry for entry in report.entries}
+        return report, {str(entry): entry for entry in report.rows}
 
     return run
 
@@ -31,8 +32,8 @@ def tune(ini, install_plugin, tmp_path, monkeypatch):
 def test_the_fastest_route_and_thread_count_wins(tune):
     report, entries = tune("[MIMIC]\ncosts = 8 5 6\n[RIVAL]\ncosts = 9 4 4.5")
     assert str(report.winner) == "rival/cpu, 2 threads"
-    assert report.winner.values == {"backend": "RIVAL", "device": "cpu", "threads": "2"}
-    assert [entry.seconds for entry in report.entries[:3]] == pytest.approx([4e-3, 4.5e-3, 5e-3])
+    assert section_for(report.winner) == {"backend": "RIVAL", "device": "cpu", "threads": "2"}
+    assert [row.seconds for row in report.rows[:3]] == pytest.approx([4e-3, 4.5e-3, 5e-3])
     assert entries["rival/cpu, 1 thread"].status == "slower"
 
 
@@ -44,8 +45,8 @@ def test_a_route_that_runs_in_process_is_not_charged_for_the_worker(tune, monkey
 
 
 def test_threads_are_timed_once_they_have_settled(tune, monkeypatch):
-    """Two threads are the slower for 60 ms after any other contender has run."""
-    real, last = Contender.timed, {"runner": None, "busy": 0.0}
+    """Two threads are the slower for 60 ms after any other route has run."""
+    real, last = TimedRoute.timed, {"runner": None, "busy": 0.0}
 
     def timed(runner, inputs, count=1):
         outputs, seconds = real(runner, inputs, count)
@@ -54,7 +55,7 @@ def test_threads_are_timed_once_they_have_settled(tune, monkeypatch):
         unsettled = runner.route.options["threads"] != 1 and busy < 0.06
         return outputs, 0.012 if unsettled else seconds
 
-    monkeypatch.setattr(Contender, "timed", timed)
+    monkeypatch.setattr(TimedRoute, "timed", timed)
     report, _ = tune("[MIMIC]\ncosts = 11 7", backend="mimic")
     assert str(report.winner) == "mimic/cpu, 2 threads"
 
@@ -77,7 +78,7 @@ def test_a_route_must_be_right_beyond_the_given_input(tune, add, tmp_path):
 def test_a_route_that_would_take_an_hour_is_ended(tune):
     report, entries = tune("[MIMIC]\ncosts = 1\n[RIVAL]\nfault = hang", budget=1e5)
     assert entries["rival/cpu, 1 thread"].status == "timed out"
-    assert "rival/cpu, 2 threads" not in entries and report.winner.choice.backend == "mimic"
+    assert "rival/cpu, 2 threads" not in entries and report.winner.request.backend == "mimic"
 
 
 @pytest.mark.parametrize(
@@ -135,14 +136,16 @@ def test_a_stored_winner_within_noise_stays(tune):
     ],
 )
 def test_within_noise_the_stored_winner_and_then_fewer_threads_win(times, jitter, stored, threads):
-    entries = [Entry(CPU, n, seconds=t, checked=True) for n, t in enumerate(times, 1)]
+    entries = [Row(CPU, n, seconds=t) for n, t in enumerate(times, 1)]
     entries[0].rounds = [times[0] * (1 + jitter * step) for step in (-1, 0, 1) * 5]
     entries[1].rounds = [times[1]] * 15
     assert pick(entries, stored and (CPU, stored)).threads == threads
 
 
-def test_what_was_not_fully_checked_cannot_win():
-    assert pick([Entry(CPU, 1, "slower", seconds=1.0)], None) is None
+def test_what_was_not_fully_checked_cannot_win(tune, add, monkeypatch):
+    monkeypatch.setattr(tool, "_RACE_SHARE", 0.99)
+    report, entries = tune("[MIMIC]\ncosts = 50000", add, backend="mimic", budget=1000)
+    assert (entries["mimic/cpu, 1 thread"].status, report.winner) == ("out of time", None)
 
 
 @pytest.mark.parametrize(("cores", "last"), [(1, [1]), (4, [2, 3, 4]), (20, [12, 16, 20])])

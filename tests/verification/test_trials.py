@@ -1,45 +1,34 @@
 """Which inputs a route is tried on."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import onnx
 import pytest
 
 import inference_engine as ie
-from inference_engine.runner import Model, Runner
+from inference_engine.runner import Model
 from inference_engine.tensors import Signature, TensorSpec
 from inference_engine.testing import GraphBuilder
-from inference_engine.verification.judge import judge
-from inference_engine.verification.search import choose_trials
-from inference_engine.verification.tolerance import Tolerance, disagreement, tolerance_for
-from inference_engine.verification.trials import answer
-from inference_engine.verification.verify import agreement
+from inference_engine.verification.judge import Judge
+from inference_engine.verification.search import generate
+from inference_engine.verification.tolerance import Tolerance, tolerance_for
+from inference_engine.verification.trials import Oracle
+from inference_engine.verification.verify import finding_of
+from tests.verification.helpers import Function, disagreement
 from tests.support import python, require, shared
 
 
-class Function(Runner):
-    """A model written in NumPy, whose exceptions are a runtime's refusals."""
+def judged(right, route=None, tolerance=Tolerance(), **arguments):  # noqa: B008
+    every = generate(right, tolerance, **arguments)
+    return Judge(route or right, tolerance, Oracle.of(right)).run_all(every)
 
-    def __init__(self, function, *inputs, output=None):
-        self.function, self.runs = function, 0
-        specs = (each if isinstance(each, tuple) else (each, "float32") for each in inputs)
-        self.inputs = tuple(TensorSpec(f"x{n}", *each) for n, each in enumerate(specs))
-        self.outputs = (TensorSpec("y", output or (), "float32", unknown_rank=output is None),)
 
-    def run(self, inputs, out=None):
-        self.runs += 1
-        try:
-            with np.errstate(all="ignore"):
-                return [np.asarray(self.function(*inputs))]
-        except (ValueError, IndexError) as error:
-            raise ie.InputError(str(error)) from None
+def trials_of(model):
+    return [trial for series in generate(model, Tolerance()) for trial in series.trials]
 
 
 def fault(right, wrong, *inputs, **output):
-    trials = choose_trials(Function(right, *inputs, **output), Tolerance())
-    assert judge(Function(right, *inputs, **output), trials, Tolerance()).fault is None
-    return judge(Function(wrong, *inputs, **output), trials, Tolerance()).fault
+    assert judged(Function(right, *inputs, **output)).fault is None
+    return judged(Function(right, *inputs, **output), Function(wrong, *inputs, **output)).fault
 
 
 def only(condition):
@@ -76,63 +65,68 @@ def test_a_kernel_that_is_wrong_only_for_some_inputs_is_caught(right, wrong, inp
 
 def test_two_sizes_are_found_for_a_model_that_takes_multiples_of_32():
     model = Function(lambda x: only(x.shape[1] % 32 == 0) or x, [1, -1, -1, 3])
-    trials = choose_trials(model, Tolerance())
-    assert agreement("it", model.outputs, trials).text.endswith("[1,64,64,3] and [1,96,96,3].")
+    assert finding_of(judged(model), "it").text.endswith("[1,64,64,3] and [1,96,96,3].")
 
 
 def test_a_size_at_which_the_outputs_ignore_the_inputs_is_not_counted():
-    trials = choose_trials(Function(lambda x: x - x.mean(1, keepdims=True), [1, -1]), Tolerance())
-    assert {t.inputs[0].shape[1]: t.telling for t in trials} == {64: True, 37: True, 1: False}
+    model = Function(lambda x: x - x.mean(1, keepdims=True), [1, -1])
+    assert not judged(model).uncompared
+    fixed = Function(model.function, [1, 1])
+    assert (judged(model, fixed).shapes, judged(model, fixed).uncompared) == ([(1, 1)], '"y"')
 
 
 @pytest.mark.parametrize("level", [0, 1000])
 def test_outputs_that_move_by_less_than_the_tolerance_are_not_counted(level):
     model = Function(lambda x: level + (level * 1e-6 + 1e-8) * np.tanh(x), [1, 8])
-    assert not agreement("it", model.outputs, choose_trials(model, Tolerance())).compared
+    assert judged(model).uncompared
 
 
 def test_trials_are_not_spent_on_outputs_too_small_to_compare():
     model = Function(lambda x: np.where(x.max() < 2, 1e-9 * x, x**8), [1, 64])
-    assert all(trial.expected[0].max() > 1 for trial in choose_trials(model, Tolerance())[:2])
+    assert all(trial.expected[0].max() > 1 for trial in trials_of(model)[:2])
 
 
 @pytest.mark.parametrize(
     ("function", "steering", "output"),
     [
-        (lambda x, axes: x.sum(tuple(axes), keepdims=True), [2], (1, 3, 1)),
+        (lambda x, axes: x.sum(tuple(axes), keepdims=True), [2], (1, 1, 4)),
         (lambda x, shape: x.reshape(shape), [2], (4, 6)),
-        (lambda x, axes: np.expand_dims(x, tuple(axes)), [2], (2, 1, 3, 4, 1)),
-        (lambda x, times: np.tile(x, times), [3], (2, 6, 12)),
+        (lambda x, times: np.tile(x, times), [3], (4, 6, 8)),
     ],
-    ids=["axes", "shape", "new axes", "repeats"],
+    ids=["axes", "shape", "repeats"],
 )
 def test_inputs_that_steer_get_values_that_give_the_declared_shape(function, steering, output):
     model = Function(function, [2, 3, 4], (steering, "int64"), output=output)
-    trials = choose_trials(model, Tolerance())
-    assert {trial.expected[0].shape for trial in trials} == {output}
-    assert sum(trial.telling for trial in trials) == 4
+    assert {trial.expected[0].shape for trial in trials_of(model)} == {output}
+    assert not judged(model).uncompared
 
 
-def test_one_slow_run_does_not_end_the_search_for_a_shape(monkeypatch):
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("inference_engine.verification.search.time", clock)
-
-    def tile(x, times):
-        only(times.min() > 0 and times.max() < 4)
-        clock.now += 0.1 * (model.runs > 2 and not clock.now)
-        return np.tile(x, times)
-
-    model = Function(tile, [2, 3, 4], ([3], "int64"), output=(2, 6, 12))
-    trials = choose_trials(model, Tolerance(), seconds=30)
-    assert clock.now and {trial.expected[0].shape for trial in trials} == {(2, 6, 12)}
+def test_a_model_whose_axes_a_few_tries_do_not_find_has_no_trial():
+    model = Function(lambda x, axes: only(list(axes) == [7, 5]) or x, [2, 3], ([2], "int64"))
+    with pytest.raises(ie.ModelError, match="refuses every trial input"):
+        generate(model, Tolerance())
+    assert model.runs < 50
 
 
-def test_plain_uint8_pixels_have_rounding_noise_and_token_ids_have_none():
-    def noise(*spec):
-        trials = choose_trials(Function(lambda x: x.astype("f"), spec), Tolerance())
-        return trials[0].noise[0].largest
+@pytest.mark.parametrize(
+    ("shape", "dtype", "rounds"), [([1, 32, 32, 3], "B", True), ([1, 3072], "i", False)]
+)
+def test_plain_uint8_pixels_have_rounding_noise_and_token_ids_have_none(shape, dtype, rounds):
+    def off_by_one(x):
+        return x.astype("f") + np.resize(np.float32([1, -1, 0, 0]), x.shape)
 
-    assert (noise([1, 32, 32, 3], "uint8"), noise([1, 3072], "int32")) == (1, 0)
+    judge = judged(
+        Function(lambda x: x.astype("f"), (shape, dtype)), Function(off_by_one, (shape, dtype))
+    )
+    assert (judge.fault is None) == rounds
+
+
+def test_a_picture_input_gets_pictures_whose_neighbouring_pixels_are_alike():
+    pictures, *_ = generate(Function(lambda x: x.astype("f"), ([1, 3, 64, 96], "B")), Tolerance())
+    pixels = np.float32([trial.inputs[0][0] for trial in pictures.trials])
+    assert pixels.shape == (12, 3, 64, 96) and pixels.std() > 50
+    assert np.corrcoef(pixels[..., 1:].ravel(), pixels[..., :-1].ravel())[0, 1] > 0.8
+    assert 0.5 < np.corrcoef(pixels[:, 0].ravel(), pixels[:, 2].ravel())[0, 1] < 0.95
 
 
 def test_token_ids_are_not_held_to_the_range_of_their_mask():
@@ -142,12 +136,12 @@ def test_token_ids_are_not_held_to_the_range_of_their_mask():
         return lambda ids, mask: table[np.minimum(ids, rows)] * np.float32([0, 1])[abs(mask)]
 
     assert fault(lookup(1999), lookup(50), ids, ids)
-    trials = choose_trials(Function(lookup(1999), *[([-1, -1], "int64")] * 2), Tolerance())
-    assert {(1, 64), (3, 37)} <= {trial.inputs[0].shape for trial in trials if trial.telling}
+    trials = trials_of(Function(lookup(1999), *[([-1, -1], "int64")] * 2))
+    assert {(1, 64), (3, 37)} <= {trial.inputs[0].shape for trial in trials}
 
 
 def test_float16_inputs_stay_small_enough_for_sums_of_products():
-    trials = choose_trials(Function(lambda x: x.astype("f"), ([4, 64], "float16")), Tolerance())
+    trials = trials_of(Function(lambda x: x.astype("f"), ([4, 64], "float16")))
     assert max(abs(trial.inputs[0]).max() for trial in trials) == 16
 
 
@@ -157,7 +151,7 @@ def test_float16_inputs_stay_small_enough_for_sums_of_products():
         (["Relu"], "int64", False, False, False),
         (["QuantizeLinear", "DequantizeLinear"], "float32", False, True, False),
         (["DynamicQuantizeLinear"], "float32", False, True, False),
-        (["DynamicQuantizeLinear"], "int64", True, True, False),
+        (["DynamicQuantizeLinear"], "int64", False, True, False),
     ],
 )
 def test_an_onnx_model_that_rounds_inside_is_allowed_for_it(
@@ -166,25 +160,25 @@ def test_an_onnx_model_that_rounds_inside_is_allowed_for_it(
     graph = onnx.helper.make_graph([onnx.helper.make_node(t, [], []) for t in types], "g", [], [])
     spec, y = TensorSpec("x", (100,), dtype), np.linspace(-1, 1, 100, dtype="f")
     data = onnx.helper.make_model(graph).SerializeToString()
-    tolerance = tolerance_for(Model(format="onnx", data=data, signature=Signature(inputs=(spec,))))
-    given = (y + np.eye(100, dtype="f")[0] / 2, y + np.float32(0.01), y[::-1])
+    tolerance = tolerance_for(
+        [Model(format="onnx", data=data, signature=Signature(inputs=(spec,)))]
+    )
+    given = (y + np.eye(100, dtype="f")[0] / 2, y + np.float32(0.005), y[::-1])
     passes = [disagreement([spec], [y], [each], tolerance) is None for each in given]
     assert passes == [one_value, all_values, garbage]
 
 
-def test_a_random_model_is_not_called_verified_when_its_noise_is_measured_late():
+@pytest.mark.parametrize("seconds", [0, 60])
+def test_a_random_model_is_neither_wrong_nor_compared_though_one_size_is_exact(seconds):
     random = np.random.default_rng(0)
     model = Function(lambda x: x + 1e4 * random.random(x.shape) * (x.size > 1), [1, -1])
-    trials = choose_trials(model, Tolerance(), seconds=0)
-    noisy = answer(model, [trial.inputs for trial in trials], Tolerance())
-    verdict = judge(model, trials, Tolerance(), with_noise=lambda: noisy)
-    assert not trials[0].noise and verdict.fault is None
-    assert not agreement("it", model.outputs, verdict.trials).compared
+    judge = judged(model, seconds=seconds)
+    assert (judge.fault, judge.uncompared) == (None, '"y"')
 
 
 def test_a_vector_beside_a_batch_has_one_value_a_sample():
     model = Function(lambda x, lengths: x, [-1, -1], [-1])
-    shapes = {tuple(map(np.shape, trial.inputs)) for trial in choose_trials(model, Tolerance())}
+    shapes = {tuple(map(np.shape, trial.inputs)) for trial in trials_of(model)}
     assert shapes == {((1, 64), (1,)), ((3, 37), (3,)), ((1, 1), (1,))}
 
 
@@ -193,11 +187,11 @@ def test_a_perturbed_input_that_is_not_valid_does_not_end_the_comparison():
 
 
 def test_a_route_may_refuse_a_further_size_but_not_the_first():
-    trials = choose_trials(Function(lambda x: x, [-1, 4]), Tolerance())
-    verdict = judge(Function(lambda x: only(len(x) == 1) or x, [-1, 4]), trials, Tolerance())
-    assert (len(trials), len(verdict.trials), verdict.fault) == (5, 4, None)
+    model = Function(lambda x: x, [-1, 4])
+    judge = judged(model, Function(lambda x: only(len(x) == 1) or x, [-1, 4]))
+    assert (len(trials_of(model)), sum(judge.counts.values()), judge.fault) == (5, 4, None)
     with pytest.raises(ie.InputError):
-        judge(Function(lambda x: only(len(x) > 1) or x, [-1, 4]), trials, Tolerance())
+        judged(model, Function(lambda x: only(len(x) > 1) or x, [-1, 4]))
 
 
 def test_strings_are_compared_whichever_kind_a_runtime_gives():

@@ -1,5 +1,6 @@
 import os
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,15 +9,18 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 import inference_engine as ie
 from inference_engine.inputs.patterns import seeded_inputs
 from inference_engine.models.schema import pack, unpack
-from inference_engine.runner import Model
+from inference_engine.runner import Model, Runner
 from inference_engine.session.loader import Loader
 from inference_engine.tensors import Quantization, TensorSpec
 from inference_engine.testing import GraphBuilder
 from inference_engine.verification import reference, verify
+from inference_engine.verification.judge import Judge
+from inference_engine.verification.samples import Samples
 from inference_engine.verification.reference import Reference
-from inference_engine.verification.search import choose_trials
-from inference_engine.verification.tolerance import disagreement, largest_difference, tolerance_for
+from inference_engine.verification.search import generate
+from inference_engine.verification.tolerance import largest_difference, tolerance_for
 from tests.support import DIGITS, add_model, counter_model, quantized_model, require, shared
+from tests.verification.helpers import disagreement
 
 pytestmark = pytest.mark.usefixtures("faulty", "cache")
 
@@ -31,30 +35,39 @@ def runs(log):
     return [line.split()[1] for line in log.read_text().splitlines() if line.startswith("run")]
 
 
-def trials_for(path):
-    loader = Loader()
-    (model,) = loader.read(path).forms
-    tolerance = tolerance_for(model)
-    trials = Reference(loader.config, loader.registry).trials(model, tolerance)
-    return model, trials, tolerance
+class ByHand(Runner):
+    def __init__(self, model, data, resolver=OpResolverType.AUTO):
+        super().__init__(model, "cpu", {})
+        self.litert = Interpreter(model_content=data, experimental_op_resolver_type=resolver)
+        self.litert.allocate_tensors()
 
-
-def faults(model, trials, tolerance, data, resolver=OpResolverType.AUTO):
-    """What verify makes of the answers that hand-driven LiteRT gives from `data`."""
-    interpreter = Interpreter(model_content=data, experimental_op_resolver_type=resolver)
-    interpreter.allocate_tensors()
-    found = []
-    for trial in trials:
-        for tensor, array in zip(interpreter.get_input_details(), trial.inputs, strict=True):
+    def run(self, inputs, out=None):
+        litert = self.litert
+        for tensor, array in zip(litert.get_input_details(), inputs, strict=True):
             if array.shape != tuple(tensor["shape"]):
-                interpreter.resize_tensor_input(tensor["index"], array.shape)
-                interpreter.allocate_tensors()
-        for tensor, array in zip(interpreter.get_input_details(), trial.inputs, strict=True):
-            interpreter.set_tensor(tensor["index"], array)
-        interpreter.invoke()
-        outputs = [interpreter.get_tensor(t["index"]) for t in interpreter.get_output_details()]
-        found.append(trial.fault(model.signature.outputs, outputs, tolerance))
-    return [fault for fault in found if fault]
+                litert.resize_tensor_input(tensor["index"], array.shape)
+                litert.allocate_tensors()
+        for tensor, array in zip(litert.get_input_details(), inputs, strict=True):
+            litert.set_tensor(tensor["index"], array)
+        litert.invoke()
+        return [litert.get_tensor(tensor["index"]) for tensor in litert.get_output_details()]
+
+    def reset(self):
+        self.litert.reset_all_variables()
+
+
+def judge_for(path):
+    """The model, and what verification makes of LiteRT by hand on the bytes of such a model."""
+    loader = Loader()
+    source = loader.read(path)
+    (model,), tolerance = source.forms, tolerance_for(source.forms)
+    reference = Reference(loader.config, loader.registry)
+    exam = reference.exam(model, Samples(source), tolerance, model.signature)
+
+    def judge(*arguments):
+        return Judge(ByHand(model, *arguments), tolerance, exam.oracle).run_all(exam.series)
+
+    return model, judge
 
 
 @pytest.mark.parametrize("isolation", ["none", "process"])
@@ -112,8 +125,7 @@ def test_a_trial_comes_under_the_load_timeout_and_a_timeout_is_not_remembered(ad
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_one_wrong_kernel_inside_a_classifier_is_caught(name):
     """Each convolution in turn is given mirrored weights, as a kernel with a wrong layout would."""
-    model, trials, tolerance = trials_for(shared(f"models/{name}.tflite"))
-    assert len({trial.expected[0].argmax() for trial in trials}) > 1
+    model, judge = judge_for(shared(f"models/{name}.tflite"))
     tree = unpack(model.data, "tflite")
     graph, missed, planted = tree.subgraphs[0], [], 0
     for index, operator in enumerate(graph.operators):
@@ -124,7 +136,7 @@ def test_one_wrong_kernel_inside_a_classifier_is_caught(name):
         sound = buffer.data
         buffer.data = sound.reshape(*weights.shape, -1)[:, ::-1, ::-1, ::-1].ravel()
         planted += 1
-        if not faults(model, trials, tolerance, pack(tree, "tflite")):
+        if not judge(pack(tree, "tflite")).fault:
             missed.append(index)
         buffer.data = sound
     assert planted >= 9
@@ -133,9 +145,11 @@ def test_one_wrong_kernel_inside_a_classifier_is_caught(name):
 
 @pytest.mark.parametrize("name", [*CLASSIFIERS, "ssd_traffic_postprocess", "trained_lstm"])
 def test_litert_s_other_kernels_raise_no_false_alarm(name):
-    model, trials, tolerance = trials_for(shared(f"models/{name}.tflite"))
-    resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    assert faults(model, trials, tolerance, model.data, resolver) == []
+    model, judge = judge_for(shared(f"models/{name}.tflite"))
+    verdict = judge(model.data, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
+    # LiteRT gives that detector's state as zeros, whatever the input.
+    state = '"raw_outputs/lstm_c" and "raw_outputs/lstm_h"'
+    assert (verdict.fault, verdict.uncompared) == (None, state if "ssd" in name else "")
 
 
 def test_without_a_reference_the_route_says_not_compared(install_plugin, tmp_path):
@@ -181,23 +195,29 @@ def test_a_failed_run_is_remembered_only_for_a_while(add, monkeypatch):
 def test_a_slow_reference_is_not_blamed_on_the_route(add, monkeypatch, cache):
     def dawdle(*arguments):
         time.sleep(4)
-        return choose_trials(*arguments)
+        return generate(*arguments)
 
-    monkeypatch.setattr(reference, "choose_trials", dawdle)
+    monkeypatch.setattr(reference, "generate", dawdle)
     with pytest.raises(ie.ModelError, match=r"the reference \(tflite\) failed.*`load timeout`"):
         load(add, load_timeout=4)
     assert not cache.exists()
 
 
-def test_outputs_that_cannot_be_checked_are_named():
-    with load(shared("models/ssd_traffic_postprocess.tflite")) as session:
-        assert 'says little of "TFLite_Detection_PostProcess"' in session.route.reasons[-1]
+def test_an_output_that_cannot_be_checked_is_named(tmp_path):
+    graph = GraphBuilder()
+    x = graph.input("x", [1, 4])
+    dead = graph.op("MUL", [x, graph.constant(np.float32([0]))], name="dead")
+    model = graph.save(tmp_path / "m.tflite", [graph.op("NEG", [x], name="live"), dead])
+    with load(model) as session:
+        assert not session.route.verified
+        assert "not compared" in session.route.reasons[-1]
+        assert 'To compare "dead", name real inputs in `samples`' in session.route.reasons[-1]
 
 
-def test_allow_fp16_does_not_loosen_the_check_of_a_cpu_route():
-    model, options = Model(format="onnx"), {"allow_fp16": True}
-    assert verify.route_tolerance(model, options, "cpu") == tolerance_for(model)
-    assert verify.route_tolerance(model, options, "gpu").relative == 0.03
+@pytest.mark.parametrize(("device", "relative"), [("cpu", 2e-4), ("gpu", 0.03), ("npu", 0.03)])
+def test_allow_fp16_loosens_the_check_of_any_route_but_the_cpus(device, relative):
+    route = replace(ie.route("tflite"), device=device, options={"allow_fp16": True})
+    assert verify.route_tolerance(route, Model(format="onnx")).relative == relative
 
 
 def test_a_failure_is_remembered_too(add):

@@ -1,0 +1,103 @@
+"""How far the right answers move under rounding errors, and the usual slips with a picture."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from inference_engine.errors import InferenceEngineError
+from inference_engine.inputs.patterns import may_steer, picture_geometry
+from inference_engine.runner import Runner
+from inference_engine.tensors import Array, TensorSpec
+from inference_engine.verification.faults import is_refusal
+from inference_engine.verification.parts import Answer, Part
+from inference_engine.verification.tolerance import Tolerance, peak
+from inference_engine.verification.trials import Oracle, Series
+
+#: The rounds that are always made. Further ones stop after some seconds.
+FEW_ROUNDS, _SECONDS = 4, 3.0
+#: A larger trial gets one round.
+_LARGE_BYTES = 32 << 20
+_SMALLEST_PICTURE = 28 * 28
+#: By the axis that each reverses.
+_SLIPS = {"C": "with red and blue swapped", "W": "mirrored", "H": "upside down"}
+
+
+class Noise:
+    """Measured on the oracle, as far as it is asked for."""
+
+    def __init__(
+        self, series: Series, parts: Sequence[Part], tolerance: Tolerance, oracle: Oracle
+    ) -> None:
+        self._series, self._parts, self._tolerance, self._oracle = series, parts, tolerance, oracle
+        self._random = np.random.default_rng(0)
+        self._rounds: list[Array] = []
+        self._asked = 0
+
+    def gaps(self, part: int, rounds: int) -> Array:
+        """A part's Gap for each round and each trial."""
+        if sum(array.nbytes for array in self._series.trials[0].inputs) > _LARGE_BYTES:
+            rounds = 1
+        if rounds > self._asked:
+            self._measure(rounds)
+            self._asked = rounds
+        return np.array([each[part] for each in self._rounds[:rounds]])
+
+    @functools.cached_property
+    def slips(self) -> dict[str, list[Answer]]:
+        """The right answers to the pictures, had they been mishandled in each way."""
+        with self._oracle.open() as runner:
+            return {
+                words: self._answers(runner, functools.partial(_flipped, axis=axis))
+                for axis, words in _SLIPS.items()
+            }
+
+    def _measure(self, rounds: int) -> None:
+        deadline, nudged = time.monotonic() + _SECONDS, self._oracle.open_nudged
+        with self._oracle.open() as runner:
+            # Anew, since a stored answer differs from this runner's by more than its noise.
+            plain = self._answers(runner, lambda spec, array: array)
+            while len(self._rounds) < rounds:
+                with nudged(self._random) if nudged else contextlib.nullcontext(runner) as noisy:
+                    moved = self._answers(noisy, self._jittered)
+                self._rounds.append(np.array([list(map(p.gap, plain, moved)) for p in self._parts]))
+                if len(self._rounds) >= FEW_ROUNDS and time.monotonic() > deadline:
+                    return
+
+    def _answers(
+        self, runner: Runner, change: Callable[[TensorSpec, Array], Array]
+    ) -> list[Answer]:
+        answers: list[Answer] = []
+        for trial in self._series.replay(runner):
+            try:
+                answers.append(runner.run(list(map(change, runner.inputs, trial.inputs))))
+            except InferenceEngineError as error:
+                if not is_refusal(error):
+                    raise
+                answers.append(trial.expected or ())  # The input lay on the edge of what is valid.
+        return answers
+
+    def _jittered(self, spec: TensorSpec, array: Array) -> Array:
+        # A picture's pixels are rounded values too, whether or not the file gives them a scale.
+        pixels = array.dtype == np.uint8 and array.ndim >= 3 and array.size >= _SMALLEST_PICTURE
+        rounded = array.dtype.kind == "f" or spec.quantization or pixels
+        if not rounded or may_steer(spec, array.shape, len(self._series.trials[0].inputs) == 1):
+            return array
+        signs = self._random.integers(-1, 2, array.shape, dtype=np.int8)
+        if array.dtype.kind == "f":
+            moved = signs * np.float32(self._tolerance.jitter * peak(array))
+            return np.asarray(moved + array, array.dtype, order="C")
+        limits = np.iinfo(array.dtype)
+        up, down = (signs > 0) & (array < limits.max), (signs < 0) & (array > limits.min)
+        return np.asarray(array + up - down, array.dtype, order="C")
+
+
+def _flipped(spec: TensorSpec, array: Array, axis: str) -> Array:
+    geometry = picture_geometry(spec, array.shape)
+    if geometry is None or axis not in geometry.layout:
+        return array
+    return np.flip(array, geometry.layout.index(axis)).copy()

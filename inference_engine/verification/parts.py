@@ -1,0 +1,135 @@
+"""The parts in which an answer is judged: each output, but a detector's rows as one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from inference_engine._util.text import listing
+from inference_engine.contract import dequantize
+from inference_engine.tensors import Array, TensorSpec
+from inference_engine.verification.tolerance import UNLIKE, Gap, Tolerance, explain, measure
+from inference_engine.verification.trials import Trial
+
+Answer = Sequence[Array]
+#: A box and its score.
+_FEWEST_COLUMNS = 5
+#: With more rows it is a raw head, whose rows have fixed places.
+_MOST_ROWS = 1000
+
+
+class Part:
+    """The outputs at these `positions`. Here it is one, which is compared value by value."""
+
+    def __init__(self, specs: Sequence[TensorSpec], tolerance: Tolerance, *positions: int) -> None:
+        self.specs, self.tolerance, self.positions = specs, tolerance, positions
+
+    def gap(self, wanted: Answer, given: Answer) -> Gap:
+        (n,) = self.positions
+        return measure(self.specs[n], wanted[n], given[n], self.tolerance)
+
+    def explain(self, wanted: Answer, given: Answer, how: str, allowed: float) -> str:
+        (n,) = self.positions
+        difference = explain(self.specs[n], wanted[n], given[n], self.tolerance, how, allowed)
+        return f'output "{self.specs[n].name}" {difference}'
+
+
+class Rows(Part):
+    """Each row is compared with the nearest of the other answer, since near-ties change places."""
+
+    #: The column that the reference sorts its rows by.
+    score = 0
+
+    def gap(self, wanted: Answer, given: Answer) -> Gap:
+        right, other = self._found(wanted), self._found(given)
+        if any(map(_misfits, self.specs, wanted, given)) or bool(len(right)) != bool(len(other)):
+            return UNLIKE
+        if not len(right):
+            return Gap()
+        distances = self._distances(right, other)
+        nearest = np.concatenate([distances.min(0), distances.min(1)])
+        return Gap(nearest.max(), mean=nearest.mean(), median=4 * float(np.median(nearest)))
+
+    def explain(self, wanted: Answer, given: Answer, how: str, allowed: float) -> str:
+        for n, misfits in enumerate(map(_misfits, self.specs, wanted, given)):
+            if misfits:
+                return Part(self.specs, self.tolerance, n).explain(wanted, given, how, allowed)
+        right, other = self._found(wanted), self._found(given)
+        difference = f"there are {len(other)}, not {len(right)}"
+        if len(right) and len(other):
+            distances = self._distances(right, other)
+            worst = distances.min(1).argmax()
+            rows = right[worst], other[distances[worst].argmin()]
+            shown = (", ".join(f"{value:.3g}" for value in row[:8]) for row in rows)
+            difference = "the nearest to [{}] is [{}]".format(*shown)
+        names = listing(f'"{self.specs[n].name}"' for n in self.positions)
+        return f"the detections in {names} differ: {difference}"
+
+    def table(self, answer: Answer) -> Array:
+        """The outputs side by side, or no row where they do not fit together."""
+        columns = [_as_rows(dequantize(answer[n], self.specs[n])) for n in self.positions]
+        if len({len(each) for each in columns}) > 1 or any(each.ndim != 2 for each in columns):
+            return np.empty((0, self.score + 1))
+        return np.hstack(columns, dtype=np.float64)
+
+    def _found(self, answer: Answer) -> Array:
+        """Without the rows that only fill the tensor."""
+        table = self.table(answer)
+        return np.asarray(table[table[:, self.score] != 0])
+
+    def _distances(self, right: Array, other: Array) -> Array:
+        distances = np.zeros((len(right), len(other)))
+        for column, others in zip(right.T, other.T, strict=True):
+            differences = np.nan_to_num(np.abs(column[:, None] - others), nan=np.inf)
+            if (column == np.rint(column)).all():  # Classes, of which none is near another.
+                differences = np.minimum(differences, 1)
+            else:
+                differences /= np.abs(column).max()
+            distances = np.maximum(distances, differences / self.tolerance.relative)
+        return distances
+
+
+def parts_of(
+    specs: Sequence[TensorSpec], tolerance: Tolerance, trials: Sequence[Trial]
+) -> list[Part]:
+    rows = _detections(specs, tolerance, trials)
+    others = (n for n in range(len(specs)) if not rows or n not in rows.positions)
+    return [*([rows] if rows else []), *(Part(specs, tolerance, n) for n in others)]
+
+
+def _detections(
+    specs: Sequence[TensorSpec], tolerance: Tolerance, trials: Sequence[Trial]
+) -> Rows | None:
+    """The outputs of a model of pictures that hold rows, with the best score first."""
+    answers = [trial.expected for trial in trials if trial.expected]
+    if not answers or not any(array.ndim >= 3 for array in trials[0].inputs):
+        return None
+    fullest = max(answers, key=lambda answer: sum(array.size for array in answer))
+    shapes = {n: _as_rows(a).shape for n, a in enumerate(fullest) if a.dtype.kind in "iuf"}
+    count = next((shape[0] for shape in shapes.values() if len(shape) == 2 and shape[1] >= 4), 0)
+    positions = [n for n, shape in shapes.items() if len(shape) == 2 and shape[0] == count]
+    if not 1 < count <= _MOST_ROWS or sum(shapes[n][1] for n in positions) < _FEWEST_COLUMNS:
+        return None
+    rows = Rows(specs, tolerance, *positions)
+    tables = [table for table in map(rows.table, answers) if len(table)]
+    steps = np.vstack([np.diff(table, axis=0) for table in tables])
+    values = np.vstack(tables)
+    falling = (steps <= 0).all(0) & (steps < 0).any(0) & ((values >= 0) & (values <= 1)).all(0)
+    scores = np.flatnonzero(falling & (values != np.rint(values)).any(0))
+    if not np.isfinite(values).all() or len(scores) != 1:
+        return None
+    rows.score = int(scores[0])
+    return rows
+
+
+def _as_rows(array: Array) -> Array:
+    """Without a batch axis, and with a vector as one column."""
+    values = array[0] if array.ndim > 1 and len(array) == 1 else np.atleast_1d(array)
+    return np.asarray(values[:, None] if values.ndim == 1 else values)
+
+
+def _misfits(spec: TensorSpec, wanted: Array, given: Array) -> bool:
+    """Only the number of rows may differ."""
+    sizes = sum(a != b for a, b in zip(wanted.shape, given.shape, strict=False))
+    return (given.dtype, given.ndim) != (wanted.dtype, wanted.ndim) or sizes > spec.dynamic
