@@ -59,7 +59,7 @@ def test_compare_locates_under_its_own_settings_and_timeout(load, ini, four, key
     loader = Loader(ini("[ALPHA]\nisolation = none"))
     asked = {"backend": "alpha", "device": "cpu", "options": {key: "NEG"}, "timeout": 4}
     (row,) = compare(loader, loader.read(four), locate=True, **asked).rows
-    assert said in row.located
+    assert said in row.more["located"]
 
 
 def test_without_a_reference_it_cannot_tell(find, tmp_path):

@@ -13,8 +13,8 @@ from inference_engine.verification.search import generate
 from inference_engine.verification.tolerance import Tolerance, tolerance_for
 from inference_engine.verification.trials import Oracle
 from inference_engine.verification.verify import finding_of
-from tests.verification.helpers import Function, disagreement
 from tests.support import python, require, shared
+from tests.verification.helpers import Function, disagreement
 
 
 def judged(right, route=None, tolerance=Tolerance(), **arguments):  # noqa: B008

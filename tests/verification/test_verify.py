@@ -15,8 +15,8 @@ from inference_engine.tensors import Quantization, TensorSpec
 from inference_engine.testing import GraphBuilder
 from inference_engine.verification import reference, verify
 from inference_engine.verification.judge import Judge
-from inference_engine.verification.samples import Samples
 from inference_engine.verification.reference import Reference
+from inference_engine.verification.samples import Samples
 from inference_engine.verification.search import generate
 from inference_engine.verification.tolerance import largest_difference, tolerance_for
 from tests.support import DIGITS, add_model, counter_model, quantized_model, require, shared

@@ -20,7 +20,7 @@ def double(tmp_path):
 @pytest.mark.parametrize("isolation", ["none", "process"])
 def test_the_delegate_that_the_ini_names_computes(double, ini, tmp_path, isolation):
     delegate = double()
-    config = ini(f"[TFLITE]\ndelegate = ./libdouble.so\nisolation = {isolation}")
+    config = ini(f"[TFLITE]\ndelegate = ./libdouble.so\nisolation = {isolation}\nverify = no")
     model = chain_model(tmp_path / "m.tflite", "ADD", "MUL")
     with ie.load(model, "tflite", config=config) as session:
         assert session.run(X)[0].tolist() == [[12, 15, 18, 21]]
@@ -59,7 +59,7 @@ def test_an_operator_that_feeds_two_branches_counts_once(double, tmp_path):
 @pytest.mark.parametrize("first", [10, 70])
 def test_the_count_is_exact_on_a_real_model(double, first):
     model = shared("models/deeplabv3_257_mv_gpu.tflite")
-    with ie.load(model, "tflite", delegate=double(first=first).path) as session:
+    with ie.load(model, "tflite", delegate=double(first=first).path, verify="no") as session:
         assert session.route.shares["libdouble.so"] == first
         assert sum(session.route.shares.values()) == 70
 
@@ -106,7 +106,7 @@ def test_a_fault_at_load_is_one_of_our_errors(double, add, fault, error, message
 
 
 def test_a_failed_invoke_gives_the_delegates_words(double, add):
-    session = ie.load(add, "tflite", delegate=double(fault="invoke").path)
+    session = ie.load(add, "tflite", delegate=double(fault="invoke").path, verify="no")
     with session, pytest.raises(ie.InferenceError, match="the double cannot run its graph"):
         session.run(X)
 
@@ -144,7 +144,7 @@ def test_a_runtime_that_cannot_list_its_operators_is_not_trusted():
 def test_a_delegate_that_compiles_once_is_started_anew_for_each_size(double, tmp_path):
     delegate = double(fault="one-size")
     model = chain_model(tmp_path / "m.tflite", "ADD", shape=(-1, 4))
-    with ie.load(model, "tflite", delegate=delegate.path) as session:
+    with ie.load(model, "tflite", delegate=delegate.path, verify="no") as session:
         for rows in (1, 5, 5, 2):
             batch = np.arange(rows * 4, dtype=np.float32).reshape(rows, 4)
             np.testing.assert_array_equal(session.run(batch)[0], batch + 3)
