@@ -106,8 +106,7 @@ class InferenceEngineCommon:
 
     def __init__(self) -> None:
         self._configured: Loader | None = None
-        self._bound: tuple[Loader, str, Route] | None = None
-        self._devices: list[str] = []
+        self._bound: tuple[Loader, Request, Route] | None = None
         self._session: Session | None = None
         self._profiler: Profiler | None = None
         self._profiling = False
@@ -157,10 +156,9 @@ class InferenceEngineCommon:
 
     def set_target_devices(self, types: int) -> None:
         """A model that was loaded for other devices must be loaded again."""
-        loader, backend, _ = self._binding("set_target_devices")
-        before = self._devices
-        self._bind(loader, backend, types)
-        if self._devices != before:
+        loader, request, _ = self._binding("set_target_devices")
+        self._bind(loader, request.backend, types)
+        if _device_names(types) != request.device:
             self._unload()
 
     def get_backend_capacity(self) -> Capacity:
@@ -179,17 +177,17 @@ class InferenceEngineCommon:
 
         An empty path in a list stands for a file that the format does not need.
         """
-        loader, backend, _ = self._binding("load")
+        loader, request, _ = self._binding("load")
         if isinstance(model_paths, list | tuple):
             model_paths = [path for path in model_paths if path != ""]
-        source = loader.read(model_paths, request=Request(backend, self._devices))
+        source = loader.read(model_paths, request=request)
         formats = {name for form in source.forms for name in formats_of(form)}
         if model_format is not None and str(model_format).lower() not in formats:
             raise ModelError(
                 f"{source.name} is in the {listing(formats)} format, not {model_format}."
             )
         profiler = self._profiler_for(None)
-        session = loader.load(Request(backend, self._devices, source=source), profiler)
+        session = loader.load(request.on(source), profiler)
         self._unload()
         self._session = session
         if profiler:
@@ -257,14 +255,13 @@ class InferenceEngineCommon:
         return self._profiler if self._profiled in (None, session) else Profiler()
 
     def _bind(self, loader: Loader, backend: str, mask: int) -> None:
-        devices = _device_names(mask)
+        request = Request(backend, _device_names(mask))
         if backend in _NOT_BUILT_IN and backend not in loader.registry.backends:
             raise BackendUnavailableError(
                 f"There is no plugin for the backend {backend}.",
                 advice="Install one that has this name, or bind another backend.",
             )
-        self._bound = loader, backend, loader.route(Request(backend, devices), installed=True)
-        self._devices = devices
+        self._bound = loader, request, loader.route(request, installed=True)
 
     def _unload(self) -> None:
         session, self._session = self._session, None
@@ -272,7 +269,7 @@ class InferenceEngineCommon:
         if session is not None:
             session.close()
 
-    def _binding(self, call: str) -> tuple[Loader, str, Route]:
+    def _binding(self, call: str) -> tuple[Loader, Request, Route]:
         if self._bound is None:
             raise CallOrderError(f"{call}() needs a backend. Call bind_backend() first.")
         return self._bound
@@ -299,13 +296,10 @@ def _backend_name(config: EngineConfig) -> str:
         if not config.backend_name:
             raise ConfigError("With backend_type -1, backend_name must name a backend.")
         return config.backend_name
-    try:
-        return BackendType(config.backend_type).name.lower()
-    except ValueError:
+    if config.backend_type not in list(BackendType):
         known = listing(f"{member.name} ({member.value})" for member in list(BackendType)[1:])
-        raise ConfigError(
-            f"{config.backend_type!r} is not a backend type: they are {known}."
-        ) from None
+        raise ConfigError(f"{config.backend_type!r} is not a backend type: they are {known}.")
+    return BackendType(config.backend_type).name.lower()
 
 
 def _device_names(mask: int) -> list[str]:

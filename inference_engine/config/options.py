@@ -35,7 +35,7 @@ def boolean(text: str) -> bool:
     return choice(text, ("yes", "no")) == "yes"
 
 
-def duration(text: str) -> float | None:
+def duration(text: str, examples: str = "500 ms, 2 s or 1.5 min, or as none") -> float | None:
     """Seconds, or None for no limit."""
     if text.lower() == "none":
         return None
@@ -43,7 +43,7 @@ def duration(text: str) -> float | None:
         unit = _UNITS.get(match[2]) or _UNITS.get(match[2].removesuffix("s"))
         if unit and 0 < (seconds := float(match[1]) * unit) < math.inf:
             return seconds
-    raise ValueError("is not a time above zero. Write it as 500 ms, 2 s or 1.5 min, or as none.")
+    raise ValueError(f"is not a time above zero. Write it as {examples}.")
 
 
 def devices(text: str) -> tuple[str, ...]:
@@ -51,10 +51,14 @@ def devices(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(choice(name, DEVICES, "a device") for name in names))
 
 
-def _count(text: str) -> int:
-    if not re.fullmatch(r"\+?[0-9]{1,4}", text) or not 1 <= int(text) <= 1024:
-        raise ValueError("is not a whole number from 1 to 1024.")
+def _whole_number(text: str, low: int, high: int) -> int:
+    if not re.fullmatch(r"[-+]?[0-9]{1,9}", text) or not low <= int(text) <= high:
+        raise ValueError(f"is not a whole number from {low} to {high}.")
     return int(text)
+
+
+def _nice(text: str) -> int | None:
+    return None if text.lower() == "none" else _whole_number(text, -20, 19)
 
 
 def _verify(text: str) -> str:
@@ -72,10 +76,7 @@ def _every(text: str) -> int | None:
 
 
 def _pause(text: str) -> float | None:
-    try:
-        return None if text.lower() == "never" else duration(text)
-    except ValueError:
-        raise ValueError("is not a time above zero. Write it as 30 s or 5 min, or never.") from None
+    return None if text.lower() == "never" else duration(text, "30 s or 5 min, or never")
 
 
 def _cpus(text: str) -> tuple[int, ...] | None:
@@ -88,14 +89,6 @@ def _cpus(text: str) -> tuple[int, ...] | None:
             raise ValueError("is not a list of CPU numbers. Write it as 4-7 or 0, 2, or as all.")
         chosen.update(numbers)
     return tuple(sorted(chosen))
-
-
-def _nice(text: str) -> int | None:
-    if text.lower() == "none":
-        return None
-    if not re.fullmatch(r"[-+]?[0-9]{1,2}", text) or not -20 <= int(text) <= 19:
-        raise ValueError("is not a whole number from -20 to 19.")
-    return int(text)
 
 
 def size(text: str) -> int | None:
@@ -184,9 +177,8 @@ def core_options(backends: Collection[str]) -> dict[str, Option]:
             raise ValueError(f"is not a list such as CONV_2D:{names[1]}, 12:{names[0]}.")
         return tuple((operator.upper(), _entry(target, names)) for operator, target in pairs)
 
-    def framework(text: str) -> str:
-        return choice(text, ("Internal", "MLAPI"), "a framework")
-
+    framework = partial(choice, choices=("Internal", "MLAPI"), noun="a framework")
+    count = partial(_whole_number, low=1, high=1024)
     # These choose what computes.
     routing = partial(Option, client_may_set=True)
     # These say how a route is run and watched, whichever route it is.
@@ -197,7 +189,7 @@ def core_options(backends: Collection[str]) -> dict[str, Option]:
         routing(name="fallback", type=entries, default=()),
         routing(name="op_fallback", type=entries, default=()),
         routing(name="op_backends", type=pins, default=()),
-        running(name="threads", type=_count),
+        running(name="threads", type=count),
         running(name="timeout", type=duration, needs_worker=True, strictness=_shorter_is_stricter),
         running(name="load_timeout", type=duration, default=600.0, strictness=_shorter_is_stricter),
         running(
@@ -207,7 +199,7 @@ def core_options(backends: Collection[str]) -> dict[str, Option]:
             client_may_set=False,
             strictness=_in_order("process", "service"),
         ),
-        running(name="give_up_after", type=_count, default=5),
+        running(name="give_up_after", type=count, default=5),
         running(name="retry_after", type=_pause, default=30.0),
         running(name="verify", type=_verify, default="auto", strictness=_in_order("yes", "strict")),
         running(name="spot_check", type=_every, strictness=_shorter_is_stricter),
@@ -248,6 +240,7 @@ def policy_options(backends: Collection[str], keys: Collection[str]) -> dict[str
     }
 
 
+DEVICE = Option(name="device", type=devices)
 #: It changes what the app's tensors mean, so only the app may set it.
 FLOAT_IO = Option(
     name="float_io", type=bool, default=False, client_may_set=False, holds_for_fallback=True
@@ -266,11 +259,11 @@ def parse_value(option: Option, text: str, directory: str) -> Any:
         raise ValueError("has no value. Give it one, or remove it.")
     if option.choices:
         return choice(text, option.choices)
-    if option.type is _directory:
+    # Any other bare name is left for the system's own search.
+    if option.type is _directory or (option.path and os.sep in text):
         return os.path.join(directory, os.path.expanduser(_directory(text)))
     if option.path:
-        # A bare name is left for the system's own search.
-        return os.path.join(directory, os.path.expanduser(text)) if os.sep in text else text
+        return text
     convert: Callable[[str], Any] = boolean if option.type is bool else option.type
     try:
         return convert(text)

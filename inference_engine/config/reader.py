@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from inference_engine._util.frozen import FrozenDict
 from inference_engine._util.log import warn
@@ -42,8 +41,8 @@ def read_config(path: str | os.PathLike[str] | None = None) -> Config:
     if not isinstance(path := SYSTEM_PATH if path is None else path, str | os.PathLike):
         raise ConfigError(f"config must be a path or a Config, not {type(path).__name__}.")
     path = os.fspath(path)
-    texts = {} if optional and not os.path.lexists(path) else {path: _read(path, named_by)}
-    texts |= {name: _read(name, "") for name in drop_ins(path)}
+    texts = {} if optional and not os.path.lexists(path) else {path: read_text(path, named_by)}
+    texts |= {name: read_text(name) for name in drop_ins(path)}
     if not texts:
         return Config()
     config = parse_files(texts, path, discover())
@@ -70,7 +69,7 @@ def drop_ins(path: str, endings: tuple[str, ...] = (".ini",)) -> list[str]:
     return [os.path.join(directory, name) for name in wanted]
 
 
-def _read(path: str, named_by: str) -> str:
+def read_text(path: str, named_by: str = "") -> str:
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -86,114 +85,110 @@ def _read(path: str, named_by: str) -> str:
     return decode(data, "replace")
 
 
-def parse_config(text: str, path: str, registry: Registry) -> Config:
-    return parse_files({path: text}, path, registry)
-
-
 def parse_files(texts: Mapping[str, str], path: str, registry: Registry) -> Config:
     """`texts` are by path, and each is laid over the ones before."""
-    slips = _Slips([], [], [])
-    keys_of = functools.cache(functools.partial(_section_options, registry=registry))
-
-    def allowed(name: str) -> _Keys | None:
-        return keys_of(MODEL_PREFIX if name.startswith(MODEL_PREFIX) else name)
-
-    titles: list[str] = []
-    latest: dict[tuple[str, str], tuple[syntax.Statement, str]] = {}
-    locks: dict[str, list[tuple[syntax.Statement, str]]] = {}
+    reader = _Reader(registry)
     for file, text in texts.items():
-        parsed = syntax.parse(text, file)
-        own_titles, statements = _known(parsed, file, allowed, registry, slips)
-        # The first glob that matches counts, so those of a later file go in front.
-        titles = [*own_titles, *titles]
-        for (name, key), statement in statements.items():
-            if key == "locked" and (name, key) in latest:
-                locks.setdefault(name, []).append(latest[name, key])
-            latest[name, key] = statement, file
-
-    sections: dict[str, dict[str, Setting]] = {name: {} for name in titles}
-    for (name, key), (statement, file) in latest.items():
-        receivers = (allowed(name) or {})[key]
-        if named := latest.get((name, "type" if name == NPU_SECTION else "backend")):
-            own = registry.options_named(key, named[0].value.lower())
-            receivers = [option for option in own if option in receivers] or receivers
-        setting = sections[name][key] = _setting(statement, receivers, file)
-        # A drop-in adds to the locks before it, back to one that says `none`.
-        for before, its_file in reversed(locks.get(name, [])) if key == "locked" else ():
-            if not (setting.value and (earlier := _setting(before, receivers, its_file)).value):
-                break
-            setting = sections[name][key] = setting.with_locks_of(earlier)
-        fixed = table.MLAPI if name == NPU_SECTION else registry.fixed_framework(name)
-        if key == "api_framework" and fixed not in (None, setting.value):
-            how = "through MLAPI" if fixed == table.MLAPI else "by Internal"
-            slips.warnings.append(f"{setting.citation} is ignored: it is always served {how}.")
-    frozen = FrozenDict({name: FrozenDict(settings) for name, settings in sections.items()})
-    config = Config(path, frozen, files=tuple(texts))
-    if any(key == "served_by" for _, key in latest):
-        for name in registry.names:  # A cycle shows now, and not in the app that meets it.
-            serving(config, registry, name, registry.default_device(name))
-    return replace(
-        config,
-        warnings=tuple(map(printable, slips.warnings)),
-        near_misses=tuple(slips.near_misses),
-        service_slips=tuple(slips.in_service),
+        reader.add(syntax.parse(text, file))
+    sections = {name: FrozenDict(reader.settings(name)) for name in reader.sections}
+    config = Config(
+        path,
+        FrozenDict(sections),
+        warnings=tuple(map(printable, reader.warnings)),
+        near_misses=tuple(reader.near_misses),
+        service_slips=tuple(reader.service_slips),
+        files=tuple(texts),
     )
+    if any("served_by" in settings for settings in sections.values()):
+        for name in registry.names:  # A cycle shows now, and not in the app that meets it.
+            serving(config, registry, name)
+    return config
 
 
-class _Slips(NamedTuple):
-    """As `Config` keeps them."""
+class _Reader:
+    """Collects the known statements of each file, and warns of the rest."""
 
-    warnings: list[str]
-    near_misses: list[str]
-    in_service: list[str]
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._keys_of = functools.cache(functools.partial(_section_options, registry=registry))
+        #: For each key of each section, its statement in every file that has one.
+        self.sections: dict[str, dict[str, dict[str, syntax.Statement]]] = {}
+        self.warnings: list[str] = []
+        self.near_misses: list[str] = []
+        self.service_slips: list[str] = []
 
-
-def _known(
-    statements: Sequence[syntax.Statement],
-    path: str,
-    keys_of: Callable[[str], _Keys | None],
-    registry: Registry,
-    slips: _Slips,
-) -> tuple[list[str], dict[tuple[str, str], syntax.Statement]]:
-    """A file's known sections, and the last statement of each known key. It warns of the rest."""
-    warnings, near_misses = slips.warnings, slips.near_misses
-    titles: list[str] = []
-    latest: dict[tuple[str, str], syntax.Statement] = {}
-    for statement in statements:
-        name = section_name(statement.section)
-        where, allowed = f"{path}:{statement.line}: ", keys_of(name)
-        if statement.key is None:
-            _refuse_older_form(name, where)
-            if allowed is None:
-                known = _section_titles(registry)
-                warnings.append(where + _unknown_section(statement.section, known))
-                if nearest(statement.section, known, NEAR) or name.startswith("model"):
-                    near_misses.append(warnings[-1])
-                continue
-            titles.append(name)
-            if name.startswith(MODEL_PREFIX) and "/" in name:
-                warnings.append(
-                    f"{where}[{statement.section}] names a path, and so can never match. Name only "
-                    f"the file, as in [model {name.rstrip('/').rpartition('/')[2]}]."
+    def add(self, statements: Sequence[syntax.Statement]) -> None:
+        titles = []
+        for statement in statements:
+            name = section_name(statement.section)
+            where = f"{statement.path}:{statement.line}:"
+            if statement.key is None:
+                self._check_header(name, f"{where} [{statement.section}]", statement.section)
+                titles += [name] if self._keys(name) else []
+            elif not name:
+                self.warnings.append(
+                    f"{where} {statement.key} is before any [section], so it is ignored."
                 )
-        elif not name:
-            warnings.append(f"{where}{statement.key} is before any [section], so it is ignored.")
-        elif allowed is not None:
-            key = normal_key(statement.key)
-            where += f"[{statement.section}] {statement.key}"
-            if key not in allowed:
-                warnings.append(where + _unknown_key(key, allowed))
-                if name == SERVICE_SECTION:
-                    slips.in_service.append(warnings[-1])
-                if name == SERVICE_SECTION or nearest(key, allowed, NEAR):
-                    near_misses.append(warnings[-1])
-                continue
-            if earlier := latest.get((name, key)):
-                warnings.append(
-                    f"{where} is also set on line {earlier.line}. Only the last counts."
-                )
-            latest[name, key] = statement
-    return titles, latest
+            elif self._keys(name):
+                self._add_key(name, f"{where} [{statement.section}] {statement.key}", statement)
+        # The first glob that matches counts, so those of a later file go in front.
+        self.sections = {name: {} for name in titles} | self.sections
+
+    def settings(self, name: str) -> dict[str, Setting]:
+        section, settings = self.sections[name], {}
+        latest = {key: list(by_file.values())[-1] for key, by_file in section.items()}
+        named = latest.get("type" if name == NPU_SECTION else "backend")
+        for key, statement in latest.items():
+            receivers = self._keys(name)[key]
+            own = self._registry.options_named(key, named.value.lower()) if named else ()
+            settings[key] = _setting(statement, [o for o in own if o in receivers] or receivers)
+        if "locked" in section:
+            locks = [_setting(s, self._keys(name)["locked"]) for s in section["locked"].values()]
+            settings["locked"] = functools.reduce(lambda old, new: new.with_locks_of(old), locks)
+        fixed = table.MLAPI if name == NPU_SECTION else self._registry.fixed_framework(name)
+        if fixed and (chosen := settings.get("api_framework")) and chosen.value != fixed:
+            how = table.SERVED[fixed]
+            self.warnings.append(f"{chosen.citation} is ignored: it is always served {how}.")
+        return settings
+
+    def _keys(self, name: str) -> _Keys:
+        return self._keys_of(MODEL_PREFIX if name.startswith(MODEL_PREFIX) else name)
+
+    def _check_header(self, name: str, where: str, title: str) -> None:
+        if normal_key(name).startswith("inference_mlapi_"):
+            raise ConfigError(
+                f"{where} is from Tizen's older inference_engine_mlapi_backend.ini, whose numbers "
+                "differ from build to build. Write it in the new form, as in:",
+                details=["[NPU backend]", "type = TRIV2", "[TFLITE]", "API framework = MLAPI"],
+            )
+        if not self._keys(name):
+            known = ["NPU backend", "model NAME", "DEFAULT", "service"]
+            known += map(str.upper, self._registry.names)
+            hint = did_you_mean(f"[{title}]", [f"[{each}]" for each in known])
+            self.warnings.append(f"{where} is not a known section, so it is ignored.{hint}")
+            if nearest(title, known, NEAR) or name.startswith("model"):
+                self.near_misses.append(self.warnings[-1])
+        elif name.startswith(MODEL_PREFIX) and "/" in name:
+            self.warnings.append(
+                f"{where} names a path, and so can never match. Name only the file, as in "
+                f"[model {name.rstrip('/').rpartition('/')[2]}]."
+            )
+
+    def _add_key(self, name: str, where: str, statement: syntax.Statement) -> None:
+        key, allowed = normal_key(statement.key or ""), self._keys(name)
+        if key not in allowed:
+            self.warnings.append(where + _unknown_key(key, allowed))
+            if name == SERVICE_SECTION:
+                self.service_slips.append(self.warnings[-1])
+            if name == SERVICE_SECTION or nearest(key, allowed, NEAR):
+                self.near_misses.append(self.warnings[-1])
+            return
+        by_file = self.sections.setdefault(name, {}).setdefault(key, {})
+        if earlier := by_file.get(statement.path):
+            self.warnings.append(
+                f"{where} is also set on line {earlier.line}. Only the last counts."
+            )
+        by_file[statement.path] = statement
 
 
 def section_name(title: str) -> str:
@@ -204,7 +199,8 @@ def section_name(title: str) -> str:
     return NPU_SECTION if normal_key(title) == "npu_backend" else title.lower()
 
 
-def _setting(statement: syntax.Statement, receivers: Sequence[Option], path: str) -> Setting:
+def _setting(statement: syntax.Statement, receivers: Sequence[Option]) -> Setting:
+    path = statement.path
     start = f"{path}:{statement.line}: [{statement.section}] {statement.key} ="
     text, directory = statement.value, os.path.dirname(os.path.abspath(path))
     try:
@@ -214,22 +210,21 @@ def _setting(statement: syntax.Statement, receivers: Sequence[Option], path: str
     return Setting(value, f"{start} {text}", path, statement.line, text, directory)
 
 
-def _section_options(name: str, registry: Registry) -> _Keys | None:
-    """The keys that a section takes, or None where there is no such section."""
+def _section_options(name: str, registry: Registry) -> _Keys:
+    """The keys that a section takes: none where there is no such section."""
 
-    def one_of(key: str, names: Sequence[str], noun: str) -> dict[str, Option]:
-        choices = [name.upper() for name in names]
-        return {key: Option(name=key, type=lambda text: options.choice(text, choices, noun))}
+    def one_of(names: Sequence[str], noun: str) -> Callable[[str], str]:
+        return lambda text: options.choice(text, [name.upper() for name in names], noun)
 
     own = options.core_options(registry.names)
     policy = options.policy_options(registry.names, [*own, *registry.options(*registry.names)])
     if name == NPU_SECTION:
         backends = (table.MLAPI, *registry.npu_types)
-        own |= one_of("type", registry.npu_types, "an NPU type")
+        own["type"] = Option(name="type", type=one_of(registry.npu_types, "an NPU type"))
     elif name == MODEL_PREFIX:
         backends, policy = registry.names, {"locked": policy["locked"]}
-        own |= one_of("backend", (*registry.names, "auto"), "a backend")
-        own["device"] = Option(name="device", type=options.devices)
+        own["backend"] = Option(name="backend", type=one_of([*backends, "auto"], "a backend"))
+        own["device"] = options.DEVICE
     elif name in registry.names:
         backends = (name, table.MLAPI)
     elif name == DEFAULT_SECTION:
@@ -240,18 +235,9 @@ def _section_options(name: str, registry: Registry) -> _Keys | None:
 
         return {option.name: [option] for option in OPTIONS}
     else:
-        return None
+        return {}
     keys = {key: registry.options_named(key, *backends) for key in registry.options(*backends)}
     return keys | {key: [option] for key, option in (own | policy).items()}
-
-
-def _section_titles(registry: Registry) -> list[str]:
-    return ["NPU backend", "model NAME", "DEFAULT", "service", *map(str.upper, registry.names)]
-
-
-def _unknown_section(title: str, known: Sequence[str]) -> str:
-    hint = did_you_mean(f"[{title}]", [f"[{name}]" for name in known])
-    return f"[{title}] is not a known section, so it is ignored.{hint}"
 
 
 def _unknown_key(key: str, allowed: _Keys) -> str:
@@ -263,17 +249,3 @@ def _unknown_key(key: str, allowed: _Keys) -> str:
         return " is ignored here. It belongs in a backend's section."
     hint = did_you_mean(options.spelled(key), map(options.spelled, allowed))
     return f" is not a known key, so it is ignored.{hint}"
-
-
-def _refuse_older_form(name: str, where: str) -> None:
-    if normal_key(name).startswith("inference_mlapi_"):
-        raise ConfigError(
-            f"{where}[{name}] is from Tizen's older inference_engine_mlapi_backend.ini, whose "
-            "numbers differ from build to build. Write it in the new form:",
-            details=[
-                "[NPU backend]",
-                f"type = {'    ; or '.join(table.NPU_TYPES).upper()}",
-                f"[{table.DEFAULT_RUNTIME.upper()}]",
-                "API framework = MLAPI",
-            ],
-        )

@@ -58,7 +58,8 @@ class Registry(NamedTuple):
 
     def options_named(self, key: str, *names: str) -> list[Option]:
         """Every option of this name among these backends, which may each mean their own by it."""
-        return [own[key] for name in names if key in (own := self.options(name))]
+        backends = (self.backends[name] for name in names if name in self.backends)
+        return [option for backend in backends for option in backend.options if option.name == key]
 
     @property
     def npu_types(self) -> tuple[str, ...]:
@@ -151,22 +152,20 @@ def register(points: Iterable[importlib.metadata.EntryPoint]) -> Registry:
     origins: dict[str, importlib.metadata.EntryPoint] = {}
     problems, hooks = [], {}
     # Ours come first, so that installing another package cannot change what a standard name means.
-    for point in sorted(points, key=lambda point: _owner(point) != _DISTRIBUTION):
-        title = f"The {point.name} plugin ({point.value}, from {_owner(point)})"
+    for point in sorted(points, key=lambda point: _owner(point.dist) != _DISTRIBUTION):
+        title = f"The {point.name} plugin ({point.value}, from {_owner(point.dist)})"
         try:
-            hook = _hooks_of(point)
-            declared = _backends_of(hook)
+            hooks[title], declared = _load(point)
         except (Exception, SystemExit) as error:
             if isinstance(error, OSError) and is_shortage(error):
                 raise
             reason = f"{title} failed to load: {type(error).__name__}: {error}."
             problems.append(Problem(point.name.lower(), reason))
             continue
-        hooks[title] = hook
         for backend in declared:
             name = backend.name.lower()
             if name in backends:
-                owner = _owner(origins[name])
+                owner = _owner(origins[name].dist)
                 reason = f'{title} claims the name "{name}", which {owner} already has.'
                 problems.append(Problem(point.name.lower(), reason))
             else:
@@ -176,34 +175,24 @@ def register(points: Iterable[importlib.metadata.EntryPoint]) -> Registry:
     return Registry(FrozenDict(backends), tuple(problems), FrozenDict(origins), FrozenDict(hooks))
 
 
-def _owner(point: importlib.metadata.EntryPoint) -> str:
-    return _distribution_name(point.dist)
-
-
 @functools.lru_cache(maxsize=8)
-def _distribution_name(distribution: importlib.metadata.Distribution | None) -> str:
+def _owner(distribution: importlib.metadata.Distribution | None) -> str:
     """Cached, because each look parses the package's whole README."""
     return distribution.name if distribution else "an unknown package"
 
 
-def _hooks_of(point: importlib.metadata.EntryPoint) -> pluggy.HookRelay:
+def _load(point: importlib.metadata.EntryPoint) -> tuple[pluggy.HookRelay, list[Backend]]:
     """Each plugin has a manager of its own, so that a broken one breaks no other."""
     manager = pluggy.PluginManager(_GROUP)
     manager.add_hookspecs(plugin.Hooks)
-    manager.register(point.load())
+    manager.register(module := point.load())
     manager.check_pending()
-    return manager.hook
-
-
-def _backends_of(hook: pluggy.HookRelay) -> list[Backend]:
-    backends = [backend for found in hook.inference_engine_backends() for backend in found]
-    has_hook = hook.inference_engine_backends.get_hookimpls()
-    has_hook = has_hook or hook.inference_engine_decoders.get_hookimpls()
-    if not has_hook or not all(isinstance(backend, Backend) for backend in backends):
+    backends = [backend for found in manager.hook.inference_engine_backends() for backend in found]
+    if not manager.get_hookcallers(module) or not all(isinstance(b, Backend) for b in backends):
         raise TypeError("its @hookimpl inference_engine_backends must return a list of Backend")
     for backend in backends:
         _check_declaration(backend)
-    return backends
+    return manager.hook, backends
 
 
 def _check_declaration(backend: Backend) -> None:

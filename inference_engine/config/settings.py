@@ -34,7 +34,9 @@ class Setting(NamedTuple):
     directory: str = ""
 
     def with_locks_of(self, earlier: Setting) -> Setting:
-        """A `locked` that adds to an earlier one."""
+        """A `locked` that adds to an earlier one, unless it says `none`."""
+        if not (self.value and earlier.value):
+            return self
         citation = f"{earlier.citation}; {self.citation}"
         return self._replace(value=earlier.value + self.value, citation=citation)
 
@@ -90,7 +92,7 @@ class Config:
             return dict(*sections)
         own, hidden = sections[0], safeguards(sections[1])
         merged = hidden | dict(own)
-        if "locked" in hidden and "locked" in own and own["locked"].value:
+        if "locked" in hidden and "locked" in own:
             merged["locked"] = own["locked"].with_locks_of(hidden["locked"])
         if _forbids_worker(own):
             return {k: s for k, s in merged.items() if k in own or not _needs_worker(k)}
@@ -103,7 +105,7 @@ class Config:
 
 
 def _is_glob(title: str) -> bool:
-    return title.startswith(MODEL_PREFIX) and any(sign in title for sign in "*?[")
+    return any(sign in title for sign in "*?[")
 
 
 def safeguards(section: Mapping[str, Setting]) -> Section:
@@ -148,7 +150,9 @@ def backend_sections(config: Config, registry: Registry, name: str, device: str)
     """The sections that speak for a backend on a device, the weakest first."""
     if device == "npu" or registry.is_npu(name):
         npu = config.section(NPU_SECTION).get("type")
-        return [NPU_SECTION, *([npu.value] if npu else [name] if registry.is_npu(name) else [])]
+        if npu:
+            return [NPU_SECTION, npu.value]
+        return [NPU_SECTION, name] if registry.is_npu(name) else [NPU_SECTION]
     return [table.DEFAULT_RUNTIME, name] if name == table.MLAPI else [name]
 
 
@@ -162,8 +166,9 @@ class Serving(NamedTuple):
     passed_over: tuple[list[str], ...] = ()
 
 
-def serving(config: Config, registry: Registry, name: str, device: str) -> Serving:
+def serving(config: Config, registry: Registry, name: str, device: str | None = None) -> Serving:
     """Follow `served by` to its end. Without a device it keeps the request's, unless an NPU."""
+    device = device or registry.default_device(name)
     steps: list[Setting] = []
     passed_over: list[list[str]] = []
     while True:
@@ -180,7 +185,8 @@ def serving(config: Config, registry: Registry, name: str, device: str) -> Servi
         is_default = step is config.section(DEFAULT_SECTION).get("served_by")
         names_itself = backend_sections(config, registry, name, device) == sections
         if names_itself and (named_device or is_default):
-            steps += [] if step in steps else [step]
+            if step not in steps:
+                steps.append(step)
             return Serving(name, device, tuple(steps), tuple(passed_over))
         if step in steps:
             raise ConfigError(

@@ -22,34 +22,25 @@ class Statement(NamedTuple):
     value: str
     line: int
     last_line: int
+    path: str
 
 
 def parse(text: str, path: str) -> list[Statement]:
     """Every statement in order. One before the first header has the section ""."""
     import iniconfig  # A board may have no INI.
 
-    lines = list(_logical_lines(text))
-    # iniconfig refuses repeated names, so each gets its position as a prefix.
-    numbered = ["[-1 ]"]
-    for position, (line, _, content) in enumerate(lines):
-        _check(content, f"{path}:{line}")
-        header = content.startswith("[")
-        numbered.append(f"[{position} {content[1:]}" if header else f"{position} {content}")
-    try:
-        sections = iniconfig.IniConfig(path, data="\n".join(numbered)).sections
-    except iniconfig.ParseError as error:
-        line, _, content = lines[error.lineno - 1]
-        raise _not_ini(content, f"{path}:{line}") from None
-
-    statements = []
-    for header_name, settings in sections.items():
-        number, _, section = header_name.partition(" ")
-        section = section.strip()
-        if int(number) >= 0:
-            statements.append(Statement(section, None, "", *lines[int(number)][:2]))
-        for name, value in settings.items():
-            number, _, key = name.partition(" ")
-            statements.append(Statement(section, key, unquote(value), *lines[int(number)][:2]))
+    statements, section = [], ""
+    for first, last, content in _logical_lines(text):
+        _check(content, f"{path}:{first}")
+        if content.startswith("["):
+            section = content[1:-1].strip()
+            statements.append(Statement(section, None, "", first, last, path))
+            continue
+        try:  # One line at a time, since iniconfig refuses a name that is repeated.
+            ((key, value),) = iniconfig.IniConfig(path, data=f"[s]\n{content}")["s"].items()
+        except iniconfig.ParseError:
+            raise _not_ini(content, f"{path}:{first}") from None
+        statements.append(Statement(section, key, unquote(value), first, last, path))
     return statements
 
 

@@ -13,3 +13,4 @@ ALWAYS_MLAPI = (MLAPI, "one")
 #: What a request for `mlapi` runs on, and what our advice offers as a fallback.
 DEFAULT_RUNTIME = "tflite"
 OP_FALLBACK_HINT = f"op fallback = {DEFAULT_RUNTIME.upper()}"
+SERVED = {MLAPI: "through MLAPI", "internal": "by Internal"}

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import webencodings
 
@@ -15,17 +16,9 @@ from inference_engine._util.files import locked_directory, replacing
 from inference_engine._util.text import decode, normal_key
 from inference_engine.config import syntax, tizen_lint
 from inference_engine.config.options import spelled
-from inference_engine.config.reader import (
-    MAX_BYTES,
-    MODEL_PREFIX,
-    Config,
-    Setting,
-    drop_ins,
-    parse_files,
-    section_name,
-)
+from inference_engine.config.reader import drop_ins, parse_files, read_text, section_name
 from inference_engine.config.registry import discover
-from inference_engine.config.settings import safeguards
+from inference_engine.config.settings import MODEL_PREFIX, Config, Setting, safeguards
 from inference_engine.errors import ConfigError
 
 #: The text for each key, or None to take the key out.
@@ -49,15 +42,11 @@ def store(
     """
     real = os.path.realpath(path)
     try:
-        # The lock is the directory's, because the file is replaced.
-        with locked_directory(os.path.dirname(real)) as directory:
+        with locked_directory(os.path.dirname(real)) as directory:  # The file itself is replaced.
             exists = os.path.exists(real)
             if exists and not os.path.isfile(real):
                 raise ConfigError(f"{path} is not a regular file, so it cannot be written.")
-            old = b""
-            if exists:
-                with open(real, "rb") as file:
-                    old = file.read()
+            old = Path(real).read_bytes() if exists else b""
             new = edited(old, path, model, values, main)
             if new != old:
                 if exists:  # A rename would go through even where the file is read-only.
@@ -77,7 +66,8 @@ def store(
 
 def edited(data: bytes, path: str, model: str, values: Values, main: str | None = None) -> bytes:
     """The file's new bytes. They are read back by both parsers before they are trusted."""
-    if not model.isprintable() or re.search("[;#]", model) or _key(model) != _exact(model):
+    as_read = section_name(f"model {model}".strip())
+    if not model.isprintable() or re.search("[;#]", model) or as_read != _exact(model):
         raise ConfigError(
             f"{model!r} cannot be the name of an INI section. Rename the model, leaving out ; and "
             "#, control characters, and blanks or quotes round the name."
@@ -113,9 +103,10 @@ def edited(data: bytes, path: str, model: str, values: Values, main: str | None 
         added += _settings({spelled(k): _moved(s) for k, s in inherited.items() if s.file != path})
         _insert(lines, len(lines), added, ending)
     new = byte_order_mark + "".join(lines).encode(encoding.name, "surrogateescape")
-    if not _serves(with_drop_ins(main or path, path, decode(new, "replace")), model, title):
+    read_back = decode(new, "replace")
+    if with_drop_ins(main or path, path, read_back).model_titles(model)[:1] != [_exact(title)]:
         problem = "an earlier glob would match the name first"
-    elif not _holds(syntax.parse(decode(new, "replace"), path), title, values):
+    elif not _holds(syntax.parse(read_back, path), title, values):
         problem = "its last line would run into the next. Remove the backslash or Ctrl-Z there"
     elif ending != "\r" and not _same_for_tizen(data, new):
         problem = "a line that ends in a backslash would change what Tizen's parser reads"
@@ -126,13 +117,8 @@ def edited(data: bytes, path: str, model: str, values: Values, main: str | None 
 
 def with_drop_ins(main: str, path: str, text: str) -> Config:
     """The INI `main` and its drop-ins as apps would read them, if the file `path` held `text`."""
-    texts = {}
-    for file in (main, *drop_ins(main)):
-        if file == path:
-            texts[file] = text
-        elif os.path.exists(file):
-            with open(file, "rb") as opened:
-                texts[file] = decode(opened.read(MAX_BYTES), "replace")
+    files = (file for file in (main, *drop_ins(main)) if file == path or os.path.exists(file))
+    texts = {file: text if file == path else read_text(file) for file in files}
     return parse_files(texts, main, discover())
 
 
@@ -150,10 +136,6 @@ def _moved(setting: Setting) -> str | None:
 
 def _exact(title: str) -> str:
     return MODEL_PREFIX + title.lower()
-
-
-def _key(title: str) -> str:
-    return section_name(f"model {title}".strip())
 
 
 def _settings(values: Values) -> list[str]:
@@ -189,10 +171,6 @@ def _insert(lines: list[str], position: int, added: Sequence[str], ending: str) 
     above = "".join(lines[:position]).strip("\ufeff")
     start = [ending] if added and above and not above.endswith(("\r", "\n")) else []
     lines[position:position] = start + [line + ending for line in added]
-
-
-def _serves(config: Config, model: str, title: str) -> bool:
-    return config.model_titles(model)[:1] == [_exact(title)]
 
 
 def _holds(statements: Sequence[syntax.Statement], title: str, values: Values) -> bool:

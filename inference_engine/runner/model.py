@@ -19,14 +19,8 @@ from inference_engine._util.contents import (
     shareable,
     sharing,
 )
-from inference_engine._util.files import (
-    scratch_directory,
-    writing_scratch,
-)
-from inference_engine.errors import (
-    ModelError,
-    printable,
-)
+from inference_engine._util.files import scratch_directory, writing_scratch
+from inference_engine.errors import ModelError, printable
 from inference_engine.tensors import Signature
 
 # Empty, yet told from a caller's own empty value, which `dataclasses.replace` must not ignore.

@@ -228,7 +228,7 @@ PIECES = [
 @given(st.lists(st.sampled_from(PIECES), max_size=30).map("".join))
 def test_any_text_is_read_or_refused_with_a_line(text):
     try:
-        config = reader.parse_config(text, "x.ini", discover())
+        config = reader.parse_files({"x.ini": text}, "x.ini", discover())
     except ie.ConfigError as error:
         messages = [str(error)]
     else:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inference_engine.config.reader import parse_config, read_config
+from inference_engine.config.reader import parse_files, read_config
 from inference_engine.config.registry import discover
 from inference_engine.config.writer import edited, store
 from inference_engine.errors import ConfigError
@@ -107,7 +107,7 @@ def test_a_name_that_is_ini_syntax_is_refused(name):
 )
 def test_a_name_is_no_glob_for_other_models(name, other):
     text = edit(BOARD, model=name)
-    config = parse_config(text, "board.ini", discover())
+    config = parse_files({"board.ini": text}, "board.ini", discover())
     assert config.model_section(name)["backend"].value == "one"
     assert config.model_section(other) == {}
     assert edit(text, model=name) == text
@@ -120,7 +120,7 @@ def test_any_name_is_refused_or_gets_one_section_of_its_own(name):
         text = edit(BOARD, model=name)
     except ConfigError:
         return
-    config = parse_config(text, "board.ini", discover())
+    config = parse_files({"board.ini": text}, "board.ini", discover())
     assert text.startswith(BOARD) and len(config.sections) == 2 and not config.warnings
     assert [s.value for s in config.model_section(name).values()] == ["one", ("cpu",), 2]
     assert config.model_section("other") == {}
