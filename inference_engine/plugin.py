@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ import pluggy
 from inference_engine.runner import Model
 from inference_engine.tensors import Signature
 
-__all__ = ["Backend", "Format", "Option", "Probe", "hookimpl", "probe_module"]
+__all__ = ["Backend", "Format", "Option", "Probe", "hookimpl", "pairs", "probe_module"]
 
 hookspec = pluggy.HookspecMarker("inference_engine")
 hookimpl = pluggy.HookimplMarker("inference_engine")
@@ -125,12 +126,23 @@ class Backend:
     auto_rank: int | None = 100
     #: `internal` or `mlapi`, for a backend that is always served so. None leaves it to the INI.
     framework: str | None = None
+    #: What shows that a model was compiled for this NPU: the names of custom operators in a
+    #: .tflite, or the `source` of an EPContext node in an .onnx. Other backends refuse that.
+    markers: Collection[str] = ()
     #: The formats for which other backends are held to this one's answers on the CPU.
     reference_for: Collection[str] = ()
 
     @property
     def format_names(self) -> frozenset[str]:
         return frozenset(f if isinstance(f, str) else f.name for f in self.formats)
+
+
+def pairs(text: str) -> dict[str, str]:
+    """The `type` of an option that is written as key:value, key:value."""
+    items = [re.split(r"\s*[=:]\s*", item.strip(), maxsplit=1) for item in text.split(",")]
+    if not all(len(item) == 2 and item[0] for item in items):
+        raise ValueError("is not a list such as key:value, key:value")
+    return dict(items)
 
 
 def probe_module(module: str, *distributions: str) -> Probe:

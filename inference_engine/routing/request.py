@@ -33,9 +33,13 @@ class Request:
         """The same for this model, with these options on top."""
         return replace(self, source=source, options={**self.options, **options})
 
+    @property
+    def forms(self) -> tuple[Model | Package, ...]:
+        return self.source.forms if self.source else ()
+
     def is_read_by(self, backend: Backend | None) -> bool:
         """Whether the backend reads one of the model's forms. Without a model, any does."""
-        forms = self.source.forms if self.source else ()
+        forms = self.forms
         return backend is not None and (not forms or any(reads(backend, form) for form in forms))
 
     def __str__(self) -> str:

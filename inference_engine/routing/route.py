@@ -46,8 +46,8 @@ class Route:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, fit for JSON."""
-        options = {key: _plain(value) for key, value in self.options.items()}
-        return {**vars(self), "options": options, "shares": dict(self.shares)}
+        paths = {key: os.fspath(v) for key, v in self.options.items() if isinstance(v, os.PathLike)}
+        return {**vars(self), "options": {**self.options, **paths}, "shares": dict(self.shares)}
 
     def __str__(self) -> str:
         framework = "MLAPI" if self.framework == table.MLAPI else "Internal"
@@ -62,7 +62,3 @@ class Route:
 
 def with_reasons(route: Route, before: Collection[str] = (), after: Collection[str] = ()) -> Route:
     return replace(route, reasons=(*before, *route.reasons, *after))
-
-
-def _plain(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -18,10 +18,11 @@ from inference_engine.errors import (
     InferenceEngineError,
     ModelError,
 )
+from inference_engine.models.markers import built_for
 from inference_engine.models.source import formats_of
-from inference_engine.plugin import Backend, Option
+from inference_engine.plugin import Backend
 from inference_engine.routing.layers import WORKER_KEYS, Layers, from_call, is_set
-from inference_engine.routing.request import Request
+from inference_engine.routing.request import Request, reads
 from inference_engine.routing.route import Route
 
 
@@ -50,10 +51,7 @@ class Router:
         self, request: Request, config: Config, registry: Registry, serving: bool = False
     ) -> None:
         if not isinstance(request.backend, str):
-            raise ConfigError(
-                f'backend must be a name such as "{table.DEFAULT_RUNTIME}", '
-                f"not {request.backend!r}."
-            )
+            raise ConfigError(f'backend must be a name such as "tflite", not {request.backend!r}.')
         self._request, self._config, self._registry = request, config, registry
         self._in_service = serving
         self._name = request.backend.strip().lower()
@@ -78,8 +76,8 @@ class Router:
             named = device if self._request.device is not None else None
             request = replace(candidate.request, backend=self._name, device=named)
             yield candidate._replace(allowed_by=asked if position else "", request=request)
-            for entry in fallback.value if fallback else ():
-                yield self.entry(entry, fallback.citation if fallback else "")
+            if fallback:
+                yield from (self.entry(entry, fallback.citation) for entry in fallback.value)
 
     def entry(self, entry: str, allowed_by: str = "") -> Candidate:
         """A NAME[/device] of `fallback`, `op fallback` or `op backends`."""
@@ -89,8 +87,7 @@ class Router:
 
     def _devices(self) -> tuple[tuple[str | None, ...], str]:
         if self._request.device is not None:
-            option = Option(name="device", type=opts.devices)
-            asked = from_call("device", self._request.device, [option])
+            asked = from_call("device", self._request.device, [opts.DEVICE])
         elif self._name == "auto" and "device" in self._model:
             asked = self._model["device"]
         else:
@@ -101,41 +98,33 @@ class Router:
         """The name that `auto` stands for."""
         registry, named = self._registry, self._model.get("backend")
         if named and named.value != "auto":
-            wrong_device = registry.is_npu(named.value) and device not in (None, "npu")
-            if self._refusal(named.value, device or registry.default_device(named.value)):
+            served = serving(self._config, registry, named.value, device)
+            if self._layers.disabling(served.name, served.device):
                 reasons.append(f"{named.citation}, but that backend is not enabled.")
-            elif not wrong_device:
+            elif device in (None, "npu") or not registry.is_npu(named.value):
                 reasons.append(f"{named.citation}, which auto follows.")
                 return str(named.value)
-        own_npu = str(self._npu.value) if self._npu else None
-        if device == "npu":
-            return own_npu or "auto"
-        ranked = [n for n in registry.ranked() if self._request.is_read_by(registry.backends[n])]
-        usable_npu = own_npu if device is None else None
-        readers = [name for name in ranked if name == usable_npu or not registry.is_npu(name)]
+        # An NPU may be chosen only if it is the board's own, and no other device was asked for.
+        npu: str | None = self._npu.value if self._npu and device in (None, "npu") else None
+        if device == "npu" or (npu and npu in built_for(self._request.forms, registry.backends)):
+            return npu or "auto"
+        ranked = [name for name in registry.ranked() if self._reads(name)]
+        readers = [name for name in ranked if name == npu or not registry.is_npu(name)]
         able = [name for name in readers if device in (None, *registry.backends[name].devices)]
-        for name in filter(self._config.enabled, able):
-            runtime = serving(self._config, registry, name, device or registry.default_device(name))
-            options = {key: each.value for key, each in self._config.settings(runtime.name).items()}
-            if (
-                self._request.is_read_by(registry.backends.get(runtime.name))
-                and self._config.enabled(runtime.name)
-                and not registry.probe(runtime.name, options).unavailable
-            ):
+        enabled = list(filter(self._config.enabled, able))
+        for name in enabled:
+            runtime = serving(self._config, registry, name, device).name
+            options = {key: each.value for key, each in self._config.settings(runtime).items()}
+            usable = self._reads(runtime) and self._config.enabled(runtime)
+            if usable and not registry.probe(runtime, options).unavailable:
                 what = self._model_name
                 reasons.append(f"auto chose {name}, the first installed backend that reads {what}.")
                 return name
         # None is installed. The platform's ML API may yet serve it; if not, its error says why.
-        enabled = list(filter(self._config.enabled, able))
         return next(iter(enabled or able or readers or ranked), table.DEFAULT_RUNTIME)
 
-    def _on_npu(self, name: str, device: str) -> bool:
-        return device == "npu" or self._registry.is_npu(name)
-
-    def _refusal(self, name: str, device: str) -> Setting | None:
-        """The `enabled = no` that rules out whoever would serve this."""
-        served = serving(self._config, self._registry, name, device)
-        return self._layers.disabling(served.name, served.device)
+    def _reads(self, name: str) -> bool:
+        return self._request.is_read_by(self._registry.backends.get(name))
 
     def _candidate(
         self, asked: str, device: str, primary: bool, reasons: list[str]
@@ -168,11 +157,15 @@ class Router:
         framework, runtime, why = self._rule(name, device, settings)
         reasons.append(why)
         plugin = table.MLAPI if framework == table.MLAPI else runtime
-        self._registry.get(plugin)
+        self._registry.get(plugin)  # It raises where that is missing or broken.
         backend = self._registry.get(runtime)
-        self._check_able(backend, device)
+        self._check_able(runtime, backend, device)
 
         values = self._layers.values(plugin, runtime, settings, reasons)
+        # A library that the INI names, or another backend in a plan, may have the NPU's operator.
+        planned = values["op_fallback"] or values["op_backends"]
+        if not planned and not _foreign_kernels(backend, values):
+            self._check_built_for(backend)
         if (chosen := settings.get("api_framework")) and chosen.value != framework:
             reasons.append(f"{chosen.citation}, which cannot apply to this request.")
         values["api_framework"] = framework
@@ -201,8 +194,8 @@ class Router:
 
     def _rule(self, name: str, device: str, settings: dict[str, Setting]) -> tuple[str, str, str]:
         """The routing table: the framework, the runtime, and the reason."""
-        if self._on_npu(name, device):
-            by_name = self._registry.is_npu(name)
+        by_name = self._registry.is_npu(name)
+        if by_name or device == "npu":
             if self._npu is None:
                 types = listing((each.upper() for each in self._registry.npu_types), "or")
                 allowing = 'backend="auto", device="npu,cpu"' if by_name else 'device="npu,cpu"'
@@ -218,32 +211,41 @@ class Router:
             why = f"{self._npu.citation}; NPUs are served through MLAPI."
             return table.MLAPI, self._npu.value, why
         if name == table.MLAPI:
-            runtime = table.DEFAULT_RUNTIME
-            return name, runtime, f"The backend {name} means {runtime} through MLAPI."
+            return name, table.DEFAULT_RUNTIME, "The backend mlapi means tflite through MLAPI."
         if fixed := self._registry.fixed_framework(name):
-            how = "through MLAPI" if fixed == table.MLAPI else "by Internal"
-            return fixed, name, f"{name.upper()} is always served {how}."
+            return fixed, name, f"{name.upper()} is always served {table.SERVED[fixed]}."
         if framework := settings.get("api_framework"):
             return framework.value, name, f"{framework.citation}."
-        why = (
-            f"Internal is the default: {self._config.title} has no [{name.upper()}] API framework."
-        )
-        return "internal", name, why
+        key = f"[{name.upper()}] API framework"
+        return "internal", name, f"Internal is the default: {self._config.title} has no {key}."
 
-    def _check_able(self, backend: Backend, device: str) -> None:
+    def _check_able(self, name: str, backend: Backend, device: str) -> None:
         if device not in backend.devices:
             raise BackendUnavailableError(
-                f"{backend.name} does not run on the {device.upper()}.",
+                f"{name} does not run on the {device.upper()}.",
                 advice=f"Ask for {listing(sorted(backend.devices), 'or')}, or for another backend.",
             )
-        reads, source = self._request.is_read_by, self._request.source
-        if source and not reads(backend):
-            formats = listing(sorted(frozenset().union(*map(formats_of, source.forms))))
-            readers = [name for name, each in self._registry.backends.items() if reads(each)]
+        if not self._request.is_read_by(backend):
+            formats = listing(sorted(frozenset().union(*map(formats_of, self._request.forms))))
+            readers = list(filter(self._reads, self._registry.backends))
+            readers = [each for each in readers if not self._registry.is_npu(each)] or readers
             raise ModelError(
-                f"{source.name} is in the {formats} format, which {backend.name} does not read.",
+                f"{self._model_name} is in the {formats} format, which {name} does not read.",
                 advice=f"Ask for {listing(readers, 'or')}." if readers else "No plugin here does.",
             )
+
+    def _check_built_for(self, backend: Backend) -> None:
+        readable = [form for form in self._request.forms if reads(backend, form)]
+        npus = built_for(readable, self._registry.backends)
+        if not npus or backend.name.lower() in npus:
+            return
+        npu, marker = next(iter(npus.items()))
+        advice = f"Use the model that it was compiled from, or [NPU backend] type = {npu.upper()}."
+        raise ModelError(
+            f"{self._model_name} was compiled for the {npu.upper()} NPU, as its {marker} shows, so "
+            f"{backend.name} cannot run it.",
+            advice='Ask for device="npu".' if self._npu and self._npu.value == npu else advice,
+        )
 
 
 def _wants(declared: bool | Collection[str], device: str) -> bool:
@@ -271,14 +273,14 @@ def _isolation(
                 )
     if values["isolation"] != "auto":
         return str(values["isolation"])
-    causes = {
-        "every MLAPI route does": values["api_framework"] == table.MLAPI,
-        "a timeout is set": values["timeout"] is not None,
-        "another Python is named": values["python"] is not None,
-        **{f"`{opts.spelled(key)}` is set": is_set(values[key]) for key in WORKER_KEYS},
-        f"the {backend.name} plugin asks for one": _wants(backend.wants_worker, device),
-        **{f"`{opts.spelled(key)}` is set": True for key in _foreign_kernels(backend, values)},
-    }
-    if cause := next((cause for cause, holds in causes.items() if holds), None):
-        reasons.append(f"It runs in a worker process, because {cause}.")
-    return "process" if cause else "none"
+    keys = [key for key in WORKER_KEYS if is_set(values[key])] + _foreign_kernels(backend, values)
+    if values["api_framework"] == table.MLAPI:
+        cause = "every MLAPI route does"
+    elif keys:
+        cause = f"`{opts.spelled(keys[0])}` is set"
+    elif _wants(backend.wants_worker, device):
+        cause = f"the {backend.name} plugin asks for one"
+    else:
+        return "none"
+    reasons.append(f"It runs in a worker process, because {cause}.")
+    return "process"

@@ -21,9 +21,10 @@ from inference_engine.errors import (
     InputError,
     ModelError,
 )
-from inference_engine.runner import Model, Runner, deliver
+from inference_engine.runner import Model, Runner, deliver, scratch_directory
 from inference_engine.tensors import Array, TensorSpec
-from inference_engine_ort import gpu
+from inference_engine_ort import providers
+from inference_engine_ort.providers import CPU, Provider
 
 _LEVELS = {
     "none": "ORT_DISABLE_ALL",
@@ -46,36 +47,23 @@ _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ fa
 
 
 class OnnxRuntimeRunner(Runner):
+    """On the CPU."""
+
+    _providers: Sequence[Provider] = (Provider(CPU),)
+    _session: Any
+    _run: Any
+
     def __init__(self, model: Model, device: str, options: Mapping[str, Any]) -> None:
         super().__init__(model, device, options)
         self._model = model  # ONNX Runtime reads external data where it lies.
         self._threads = options.get("threads") or _usable_cores()
         self._level = _LEVELS[options.get("optimization") or "all"]
-        self._provider = gpu.choose_provider() if device == "gpu" else gpu.CPU
-        try:
-            self._session = self._open()
-        except (InferenceEngineError, MemoryError, OSError):
-            raise
-        except Exception as error:
-            if device == "gpu" and isinstance(error, RuntimeError):
-                raise _error(BackendUnavailableError, "cannot start the GPU", error) from None
-            raise _error(ModelError, f"cannot load {model.name}", error) from None
-        # It has made its own copy of most weights. A page that it still needs comes back on use.
-        for file in (*model.contents, *model.external.values()):
-            if isinstance(file, mmap.mmap):
-                with contextlib.suppress(OSError):  # An app's mlockall forbids it.
-                    file.madvise(mmap.MADV_DONTNEED)
-        notes = [f"ONNX Runtime optimises at {self._level}."]
-        self.info = {"version": f"ONNX Runtime {ort.__version__}", "notes": notes}
-        if device == "gpu":
-            notes.append(gpu.check_placement(self._session, self._provider, model.name))
+        self._load()
         if model.signature is None:
             self.inputs = tuple(map(_spec, self._session.get_inputs()))
             self.outputs = tuple(map(_spec, self._session.get_outputs()))
         found = {output.name: output.shape for output in self._session.get_outputs()}
         self.outputs = tuple(_refined(spec, found[spec.name]) for spec in self.outputs)
-        # The Python method only repeats checks that the session has made.
-        self._run: Any = self._session._sess.run
         self._inputs = [spec.name for spec in self.inputs]
         self._outputs = [spec.name for spec in self.outputs]
         optional = model.signature.optional if model.signature else ()
@@ -110,6 +98,27 @@ class OnnxRuntimeRunner(Runner):
         self._session = self._run = None
         vars(self).pop("_model", None)
 
+    def _load(self) -> None:
+        model, provider = self._model, self._providers[0].name
+        try:
+            self._session = self._open()
+        except (InferenceEngineError, MemoryError, OSError):
+            raise
+        except Exception as error:
+            # Its errors about a model have classes of their own.
+            if provider != CPU and isinstance(error, RuntimeError):
+                raise _error(BackendUnavailableError, f"cannot start {provider}", error) from None
+            raise _error(ModelError, f"cannot load {model.name}", error) from None
+        # It has made its own copy of most weights. A page that it still needs comes back on use.
+        for file in (*model.contents, *model.external.values()):
+            if isinstance(file, mmap.mmap):
+                with contextlib.suppress(OSError):  # An app's mlockall forbids it.
+                    file.madvise(mmap.MADV_DONTNEED)
+        # The Python method only repeats checks that the session has made.
+        self._run = self._session._sess.run
+        notes = [f"ONNX Runtime optimises at {self._level}."]
+        self.info = {"version": f"ONNX Runtime {ort.__version__}", "notes": notes}
+
     def _open(self) -> Any:
         model = self._model
         if not model.external:
@@ -119,13 +128,13 @@ class OnnxRuntimeRunner(Runner):
         settings.add_session_config_entry(
             "session.use_external_initializer_file_buffers_directly", "1"
         )
-        settings.add_external_initializers_from_files_in_memory(
-            list(files), list(files.values()), list(map(len, files.values()))
-        )
         # It takes only the main graph's weights from memory, and looks for others on disk, where
         # it follows no links. So it finds none in the first folder, and copies in the second.
         alone = replace(model, external={})
         with alone.as_files(copy=True) as paths, contextlib.suppress(Exception):
+            settings.add_external_initializers_from_files_in_memory(
+                list(files), list(files.values()), list(map(len, files.values()))
+            )
             return self._start(paths[0], settings)
         with model.as_files(copy=True) as paths:
             return self._start(paths[0], self._settings())
@@ -138,16 +147,60 @@ class OnnxRuntimeRunner(Runner):
         # Its threads may spin within a run, but not between two frames.
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         settings.add_session_config_entry("session.load_model_format", self._model.format.upper())
-        if self._provider != gpu.CPU:
-            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         return settings
 
     def _start(self, source: str | bytes, settings: Any) -> Any:
-        # Left to itself it answers a provider's failure, at load or in a run, by using the CPU.
-        providers = [(self._provider, gpu.PROVIDERS.get(self._provider, {}))]
-        return ort.InferenceSession(
-            source, settings, providers, enable_fallback=0, read_config_from_model=0
-        )
+        return providers.start(source, settings, self._providers)
+
+
+class ProviderRunner(OnnxRuntimeRunner):
+    """On an accelerator's provider, and then on any others. ONNX Runtime adds the CPU unasked."""
+
+    def __init__(self, model: Model, options: Mapping[str, Any], chain: Sequence[Provider]) -> None:
+        self._providers = chain
+        super().__init__(model, "", options)
+
+    def _account_for(self, placed: Mapping[str, list[str]]) -> str:
+        """A sentence for the route, or the error for a placement that will not do."""
+        raise NotImplementedError
+
+    def _load(self) -> None:
+        with contextlib.ExitStack() as held:
+            if not providers.LISTS_PLACEMENT:
+                self._profile = os.path.join(held.enter_context(scratch_directory()), "profile")
+            super()._load()
+            if (name := self._providers[0].name) not in self._session.get_providers():
+                raise BackendUnavailableError(
+                    f"ONNX Runtime's {name} did not start.",
+                    advice="Check its driver and its options.",
+                    code="did-not-start",
+                )
+            note = self._account_for(providers.placement(self._session, self.inputs))
+        self.info = {**self.info, "notes": [*self.info["notes"], note]}
+
+    def _settings(self) -> Any:
+        settings = super()._settings()
+        if providers.LISTS_PLACEMENT:
+            settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        else:
+            settings.enable_profiling, settings.profile_file_prefix = True, self._profile
+        return settings
+
+    def _start(self, source: str | bytes, settings: Any) -> Any:
+        if isinstance(source, bytes):
+            # Or it would look for the second file of a compiled model in the working directory.
+            settings.add_session_config_entry("ep.context_file_path", f"{os.devnull}/model.onnx")
+        return super()._start(source, settings)
+
+    def _shares(self, placed: Mapping[str, list[str]]) -> dict[str, int]:
+        name, signature = self._providers[0].name, self._model.signature
+        shares = {provider: len(operators) for provider, operators in placed.items()}
+        if name in shares and not providers.LISTS_PLACEMENT and signature and signature.operators:
+            # It fused its own, so it has those of the file that no other ran.
+            shares[name] += max(signature.operators - sum(shares.values()), 0)
+        if name != CPU and CPU in shares:
+            shares["onnxruntime"] = shares.pop(CPU)
+        return shares
 
 
 def _usable_cores() -> int:

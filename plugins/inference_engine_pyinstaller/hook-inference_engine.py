@@ -29,15 +29,18 @@ for _module in (
     "ai_edge_litert.schema_py_generated",
     "tflite_runtime.interpreter",
     "onert",
+    "onnxruntime_qnn",
+    "openvino",
 ):
     if importlib.util.find_spec(_runtime := _module.partition(".")[0]):
         hiddenimports.append(_module)
+        _libraries = hooks.collect_dynamic_libs(_runtime, search_patterns=["lib*.so", "lib*.so.*"])
         # No backend loads the compilers of LiteRT's NPU vendors, each of which lacks its SDK.
-        binaries += [lib for lib in hooks.collect_dynamic_libs(_runtime) if "vendors" not in lib[1]]
+        binaries += [lib for lib in _libraries if "vendors" not in lib[1]]
 
 # Entry points are how plugins are found, and a runtime's version is part of a verdict's key.
 _owners = importlib.metadata.packages_distributions()
-_runtimes = ("ai_edge_litert", "tflite_runtime", "cv2", "onnxruntime")
+_runtimes = ("ai_edge_litert", "tflite_runtime", "cv2", "ncnn", "onnxruntime", "openvino")
 for _name in {
     *(point.dist.name for point in _points if point.dist),
     *(name for runtime in _runtimes for name in _owners.get(runtime, ())),

@@ -32,7 +32,7 @@ def load_delegate(api: Any, library: str, options: Mapping[str, Any] | None) -> 
         raise BackendUnavailableError(
             f"The delegate {library} did not start: {reason}.",
             advice="Check its device and its options.",
-            code="delegate-did-not-start",
+            code="did-not-start",
         ) from None
 
 

@@ -246,8 +246,9 @@ class TFLiteRunner(Runner):
         if not taken:
             raise ModelError(
                 f"The delegate {delegate} took none of the {total} operators of "
-                f"{self._model.name}, so all would run on the CPU. Use a model that it supports, "
-                "or ask for the CPU without it."
+                f"{self._model.name}, so all would run on the CPU.",
+                advice="Use a model that it supports, or ask for the CPU without it.",
+                code="took-none",
             )
         self.info = {
             **self.info,

@@ -103,8 +103,8 @@ def refusal(model: Model, error: Exception, dynamic: bool) -> ModelError:
     reason = words(error)
     if custom := re.search(r"unresolved custom op: (\S+?)\.?(?:\s|$)", reason):
         return ModelError(
-            f'{model.name} needs the custom operator "{custom[1]}", which LiteRT does not have. '
-            "Name the delegate that provides it with [TFLITE] delegate, or use a model without it."
+            f'{model.name} needs the custom operator "{custom[1]}", which LiteRT does not have.',
+            advice="Name the library that provides it with `delegate`, or use a model without it.",
         )
     if "XNNPACK" in reason and _lacked_memory():
         return ModelError(

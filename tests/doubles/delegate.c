@@ -19,6 +19,12 @@
 #ifndef BACKENDS
 #define BACKENDS ""
 #endif
+#ifndef CUSTOM
+#define CUSTOM ""
+#endif
+#ifndef WORDS
+#define WORDS "the double cannot partition this graph"
+#endif
 #ifndef FLAGS
 #define FLAGS 3
 #endif
@@ -89,6 +95,11 @@ static int computable(Context *context, Node *node, int code) {
            (right->bytes == bytes || right->bytes == sizeof(float));
 }
 
+/* It computes its own custom operator as an ADD. */
+static int is_own(Registration *registration) {
+    return registration->custom_name && strcmp(registration->custom_name, CUSTOM) == 0;
+}
+
 static void *kernel_init(Context *context, const char *buffer, size_t length) {
     const Ints *nodes = ((const Partition *)buffer)->nodes;
     Graph *graph = calloc(1, sizeof(Graph) + nodes->size * sizeof(Step));
@@ -96,8 +107,9 @@ static void *kernel_init(Context *context, const char *buffer, size_t length) {
         Node *node;
         Registration *registration;
         context->GetNodeAndRegistration(context, nodes->data[i], &node, &registration);
-        if (computable(context, node, registration->builtin_code))
-            graph->steps[graph->size++] = (Step){registration->builtin_code, node->inputs->data[0],
+        int code = is_own(registration) && node->inputs->size == 2 ? ADD : registration->builtin_code;
+        if (computable(context, node, code))
+            graph->steps[graph->size++] = (Step){code, node->inputs->data[0],
                                                  node->inputs->data[1], node->outputs->data[0]};
     }
     record("init %d", nodes->size);
@@ -109,7 +121,16 @@ static void kernel_free(Context *context, void *graph) {
     free(graph);
 }
 
-static int kernel_prepare(Context *context, Node *node) { return OK; }
+/* As NXP's Ethos-U delegate does, it gives Vela's scratch tensors an address, or TFLite would
+ * refuse to run. Allocation replaces that of a real input. */
+static int kernel_prepare(Context *context, Node *node) {
+    static float unused;
+    for (int i = 0; *CUSTOM && i < node->inputs->size; i++) {
+        Tensor *input = &context->tensors[node->inputs->data[i]];
+        if (!input->data) input->data = &unused;
+    }
+    return OK;
+}
 
 /* The worst that a driver's cache could be: it believes any file that it finds under a name that
  * says little of the graph, creates the file before it compiles, and fails where it cannot. */
@@ -171,7 +192,7 @@ static int kernel_invoke(Context *context, Node *node) {
 
 static int delegate_prepare(Context *context, Delegate *delegate) {
     if (faulty("prepare")) {
-        context->ReportError(context, "the double cannot partition this graph");
+        context->ReportError(context, WORDS);
         return ERROR;
     }
     Ints *plan;
@@ -181,7 +202,8 @@ static int delegate_prepare(Context *context, Delegate *delegate) {
         Node *node;
         Registration *registration;
         context->GetNodeAndRegistration(context, plan->data[i], &node, &registration);
-        if (FIRST >= 0 ? i < FIRST : computable(context, node, registration->builtin_code))
+        if (*CUSTOM ? is_own(registration)
+                    : FIRST >= 0 ? i < FIRST : computable(context, node, registration->builtin_code))
             taken->data[taken->size++] = plan->data[i];
     }
     Registration kernel = {kernel_init, kernel_free, kernel_prepare, kernel_invoke,

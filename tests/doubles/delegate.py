@@ -30,6 +30,8 @@ def build_delegate(directory, name="libvx_delegate.so", **behaviour):
       the process at invoke), "cached" (fails on a graph from the cache) or "one-size" (goes on
       computing the size of its first invoke, as VeriSilicon's does).
     - `first`: take the first so many operators instead. Those it cannot compute give zeros.
+    - `custom`: take only the custom operator of this name, and compute it as an ADD.
+    - `words`: what the fault "prepare" reports.
     - `backends`: the values of Arm NN's `backends` option that it accepts, as one string.
     - `flags`: 1 lets it take custom operators, by not asking for shapes first.
     - `compile_ms`: how long the first invoke takes where the graph is not cached.

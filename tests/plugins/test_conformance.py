@@ -4,12 +4,15 @@ import dataclasses
 import os
 from dataclasses import replace
 
+import pytest
+
 from inference_engine.testing import Case, Conformance
 from inference_engine.testing.cases import plain
 from tests.doubles import stand_in
 from tests.doubles.delegate import build_delegate
 from tests.doubles.ml_api import build_ml_api, write_network
 from tests.doubles.npu_engine import build_npu_engine
+from tests.plugins.npu.qnn import HALF_PRECISION_CHIP, require_emulator
 from tests.support import missing, require
 
 
@@ -109,6 +112,17 @@ class TestVivanteOnThePlatformsDouble(Conformance):
             outputs=[replace(stand_in.SCORES, quantization=None)],
             compute=stand_in_formula,
         )
+
+
+@pytest.mark.slow
+class TestQnnOnItsEmulator(Conformance):
+    backend = "qnn"
+    formats = ("onnx",)
+    tolerance = 1e-2
+
+    def set_up(self, directory):
+        require_emulator()
+        return npu(directory, HALF_PRECISION_CHIP)
 
 
 class TestTriv2OnItsDouble(Conformance):

@@ -177,7 +177,7 @@ def test_a_quantised_model_gives_its_known_result():
     ("name", "message"),
     [
         ("ssd_traffic_postprocess", r"\(TFLite_Detection_PostProcess\) is a custom operator"),
-        ("mobilenet_v1_0.25_128_quant_edgetpu", r"\(edgetpu-custom-op\) is a custom operator"),
+        ("mobilenet_v1_0.25_128_quant_edgetpu", "compiled for the EDGETPU NPU"),
         ("trained_lstm", "keeps state between runs"),
     ],
 )

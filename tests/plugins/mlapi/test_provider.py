@@ -177,7 +177,10 @@ def test_no_option_of_a_runtime_is_dropped_unnoticed(name):
     """A new option must be refused by the filter, or listed here as having no bearing on it."""
     only_find_the_builtin = {
         "triv2": {"library", "headers", "binding", "device_node"},
-        "vivante": {"delegate", "device_node"},
+        "vivante": {
+            *("delegate", "delegate_options", "device_node"),
+            *("emulator", "fixed_shapes", "allow_fp16"),
+        },
     }
     declared = set(Loader().registry.options(name))
     assert declared - set(FILTERS[name].refuses) == only_find_the_builtin.get(name, set())

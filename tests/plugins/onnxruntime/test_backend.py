@@ -1,11 +1,10 @@
 import os
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import inference_engine as ie
-from tests.onnx_models import bare_runtime, over, parse
+from tests.onnx_models import over, parse
 from tests.support import python, shared
 
 X = np.float32([[1, 2, 3, 4]])
@@ -79,54 +78,3 @@ def test_a_damaged_graph_is_told_from_an_unknown_operator(body, code):
     with pytest.raises(ie.ModelError, match="ONNX Runtime cannot load") as caught:
         ie.load(over(body, [X]), "onnxruntime")
     assert (caught.value.code, caught.value.transient) == (code, False)
-
-
-def on_gpu(**options):
-    return ie.load(NEGATE, "onnxruntime", device="gpu", isolation="none", verify="no", **options)
-
-
-def test_a_build_without_a_gpu_provider_is_refused():
-    with pytest.raises(ie.BackendUnavailableError, match="without a GPU execution provider"):
-        on_gpu()
-
-
-@pytest.mark.filterwarnings("ignore:Specified provider")
-def test_a_provider_that_does_not_start_is_refused(monkeypatch):
-    monkeypatch.setattr(
-        bare_runtime(), "get_available_providers", lambda: ["CUDAExecutionProvider"]
-    )
-    with pytest.raises(ie.BackendUnavailableError, match="CUDAExecutionProvider did not start"):
-        on_gpu()
-
-
-@pytest.mark.parametrize(
-    ("placed", "words"),
-    [
-        ({"CUDA": ["Conv"]}, None),
-        ({"CUDA": ["Conv"], "CPU": ["Shape", "Gather"]}, None),
-        ({"CUDA": ["Conv"], "CPU": ["Shape", "MatMulInteger"]}, "run MatMulInteger of"),
-        ({"CPU": ["Add"]}, "run Add of"),
-    ],
-)
-def test_only_arithmetic_on_sizes_may_stay_on_the_cpu(placed, words):
-    bare_runtime()
-    from inference_engine_ort.gpu import check_placement
-
-    parts = [
-        SimpleNamespace(
-            ep_name=f"{name}ExecutionProvider",
-            get_nodes=[SimpleNamespace(op_type=kind) for kind in kinds].copy,
-        )
-        for name, kinds in placed.items()
-    ]
-    session = SimpleNamespace(
-        get_output_memory_infos=[SimpleNamespace(name="Cpu")].copy,
-        get_providers=["CUDAExecutionProvider"].copy,
-        get_provider_graph_assignment_info=parts.copy,
-    )
-    if words:
-        with pytest.raises(ie.ModelError, match=words):
-            check_placement(session, "CUDAExecutionProvider", "m")
-    else:
-        note = check_placement(session, "CUDAExecutionProvider", "m")
-        assert ("Gather, Shape to the CPU" in note) == ("CPU" in placed)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import inference_engine as ie
-from inference_engine_vivante import stack
+from inference_engine_npu import device, table
 from tests.doubles.delegate import build_delegate
 from tests.support import python
 
@@ -112,9 +112,27 @@ def test_a_node_that_a_group_may_use_gets_the_command_to_join_it(tmp_path, monke
     status = os.stat_result([0o020660, 0, 0, 1, 0, 54321, 0, 0, 0, 0])
     with monkeypatch.context() as patch:
         patch.setattr(os, "stat", lambda _: status)
-        fault = stack.device_fault("libvx_delegate.so", "galcore")
+        fault = device.device_fault(table.VIVANTE, "galcore")
     assert "(crw-rw----) is denied. Run `sudo usermod -aG 54321 $USER`" in fault
 
 
-def test_mesa_is_told_to_load_its_own_driver(tmp_path):
-    assert "modprobe etnaviv" in stack.device_fault("libteflon.so", str(tmp_path / "renderD128"))
+def test_mesa_is_told_to_load_its_own_driver(board, tmp_path, add):
+    config = board(build_delegate(tmp_path, "libteflon.so"), "device node = ./renderD128")
+    assert "modprobe etnaviv" in refusal(add, config)
+
+
+@pytest.mark.parametrize(
+    ("ids", "words"),
+    [
+        (("18d1", "9302"), "there is no /dev/bus/usb/902/017."),
+        (("046d", "c077"), "there is no /dev/apex_*, and none on USB."),
+    ],
+)
+def test_a_coral_is_looked_for_on_usb_too(tmp_path, monkeypatch, ids, words):
+    (tmp_path / "2-1:1.0").mkdir()
+    (tmp_path / "2-1").mkdir()
+    files = zip(("idVendor", "idProduct", "busnum", "devnum"), (*ids, 902, 17), strict=True)
+    for name, value in files:
+        (tmp_path / "2-1" / name).write_text(f"{value}\n")
+    monkeypatch.setattr(device, "USB_DEVICES", str(tmp_path))
+    assert words in device.device_fault(table.EDGETPU, None)

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from inference_engine.runner import find_library
-from inference_engine_vivante import stack
+from inference_engine_npu import stack
 
 
 def _only_in_the_library_path(name, also_in=()):
@@ -25,9 +25,9 @@ def board(ini):
     Trial runs are off unless asked for, since they would show among the delegate's calls.
     """
 
-    def write(delegate, *lines, verify="no"):
+    def write(delegate, *lines, verify="no", type="VIVANTE"):
         lines += (f"verify = {verify}",) if verify else ()
         named = [f"delegate = {delegate.path}"] if delegate else []
-        return ini("\n".join(["[NPU backend]", "type = VIVANTE", *named, *lines]))
+        return ini("\n".join(["[NPU backend]", f"type = {type}", *named, *lines]))
 
     return write

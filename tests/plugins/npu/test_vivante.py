@@ -173,6 +173,6 @@ def test_a_compiled_network_needs_both_its_files(board, tmp_path):
 
 
 def test_the_runner_alone_says_that_its_library_is_missing():
-    runner = "inference_engine_vivante.runner:open_vivante"
+    runner = "inference_engine_npu.runner:vivante"
     with pytest.raises(ie.BackendUnavailableError, match="library is missing"):
         open_runner(RunnerSpec(runner=runner, model=Model(format="tflite"), device="npu"))
