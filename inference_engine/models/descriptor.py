@@ -121,8 +121,8 @@ def _form(
 ) -> Model | Package:
     if entry.is_list or ".so" in os.path.splitext(entry.text().rstrip(".0123456789"))[1:]:
         raise entry.error(
-            "must be one model file. A descriptor is not trusted to name a library, so the app "
-            "itself must give both paths of a model that comes with one."
+            "must be one model file. A .param or .xml finds its .bin by itself. A descriptor is "
+            "not trusted to name a library, so the app must give both paths of a model with one."
         )
     path = _located(entry, directory)
     try:

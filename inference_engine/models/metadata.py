@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from inference_engine._util.log import warn
 from inference_engine.errors import ModelError
 from inference_engine.models import onnx
+from inference_engine.models.formats import ULTRALYTICS_METADATA
 from inference_engine.runner import Model
 
 if TYPE_CHECKING:
@@ -94,9 +96,13 @@ class Metadata:
 
 def read_metadata(model: Model | Package) -> Metadata:
     """Empty where there is none. A model with damaged metadata still runs on tensors."""
-    if not isinstance(model, Model) or model.signature is None:
+    if not isinstance(model, Model):
         return Metadata()
     try:
+        if ULTRALYTICS_METADATA in model.external:
+            return from_properties(_exported_settings(model.external[ULTRALYTICS_METADATA][:]))
+        if model.signature is None:
+            return Metadata()
         if model.format in ("tflite", "circle"):
             from inference_engine.models.tflite.metadata import read
 
@@ -108,6 +114,23 @@ def read_metadata(model: Model | Package) -> Metadata:
         warn(f"The metadata of {model.name} is damaged, so it is not used: {error}")
         return Metadata(damage=str(error))
     return Metadata()
+
+
+def _exported_settings(data: bytes) -> dict[str, str]:
+    """Ultralytics' metadata.yaml, in the form that its ONNX files have."""
+    import yaml
+
+    from inference_engine.models import yaml_nodes
+
+    yaml_nodes.parse(data, ULTRALYTICS_METADATA)  # It refuses what would be costly to expand.
+    try:
+        settings = yaml.safe_load(data).items()
+        return {
+            str(key): value if isinstance(value, str) else json.dumps(value, default=str)
+            for key, value in settings
+        }
+    except (AttributeError, TypeError, ValueError, yaml.YAMLError):
+        raise ModelError(f"{ULTRALYTICS_METADATA} is not a mapping of plain values.") from None
 
 
 def from_properties(properties: Mapping[str, str]) -> Metadata:

@@ -62,6 +62,8 @@ def test_ultralytics_metadata_gives_the_tensors(param, named):
     model = {"folder": param.parent, "param": param, "both": [param, param.with_suffix(".bin")]}
     with ie.load(model[named]) as session:
         assert [spec.shape for spec in session.inputs + session.outputs] == [X.shape, Y.shape]
+        assert session.labels == ("cat",)
+        assert session.preprocess(np.full((6, 10, 3), 51, np.uint8)) == pytest.approx(0.2)
         np.testing.assert_allclose(session.run(PICTURE)[0], RIGHT, atol=1e-5)
 
 
