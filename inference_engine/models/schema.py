@@ -5,7 +5,6 @@ from inference_engine.models.tflite.edit import Editor, integers
 from inference_engine.models.tflite.objects import operator_name, pack, schema, unpack
 from inference_engine.models.tflite.quirks import mended
 from inference_engine.models.tflite.read import read_outline
-from inference_engine.models.tflite.weights import packed_size
 
 __all__ = [
     "Editor",
@@ -14,7 +13,6 @@ __all__ = [
     "onnx_nodes",
     "operator_name",
     "pack",
-    "packed_size",
     "read_outline",
     "schema",
     "unpack",

@@ -6,11 +6,10 @@ import contextlib
 from typing import NamedTuple
 
 from inference_engine.models import schema
-from inference_engine.vision import Facts, Table, operator_types
+from inference_engine.vision import Facts, operator_types
 
 _FLATBUFFERS = ("tflite", "circle")
-# Slots and codes of the TFLite schema.
-_MODEL_SUBGRAPHS, _SUBGRAPH_OPERATORS, _OPERATOR_CUSTOM_OPTIONS = 2, 3, 5
+#: Its code in the TFLite schema.
 _SOFTMAX = 25
 #: A conversion or a change of shape may follow the operator that really ends a graph.
 _LAST_FEW = 3
@@ -29,16 +28,12 @@ def post_process(facts: Facts) -> PostProcess | None:
         return None
     from flatbuffers import flexbuffers
 
-    data = facts.model.buffer
-    main = schema.read_outline(data)[0]
-    for index, operator in enumerate(main.operators):
+    main = schema.read_outline(facts.model.buffer)[0]
+    for operator in main.operators:
         if operator.custom == "TFLite_Detection_PostProcess":
-            subgraph = Table.root(data).tables(_MODEL_SUBGRAPHS)[0]
-            stored = subgraph.tables(_SUBGRAPH_OPERATORS)[index]
-            start, size = stored.span(_OPERATOR_CUSTOM_OPTIONS, 1)
             classes = None
             with contextlib.suppress(Exception):  # It is the runtime that judges the options.
-                options = flexbuffers.GetRoot(bytes(data[start : start + size]))
+                options = flexbuffers.GetRoot(operator.custom_options)
                 classes = int(options.AsMap["num_classes"].AsInt)
             return PostProcess(tuple(main.tensors[i].name for i in operator.outputs), classes)
     return None

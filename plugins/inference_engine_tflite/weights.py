@@ -19,7 +19,7 @@ def packed_weights(
     model: Model, options: Mapping[str, Any], library: str | None, pack: Callable[[int], object]
 ) -> tuple[Any, str | None]:
     """The cache's file or None, and a note for the route. `pack` fills an empty descriptor."""
-    from inference_engine.models.schema import packed_size
+    from inference_engine_tflite.packing import packed_size
 
     least = _WORTHWHILE if options["weight_cache"] == "auto" else 0
     size = packed_size(model.buffer)

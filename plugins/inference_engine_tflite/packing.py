@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from inference_engine.models.tflite.read import read_outline
+from inference_engine.models.schema import read_outline
 
 _CONV_2D, _DEPTHWISE_CONV_2D, _DEQUANTIZE, _FULLY_CONNECTED = 3, 4, 6, 9
 _TRANSPOSE_CONV, _BATCH_MATMUL = 67, 126
