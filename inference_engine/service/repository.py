@@ -228,6 +228,6 @@ def _files_of(source: Source) -> set[str]:
 def _parts_of(source: Source) -> set[str]:
     parts = list(source.descriptor.files[1:]) if source.descriptor else []
     for model in (model for form in source.forms for model in models_of(form)):
-        parts += model.paths if model.paths[1:] else ()
+        parts += model.paths if source.descriptor and model.paths[1:] else model.paths[1:]
         parts += [os.path.join(os.path.dirname(model.paths[0]), name) for name in model.external]
     return set(map(os.path.normpath, parts))

@@ -11,7 +11,9 @@ from inference_engine.runner import Model
 from inference_engine.tensors import Signature, TensorSpec
 
 _MAGIC = (b"7767517", b"\xef\xbb\xbf7767517")
-_NCNN = Format(name="ncnn", sniff=lambda data: data.startswith(_MAGIC), files=2)
+_NCNN = Format(
+    name="ncnn", sniff=lambda data: data.startswith(_MAGIC), extensions=[".param"], files=2
+)
 
 
 def _prepare(model: Model, device: str, options: Mapping[str, Any]) -> Model:

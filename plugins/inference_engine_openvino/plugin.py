@@ -9,7 +9,9 @@ from inference_engine.plugin import Backend, Format, Option, hookimpl, probe_mod
 from inference_engine.runner import Model
 
 _XML_NET = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>)?\s*<net\s")
-_IR = Format(name="openvino", sniff=lambda data: bool(_XML_NET.match(data)), files=2)
+_IR = Format(
+    name="openvino", sniff=lambda data: bool(_XML_NET.match(data)), extensions=[".xml"], files=2
+)
 #: ONNX attributes that OpenVINO ignores, which a trial may miss, and the one safe value of each.
 _IGNORED: dict[str, dict[str, object]] = {
     "Resize": {"antialias": 0, "keep_aspect_ratio_policy": "stretch"},
