@@ -53,7 +53,7 @@ def test_by_default_it_is_verified_float32_in_a_worker(dense):
 @pytest.mark.parametrize("key", ["allow_fp16", "fast_math"])
 def test_the_notes_say_whether_16_bit_floats_are_really_used(dense, key):
     from inference_engine.models.reader import read_source
-    from inference_engine_openvino.runner import OpenVinoRunner
+    from inference_engine_ov.runner import OpenVinoRunner
 
     options = {"performance_hint": "latency", "threads": 1, key: True}
     runner = OpenVinoRunner(read_source(dense).forms[0], "cpu", options)
@@ -127,7 +127,7 @@ def test_attributes_that_it_ignores_are_refused(dense, operator, attribute, wron
     import onnx
 
     from inference_engine.runner import Model
-    from inference_engine_openvino.plugin import inference_engine_backends
+    from inference_engine_ov.plugin import inference_engine_backends
 
     def prepare(value):
         model = onnx.load(dense)

@@ -43,7 +43,7 @@ def inference_engine_backends() -> list[Backend]:
     return [
         Backend(
             name="openvino",
-            runner="inference_engine_openvino.runner:OpenVinoRunner",
+            runner="inference_engine_ov.runner:OpenVinoRunner",
             formats=["onnx", "tflite", _IR],
             devices={"cpu", "gpu", "npu"},
             options=[

@@ -1,0 +1,1 @@
+"""Not inference_engine_openvino: the released example plugin installs, and uninstalls, that."""
