@@ -32,5 +32,5 @@ $(VENV)/installed: pyproject.toml
 $(VENV)/installed-%: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	@# The tests' converter and example runtime would bring torch, which neither needs here.
-	$(if $(filter test,$*),$(BIN)/python -m pip install --quiet --no-deps pnnx "executorch>=1.6" "nvidia-cuda-runtime>=13")
+	$(if $(filter test,$*),$(BIN)/python -m pip install --quiet --no-deps pnnx "executorch>=1.6" "nvidia-cuda-runtime>=13,<14")
 	touch $@
