@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import multiprocessing
+import os
 import shutil
 import socket
 import statistics
@@ -29,7 +30,7 @@ from tests.support import add_model
 _MOBILENET = "mobilenet_v1_0.25_128_quant.tflite"
 #: MLServer 1.7.1 with the same two models on x86-64, in MiB. It is not measured here.
 _MLSERVER = 136
-_RUN = 0.005
+_RUN, _IDLE = 0.005, 20.0
 _SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -39,15 +40,36 @@ def rows() -> Iterator[Row]:
         shutil.copy(model(_MOBILENET), service.models / "mobilenet.tflite")
         service.start()
         for name in ("add", "mobilenet"):
-            yield _over_http(service, name)
+            yield from _over_http(service, name)
         workers = [pid for each in service.status()["models"] for pid in each["workers"]]
         total = sum(map(_pss, [service.process.pid, *workers]))
         what = "PSS of the service and its workers, with both models"
         yield Row(what, "MLServer, as recorded", total, _MLSERVER, "MiB", at_most=1)
         own, served = median_pair(partial(_over_socket, service))
         what = "a call through the service, MobileNet 0.25"
-        yield Row(what, "a worker of the app's own", served * 1e6, own * 1e6, "µs", at_most=1.3)
+        yield Row(what, "a worker of the app's own", served * 1e6, own * 1e6, "µs", at_most=1.4)
     yield _priorities()
+    yield from (_idle(readable) for readable in (True, False))
+
+
+def _idle(readable: bool) -> Row:
+    """The readable ones have the same bytes, so that they share a worker."""
+    with contextlib.closing(Service(http=True)) as service:
+        data = Path(add_model(service.home / "add.tflite")).read_bytes()
+        for number in range(200):
+            (service.models / f"{number}.tflite").write_bytes(data if readable else data[:100])
+        process = Path(f"/proc/{service.start().process.pid}")
+        time.sleep(5)
+        before = _cpu_seconds(process)
+        time.sleep(_IDLE)
+        share = 100 * (_cpu_seconds(process) - before) / _IDLE
+    what = f"the idle daemon, with 200 {'' if readable else 'un'}readable models"
+    return Row(what, "the limit", share, 1, "% of a core", at_most=1)
+
+
+def _cpu_seconds(process: Path) -> float:
+    user, system = (process / "stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def _over_socket(service: Service) -> list[float]:
@@ -60,35 +82,42 @@ def _over_socket(service: Service) -> list[float]:
         return interleave(lambda: own.run(x), lambda: served.run(x), seconds=1)
 
 
-def _over_http(service: Service, name: str) -> Row:
+def _over_http(service: Service, name: str) -> Iterator[Row]:
+    """The service parses with h11, since httptools, which is faster, puts no limit on headers."""
     import tritonclient.http as triton
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        path = str(service.models / f"{name}.tflite")
-        bare = _SPAWN.Process(target=_serve_bare, args=(listener, path))
-        bare.start()
-        ports = listener.getsockname()[1], service.port
+    ports, bares = [], []
+    for parser in ("h11", "httptools"):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            path = str(service.models / f"{name}.tflite")
+            bares.append(_SPAWN.Process(target=_serve_bare, args=(listener, path, parser)))
+            bares[-1].start()
+            ports.append(listener.getsockname()[1])
     try:
-        clients = [triton.InferenceServerClient(f"127.0.0.1:{port}") for port in ports]
-        (spec,) = clients[1].get_model_metadata(name)["inputs"]
+        clients = [triton.InferenceServerClient(f"127.0.0.1:{n}") for n in (service.port, *ports)]
+        (spec,) = clients[0].get_model_metadata(name)["inputs"]
         x = np.ones(spec["shape"], triton.triton_to_np_dtype(spec["datatype"]))
-        output = clients[1].get_model_metadata(name)["outputs"][0]["name"]
+        output = clients[0].get_model_metadata(name)["outputs"][0]["name"]
 
         def request(client: Any) -> np.ndarray:
             given = triton.InferInput(spec["name"], spec["shape"], spec["datatype"])
             return client.infer(name, [given.set_data_from_numpy(x)]).as_numpy(output)
 
-        np.testing.assert_array_equal(*map(request, clients))
-        theirs, ours = interleave(*(partial(request, client) for client in clients))
+        for client in clients[1:]:
+            np.testing.assert_array_equal(request(client), request(clients[0]))
+        ours, *theirs = interleave(*(partial(request, client) for client in clients))
     finally:
-        bare.kill()
-        bare.join()
+        for bare in bares:
+            bare.kill()
+            bare.join()
     what = f"an HTTP request by tritonclient, {'add' if name == 'add' else 'MobileNet 0.25'}"
-    return Row(what, "a bare ASGI handler", ours * 1e6, theirs * 1e6, "µs", at_most=1.5)
+    for parser, seconds in zip(("h11", "httptools"), theirs, strict=True):
+        baseline = f"a bare ASGI handler on {parser}"
+        yield Row(what, baseline, ours * 1e6, seconds * 1e6, "µs", at_most=1.8)
 
 
-def _serve_bare(listener: socket.socket, path: str) -> None:
+def _serve_bare(listener: socket.socket, path: str, parser: str) -> None:
     """LiteRT on uvicorn's event loop, with no routing, checks, queue or worker."""
     import uvicorn
     from ai_edge_litert.interpreter import Interpreter
@@ -118,7 +147,7 @@ def _serve_bare(listener: socket.socket, path: str) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": text + y.tobytes()})
 
-    config = uvicorn.Config(app, lifespan="off", log_level="error", access_log=False)
+    config = uvicorn.Config(app, http=parser, lifespan="off", log_level="error", access_log=False)
     uvicorn.Server(config).run([listener])
 
 

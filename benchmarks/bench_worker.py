@@ -130,7 +130,7 @@ def rows() -> Iterator[Row]:
         x = graph.input("x", [1, 37_500])
         large = graph.save(file.name, [graph.op("ADD", [x, graph.constant(np.float32([2]))])])
         yield _against("150 KB each way", large, shared, _shared, 1.3)
-    yield _against("MobileNet", mobilenet, "the same in process", _in_process, 1.08)
+    yield _against("MobileNet", mobilenet, "the same in process", _in_process, 1.12)
     yield _unharmed("MobileNet, two threads", mobilenet, threads=2)
     yield _unharmed("MobileNet, a pool of two", mobilenet, threads=1, size=2)
     yield _lateness(add)

@@ -26,6 +26,7 @@ from inference_engine._util.version import VERSION
 from inference_engine.errors import (
     BackendUnavailableError,
     InferenceEngineError,
+    InferenceError,
     InferenceTimeoutError,
     InputError,
     ModelError,
@@ -41,7 +42,8 @@ from inference_engine.service.leases import Copy, Lease
 from inference_engine.service.pictures import Pictures
 from inference_engine.service.repository import Repository, ServedModel
 from inference_engine.service.scheduler import QUEUE_FULL
-from inference_engine.service.store import Store
+from inference_engine.service.store import Store, passes_trial
+from inference_engine.session.session import Session
 
 #: JSON and strings grow tenfold as Python objects, so large ones are converted one at a time.
 _LIGHT = 1 << 16
@@ -200,7 +202,12 @@ class Endpoints:
         json_length = bodies.number(dict(request.scope["headers"]), _JSON_LENGTH, len(body))
         with self._converting if len(body) > _LIGHT else _AT_ONCE:
             asked = codec.read(body, json_length, room)
-        results = call.run(asked.inputs, asked.signature)
+        try:
+            results = call.run(asked.inputs, asked.signature)
+        except InferenceError as error:
+            if _is_about_shapes(error, call.copy.session):
+                raise InputError(error.reason, advice="Check the inputs' shapes.") from None
+            raise
         with self._converting if sum(each.nbytes for each in results) > _LIGHT else _AT_ONCE:
             body, json_length = codec.write(asked, results, room)
         if json_length is None:
@@ -229,6 +236,12 @@ class Endpoints:
             obstacle = self._repository.obstacle(model)
             raise HTTPException(503, f"{model.name} is not loaded: {obstacle}")
         return model.lease
+
+
+def _is_about_shapes(error: InferenceError, session: Session) -> bool:
+    """A runtime may word shapes that do not go together as a failure, but then runs other ones."""
+    is_plain = type(error) is InferenceError and not (error.code or error.transient)
+    return is_plain and any(spec.dynamic for spec in session.inputs) and passes_trial(session)
 
 
 def _platform(copy: Copy) -> str:

@@ -130,7 +130,12 @@ class Store:
             return
         try:
             refusal = session.try_out()
-            if refusal and old and session.inputs == old.session.inputs and _runs(old.session):
+            if (
+                refusal
+                and old
+                and session.inputs == old.session.inputs
+                and passes_trial(old.session)
+            ):
                 raise refusal
         except InferenceEngineError as error:
             raise error.reworded(f"Its trial run failed. {error.reason}") from None
@@ -386,7 +391,7 @@ def _has_samples(session: Session) -> bool:
     return bool(session.route.options["samples"] or getattr(session.descriptor, "samples", None))
 
 
-def _runs(session: Session) -> bool:
+def passes_trial(session: Session) -> bool:
     try:
         return session.try_out() is None
     except InferenceEngineError:

@@ -164,6 +164,17 @@ def signatures_model(path):
     return graph.save(path)
 
 
+def pair_model(path):
+    """y = a + b as ONNX, where each has its own number of rows."""
+    import onnx
+    from onnx import helper
+
+    a, b, y = (helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, [n, 4]) for n in "aby")
+    graph = helper.make_graph([helper.make_node("Add", ["a", "b"], ["y"])], "pair", [a, b], [y])
+    opsets = [helper.make_opsetid("", 17)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
+
+
 def strings_model(path):
     """Picks the words at positions 1 and 0."""
     graph = GraphBuilder()

@@ -19,6 +19,7 @@ from tests.service.helpers import (
     X,
     all_binary,
     binary,
+    pair_model,
     signatures_model,
     strings_model,
     tensor,
@@ -45,6 +46,7 @@ def daemon():
     add_model(service.models / "add.tflite", (-1, 4))
     counter_model(service.models / "sum.tflite")
     quantized_model(service.models / "double.tflite")
+    pair_model(service.models / "pair.onnx")
     signatures_model(service.models / "two.tflite")
     strings_model(service.models / "swap.tflite")
     for name in ("digits.tflite", "digits.yaml", "labels.txt"):
@@ -145,6 +147,7 @@ def test_curl(daemon):
         "add",
         "digits",
         "double",
+        "pair",
         "sum",
         "swap",
         "two",
@@ -194,6 +197,12 @@ def test_an_export_with_its_own_preprocessing_answers_as_in_python(service):
     with ie.load(descriptor) as session:
         assert found.items() >= vision.Predictor(session, threshold=0.4)(picture).to_dict().items()
     assert found["class_ids"] == [15, 15, 15, 77]
+
+
+def test_shapes_that_only_the_runtime_finds_wrong_are_the_requests_fault(daemon):
+    pair = [tensor(np.ones((2, 4)), name="a"), tensor(np.ones((3, 4)), name="b")]
+    status, reply = daemon.http("POST", "/v2/models/pair/infer", {"inputs": pair})
+    assert (status, "Check the inputs' shapes" in reply["error"]) == (400, True), reply
 
 
 def test_each_request_to_a_stateful_model_starts_afresh(daemon):
