@@ -22,7 +22,7 @@ from inference_engine.isolation.process import Process
 #: doubles after each attempt that loses or cannot be made.
 _FEWEST_PLAIN, _MOST_PLAIN = 32, 4096
 #: Plain calls that are timed for a baseline, and handed-off calls that one baseline serves.
-_TIMED, _HANDED = 7, 1000
+_TIMED, _HANDOFFS = 7, 1000
 #: Above this many seconds a call gains too little to risk a pin.
 _LONGEST = 0.005
 
@@ -35,11 +35,11 @@ class Handoff:
 
     def __init__(self, process: Process, enabled: bool) -> None:
         #: How many calls the runner should make by itself before it uses `exchange`. Below 0: all.
-        self.plain = _FEWEST_PLAIN if enabled else -1
-        self._process, self._pause = process, _FEWEST_PLAIN
+        self.plain_calls_left = _FEWEST_PLAIN if enabled else -1
+        self._process, self._plain_calls = process, _FEWEST_PLAIN
         #: For each plain call that was timed, its seconds and how many tasks were running.
         self._samples: list[tuple[float, float]] = []
-        self._left = 0
+        self._handoffs_left = 0
         self._baseline = self._saved = 0.0
         self._cpu: int | None = None
         self._allowed: set[int] = set()
@@ -47,21 +47,21 @@ class Handoff:
     def exchange(self, number: int, request: Message | None, seconds: float) -> Message | None:
         """`Process.exchange`. Only a call with the shapes of the one before is handed off."""
         if request is not None:
-            self._rest()
+            self._stop_handing_off()
             return self._process.exchange(number, request, seconds)
-        if not self._left:
+        if not self._handoffs_left:
             return self._measure(number, seconds)
         start = time.perf_counter()
         if (cpu := _current_cpu()) != self._cpu:
             self._pin(cpu)
         reply = self._process.exchange(number, None, seconds, on_sent=_yield)
         self._saved += self._baseline - (time.perf_counter() - start)
-        self._left -= 1
+        self._handoffs_left -= 1
         if self._saved < 0:
-            self._rest()
-        elif not self._left:
+            self._stop_handing_off()
+        elif not self._handoffs_left:
             self._pin(None)
-            self._pause = _FEWEST_PLAIN
+            self._plain_calls = _FEWEST_PLAIN
         return reply
 
     def _measure(self, number: int, seconds: float) -> Message | None:
@@ -75,9 +75,9 @@ class Handoff:
             idle_core = running < (os.cpu_count() or 1)  # A busy pool leaves none.
             if self._baseline < _LONGEST and idle_core and self._has_one_thread():
                 # The worker's move makes the first call slow.
-                self._left, self._saved = _HANDED, self._baseline + 2e-4
+                self._handoffs_left, self._saved = _HANDOFFS, self._baseline + 2e-4
             else:
-                self._rest()
+                self._stop_handing_off()
         return reply
 
     def _has_one_thread(self) -> bool:
@@ -86,10 +86,10 @@ class Handoff:
         except OSError:
             return False
 
-    def _rest(self) -> None:
+    def _stop_handing_off(self) -> None:
         self._pin(None)
-        self._left, self._samples = 0, []
-        self.plain = self._pause = min(2 * self._pause, _MOST_PLAIN)
+        self._handoffs_left, self._samples = 0, []
+        self.plain_calls_left = self._plain_calls = min(2 * self._plain_calls, _MOST_PLAIN)
 
     def _pin(self, cpu: int | None) -> None:
         """Confine the worker to one of the CPUs that it is allowed. None frees it."""

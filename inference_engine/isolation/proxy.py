@@ -55,7 +55,7 @@ class WorkerRunner(RemoteRunner[Process]):
 
     def ready(self) -> None:
         if (process := self._live_link()) and process.ended():
-            self.worker.bury()
+            self.worker.discard_dead()
         super().ready()
 
     def interrupt(self) -> None:
@@ -88,8 +88,8 @@ class WorkerRunner(RemoteRunner[Process]):
             seconds = max(deadline + worker.grace - time.monotonic(), 0.0)
         if request is not None and request["do"] != "run":
             return link.exchange(self._number, request, worker.load_timeout)
-        if handoff.plain:
-            handoff.plain -= 1
+        if handoff.plain_calls_left:
+            handoff.plain_calls_left -= 1
             return link.exchange(self._number, request, seconds)
         return handoff.exchange(self._number, request, seconds)
 
@@ -122,12 +122,12 @@ class WorkerRunner(RemoteRunner[Process]):
                 raise errors.ModelError(reason, code=NOT_STARTED) from None
             if not isinstance(cause, UndeliveredError) or process is not earlier:
                 worker.fail(process, cause, doing, "load timeout")
-            worker.bury()
+            worker.discard_dead()
             return self._load()
         assert reply is not None
         if "error" in reply:
             raise worker.error_in(process, reply, doing)
-        self._handoff = Handoff(process, self._owner and worker.hands_off)
+        self._handoff = Handoff(process, self._owner and worker.may_hand_off)
         self._attach(process, Caller(process.region))
         return reply
 
@@ -145,8 +145,8 @@ class WorkerRunner(RemoteRunner[Process]):
         with what.model.shared() as (model, descriptors):
             yield message | {"model": model}, descriptors
 
-    def _bury(self, link: Process) -> None:
-        self.worker.bury()
+    def _drop_dead_link(self, link: Process) -> None:
+        self.worker.discard_dead()
 
     def _fail(self, link: Process, cause: BaseException, doing: str, limit: str) -> NoReturn:
         self.worker.fail(link, cause, doing, limit)

@@ -83,7 +83,7 @@ class RemoteRunner(Runner, Generic[LinkT]):
             self._unlink()
             if isinstance(cause, UndeliveredError) and not repeated:
                 start = time.monotonic()
-                self._bury(link)
+                self._drop_dead_link(link)
                 self._linked()
                 deadline = deadline and deadline + time.monotonic() - start
                 return self.run(inputs, out, deadline, limit, entry, repeated=True)
@@ -165,7 +165,7 @@ class RemoteRunner(Runner, Generic[LinkT]):
             self._unlink()
             if not isinstance(cause, UndeliveredError):
                 self._fail(link, cause, doing, "load timeout")
-            self._bury(link)
+            self._drop_dead_link(link)
             return
         if reply and "error" in reply:
             raise self._error_in(link, reply, doing)
@@ -191,7 +191,7 @@ class RemoteRunner(Runner, Generic[LinkT]):
         """Send a request and wait for the reply. None stands for a header alone."""
         raise NotImplementedError
 
-    def _bury(self, link: LinkT) -> None:
+    def _drop_dead_link(self, link: LinkT) -> None:
         """Deal with a link whose other end had gone before the request."""
         raise NotImplementedError
 

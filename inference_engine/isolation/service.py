@@ -262,7 +262,7 @@ class ServiceRunner(RemoteRunner[_Connection]):
         self.info, self.pids = {"route": route}, tuple(news["pids"])
         connection.settimeout(self._limit + _GRACE)
 
-    def _bury(self, link: _Connection) -> None:
+    def _drop_dead_link(self, link: _Connection) -> None:
         self._hang_up()
 
     def _fail(self, link: _Connection, cause: BaseException, doing: str, limit: str) -> NoReturn:

@@ -39,7 +39,7 @@ class SharingWorker(Worker):
     def __init__(self, label: str, shared: SharedProcess, **settings: Any) -> None:
         self._shared, self._runners = shared, list[WorkerRunner]()
         super().__init__(label, **settings)
-        self._numbers, self._keeper, self.hands_off = shared.numbers, shared, False
+        self._numbers, self._process_owner, self.may_hand_off = shared.numbers, shared, False
 
     @property
     def process(self) -> Process | None:

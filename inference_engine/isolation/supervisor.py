@@ -68,13 +68,13 @@ class Worker:
         self.limits, self._environment = limits or Limits(), dict(environment)
         self._model = model
         #: Whether calls may run on the caller's core. `cpus` has chosen the cores already.
-        self.hands_off = not self.limits.cpus
+        self.may_hand_off = not self.limits.cpus
         #: How the last process ended, until another has started.
         self._ending: str | None = None
         self._numbers = itertools.count()
         self._closed = False
         #: The process ends when this is collected, or else this worker.
-        self._keeper: object = None
+        self._process_owner: object = None
 
     def open(self, spec: RunnerSpec, *, owner: bool = False) -> WorkerRunner:
         """Load a runner in the worker. The worker ends with an `owner`, opened or not."""
@@ -140,7 +140,7 @@ class Worker:
     def _start(self) -> Process:
         title = (self.label, self._model or "")
         process = Process(Launch(title, self._python, self._packages, self._environment))
-        process.finalizer = weakref.finalize(self._keeper or self, process.stop)
+        process.finalizer = weakref.finalize(self._process_owner or self, process.stop)
         return process
 
     def discard(self, **patience: float) -> str:
@@ -153,9 +153,9 @@ class Worker:
         finally:
             process.finalizer.detach()
 
-    def bury(self) -> None:
+    def discard_dead(self) -> None:
         """Deal with a process that died between calls. No call failed, so it is not counted."""
-        self._tell("crash", f"The {self.label} worker {self.discard()} while idle.")
+        self._report_ending("crash", f"The {self.label} worker {self.discard()} while idle.")
 
     def fail(self, process: Process, cause: BaseException, doing: str, key: str) -> NoReturn:
         """Deal with an exchange that brought no reply. `key` is the limit that it was under."""
@@ -216,12 +216,12 @@ class Worker:
         )
 
     def _counted(self, error: InferenceEngineError) -> InferenceEngineError:
-        self._tell("timeout" if error.limit else "crash", error.reason)
+        self._report_ending("timeout" if error.limit else "crash", error.reason)
         if not self._closed:
             self.health.failed(error)
         return error
 
-    def _tell(self, event: str, cause: str) -> None:
+    def _report_ending(self, event: str, cause: str) -> None:
         self._ending = cause
         if not self._closed:  # `interrupt` ends a process on purpose.
             self.health.report(event, cause)

@@ -25,6 +25,7 @@ from inference_engine.service.leases import FOLDER, Client, Lease
 from inference_engine.service.pictures import make_predictor
 from inference_engine.service.store import Store, in_background
 from inference_engine.service.watch import Watch, has_writer, stamp
+from inference_engine.verification.samples import Samples
 
 _DESCRIPTORS = (".yaml", ".yml")
 _ARCHIVES = (".zip", ".nnpkg", ".nnpackage")
@@ -122,7 +123,7 @@ class Repository:
         store, watch, source, spare = self._store, model.watch, None, None
         try:
             source = self._read(paths)
-            if (files := _files_of(source)) | set(paths) != model.files | set(paths):
+            if (files := self._files_of(source)) | set(paths) != model.files | set(paths):
                 # Files that were not watched may have changed while they were read.
                 model.files, model.parts = files, _parts_of(source)
                 watch = model.watch = Watch({*paths, *files})
@@ -149,6 +150,10 @@ class Repository:
         finally:
             if spare is not None:
                 store.release(spare)
+
+    def _files_of(self, source: Source) -> set[str]:
+        samples = Samples.of(source, self._store.loader.config, {}).path
+        return {os.path.normpath(path) for path in (*source.paths, samples) if path}
 
     def _read(self, paths: list[str]) -> Source:
         if len(paths) > 1:
@@ -218,11 +223,6 @@ def _predictor_error(lease: Lease) -> InferenceEngineError | None:
     except InferenceEngineError as error:
         return error
     return None
-
-
-def _files_of(source: Source) -> set[str]:
-    samples = source.descriptor.samples if source.descriptor else None
-    return {os.path.normpath(path) for path in (*source.paths, samples) if path}
 
 
 def _parts_of(source: Source) -> set[str]:

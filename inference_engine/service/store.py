@@ -265,7 +265,7 @@ class Store:
     def _route(self, lease: Lease, old: Copy | None) -> None:
         loader, request = self.loader, lease.request
         routes = _routes(loader, request)
-        recipe = self._recipe(loader, lease, any(_may_use_npu(loader, each) for each in routes))
+        recipe = self._recipe(loader, lease, routes)
         if old is None:
             lease.is_suspect = self._is_apart(recipe, lease.client.program)
         copy = self._acquire(recipe, self._owner(recipe, lease, lease.client), lease, lease, old)
@@ -286,20 +286,21 @@ class Store:
         finally:
             copy.pins.remove(lease)
 
-    def _recipe(self, loader: Loader, lease: Lease, may_use_npu: bool) -> Recipe:
+    def _recipe(self, loader: Loader, lease: Lease, routes: Sequence[Route]) -> Recipe:
         request = _without(lease.request, "service_priority")
         assert request.source is not None
-        # How pictures go in and answers come out is each user's affair. Samples concern the load.
-        samples = lease.descriptor and lease.descriptor.samples
-        if not samples:
+        # How pictures go in and answers come out is each user's affair, unless samples need it.
+        described = lease.descriptor and lease.descriptor.samples
+        has_samples = lease.descriptor and (described or routes[0].options["samples"])
+        if not has_samples:
             request = request.on(request.source._replace(descriptor=None))
-        if may_use_npu:
+        if may_use_npu := any(_may_use_npu(loader, route) for route in routes):
             # A run that is ended costs every other app the NPU's worker, so an app's own limit
             # only ends its wait.
             request = _without(request, "timeout", "load_timeout")
-        routes = _routes(loader, request)
-        key = self._generation, _key(request, routes), samples and lease.revision
-        return Recipe(loader, request, key, routes, may_use_npu)
+        shared = _routes(loader, request)
+        key = self._generation, _key(request, shared), lease.revision if has_samples else None
+        return Recipe(loader, request, key, shared, may_use_npu)
 
     def _find(self, recipe: Recipe, owner: Client | None, lease: Lease) -> Copy | None:
         for copy in self.copies:

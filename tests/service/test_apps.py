@@ -187,6 +187,12 @@ def test_native_code_is_refused(daemon, tmp_path, ini):
         ie.load(paths, device="npu", config=config)
 
 
+def test_an_app_learns_whether_the_daemon_verified_its_route(daemon, add):
+    require("one")
+    with daemon.load(add, "one", verify="yes") as checked, daemon.load(add, "tflite") as plain:
+        assert (checked.route.verified, plain.route.verified) == (True, False)
+
+
 def test_an_apps_threads_are_capped_at_the_cores(daemon, add):
     with daemon.load(add, "tflite", threads=1000) as session:
         assert session.route.options["threads"] == len(os.sched_getaffinity(0))

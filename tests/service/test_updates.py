@@ -231,6 +231,23 @@ def test_a_model_its_descriptor_and_its_labels_change_together_or_not_at_all(ser
 
 
 @slow
+@pytest.mark.parametrize("named_in", ["descriptor", "INI"])
+def test_a_model_that_misses_its_known_answers_does_not_take_over(service, tmp_path, named_in):
+    (samples := tmp_path / "samples").mkdir()
+    np.savez(samples / "one.npz", x=X, y=X + 2)
+    daemon = service(f"[model add.yaml]\nsamples = {samples}" * (named_in == "INI"), http=True)
+    text = "model: add.tflite\n" + f"samples: {samples}\n" * (named_in == "descriptor")
+    (daemon.models / "add.yaml").write_text(text)
+    add_model(daemon.models / "add.tflite")
+    assert amount(daemon.start()) == 2
+    add_model(daemon.models / "add.tflite", amount=5)
+    eventually(lambda: "known answer" in daemon.status()["problems"].get("add", ""))
+    assert amount(daemon) == 2
+    np.savez(samples / "one.npz", x=X, y=X + 5)
+    eventually(lambda: amount(daemon) == 5)
+
+
+@slow
 def test_a_detectors_labels_that_were_cut_short_wait_for_a_reload(service):
     daemon, names = service(http=True), [f"thing {n}" for n in range(90)]
     shutil.copy(shared("vision/coco_ssd_metadata.tflite"), daemon.models / "ssd.tflite")
