@@ -174,7 +174,7 @@ class ServiceRunner(RemoteRunner[_Connection]):
         except (OSError, BackendUnavailableError) as error:  # It may be full, or stopping.
             if getattr(error, "limit", None):
                 raise
-        return False
+        return bool(poll.poll(0))
 
     def _dial(self, seconds: float) -> socket.socket:
         try:

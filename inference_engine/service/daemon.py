@@ -221,7 +221,7 @@ class Daemon:
             _log.warning("%s", store.problems[_INI])
             return
         store.configure(config, afresh=afresh)
-        store.problems.pop(_INI, None)
+        store.problems.clear()
         for key in _AT_START:
             if getattr(store.settings, key) != getattr(self._first_settings, key):
                 store.problems[_INI] = f"[service] {spelled(key)} changes at the next start."

@@ -9,15 +9,14 @@ import logging
 import re
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from inference_engine._util.json_data import plain
@@ -37,7 +36,6 @@ from inference_engine.isolation.deadline import Deadline
 from inference_engine.models.source import formats_of
 from inference_engine.service import bodies, kserve, metrics
 from inference_engine.service.calls import Call
-from inference_engine.service.codec import Codec
 from inference_engine.service.leases import Copy, Lease
 from inference_engine.service.pictures import Pictures
 from inference_engine.service.repository import Repository, ServedModel
@@ -102,9 +100,14 @@ class Endpoints:
             Route("/v2/", self._server),
             Route("/metrics", self._scrape),
         ]
-        handlers = dict.fromkeys([HTTPException, InferenceEngineError, Exception], _handle)
-        self.app = Starlette(routes=routes, exception_handlers=handlers)
-        self.app.router.redirect_slashes = False
+        self._router = Router(routes, redirect_slashes=False)
+
+    async def app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self  # So that the router raises for a path or method that it lacks.
+        try:
+            await self._router(scope, receive, send)
+        except Exception as error:
+            await _refusal(error)(scope, receive, send)
 
     async def _live(self, request: Request) -> Response:
         return answer({"live": True})
@@ -142,8 +145,7 @@ class Endpoints:
 
     async def _model(self, request: Request) -> Response:
         lease = self._lease(request)
-        copy, tensors = lease.copy, kserve.tensors_of(lease.copy.session)
-        route = str(copy.session.route)
+        copy, tensors = lease.copy, lease.copy.named_tensors
         return answer(
             {
                 "name": lease.name,
@@ -151,7 +153,7 @@ class Endpoints:
                 "platform": _platform(copy),
                 "inputs": kserve.describe(tensors.inputs),
                 "outputs": kserve.describe(tensors.outputs),
-                "parameters": {"digest": copy.digest, "revision": lease.revision, "route": route},
+                "parameters": _version(lease) | {"route": str(copy.session.route)},
             }
         )
 
@@ -162,10 +164,10 @@ class Endpoints:
         metadata: dict[str, Any] = dict(session.metadata.properties)
         if labels := (lease.descriptor and lease.descriptor.labels) or session.metadata.labels:
             metadata["names"] = dict(enumerate(labels))
-        values = {"digest": session.digest, "revision": lease.revision, "metadata": repr(metadata)}
+        values = _version(lease) | {"metadata": repr(metadata)}
         parameters = {key: {"string_value": value} for key, value in values.items()}
         config = {"name": lease.name, "platform": _platform(lease.copy), "parameters": parameters}
-        return answer(config | kserve.configuration(kserve.tensors_of(session)))
+        return answer(config | kserve.configuration(lease.copy.named_tensors))
 
     async def _infer(self, request: Request) -> Response:
         return await self._call(request, self._run_tensors)
@@ -187,8 +189,7 @@ class Endpoints:
             body = await self._bodies.read(dict(request.scope["headers"]), request.receive, room)
             try:
                 with connection.excused():
-                    loop = asyncio.get_running_loop()
-                    response = await loop.run_in_executor(self._threads, run, call, request, body)
+                    response = await self._on_thread(run, call, request, body)
             finally:
                 self._bodies.release(len(body))
             if len(response.body) <= bodies.SMALL:
@@ -196,24 +197,38 @@ class Endpoints:
             self._bodies.hold(len(response.body), room)
             return _LargeResponse(response, self._bodies)
 
+    def _on_thread(self, work: Callable[..., Response], *arguments: Any) -> Awaitable[Response]:
+        """`run_in_executor` chains two futures, which takes a tenth of a small request's time."""
+        loop = asyncio.get_running_loop()
+        done = loop.create_future()
+
+        def run() -> None:
+            try:
+                loop.call_soon_threadsafe(done.set_result, work(*arguments))
+            except Exception as error:
+                loop.call_soon_threadsafe(done.set_exception, error)
+
+        self._threads.submit(run)
+        return done
+
     def _run_tensors(self, call: Call, request: Request, body: bytes) -> Response:
-        room, key = self._store.settings.max_request_size, (call.lease.name, call.lease.revision)
-        codec = call.copy.codecs.get(key) or call.copy.codecs.setdefault(key, Codec(call))
+        copy, room = call.copy, self._store.settings.max_request_size
         json_length = bodies.number(dict(request.scope["headers"]), _JSON_LENGTH, len(body))
         with self._converting if len(body) > _LIGHT else _AT_ONCE:
-            asked = codec.read(body, json_length, room)
+            asked = kserve.read_inference(body, json_length, copy.session, copy.named_tensors, room)
         try:
             results = call.run(asked.inputs, asked.signature)
         except InferenceError as error:
             if _is_about_shapes(error, call.copy.session):
                 raise InputError(error.reason, advice="Check the inputs' shapes.") from None
             raise
+        header = {"model_name": call.lease.name, "parameters": _version(call.lease)}
         with self._converting if sum(each.nbytes for each in results) > _LIGHT else _AT_ONCE:
-            body, json_length = codec.write(asked, results, room)
-        if json_length is None:
+            body, length = kserve.write_inference(header, asked, results, room)
+        if length is None:
             return Response(body, media_type="application/json")
         response = Response(body, media_type="application/octet-stream")
-        response.raw_headers.append((_JSON_LENGTH, b"%d" % json_length))
+        response.raw_headers.append((_JSON_LENGTH, b"%d" % length))
         return response
 
     def _run_picture(self, call: Call, request: Request, body: bytes) -> Response:
@@ -221,7 +236,7 @@ class Endpoints:
         with self._store.lock:
             pictures = call.copy.pictures = call.copy.pictures or Pictures(call.copy.session)
         result = pictures.predict(call, body, request.query_params)
-        return answer(result | {"digest": call.copy.digest, "revision": call.lease.revision})
+        return answer(result | _version(call.lease))
 
     def _served(self, request: Request) -> ServedModel:
         name, models = request.path_params["name"], self._repository.models
@@ -244,6 +259,10 @@ def _is_about_shapes(error: InferenceError, session: Session) -> bool:
     return is_plain and any(spec.dynamic for spec in session.inputs) and passes_trial(session)
 
 
+def _version(lease: Lease) -> dict[str, str | None]:
+    return {"digest": lease.copy.digest, "revision": lease.revision}
+
+
 def _platform(copy: Copy) -> str:
     return "_".join([copy.session.route.runtime, *sorted(formats_of(copy.session.source.forms[0]))])
 
@@ -252,7 +271,7 @@ def answer(data: Any, status: int = 200, headers: Mapping[str, str] | None = Non
     return Response(json.dumps(plain(data)) + "\n", status, headers, "application/json")
 
 
-async def _handle(request: Request, error: Exception) -> Response:
+def _refusal(error: Exception) -> Response:
     if isinstance(error, HTTPException):
         if error.detail == "Not Found":  # No path matched.
             text = "There is no such path. Under /v2/models/NAME, and its only version, /versions/1"

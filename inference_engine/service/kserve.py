@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from inference_engine import contract
 from inference_engine._util.json_data import plain
 from inference_engine._util.text import did_you_mean, listing
 from inference_engine.errors import InferenceError, InputError
@@ -45,21 +44,6 @@ class Inference(NamedTuple):
     signature: str | None
     inputs: list[Array]
     outputs: list[tuple[str, int, bool]]
-    #: Where each input lies in the body, for those that are numbers and came as binary data.
-    offsets: list[int]
-
-
-def tensors_of(session: Session) -> EntryPoint:
-    """The main graph's tensors, by the names that `session.infer` takes and gives."""
-    names = list(session.input_names) or [spec.name for spec in session.inputs]
-    if not all(names) or len(set(names)) < len(names):
-        names = [f"x{index}" for index in range(len(names))]
-    results = contract.output_names(session.outputs, session.output_names)
-    return EntryPoint(
-        name="",
-        inputs=dict(zip(names, session.inputs, strict=True)),
-        outputs=dict(zip(results, session.outputs, strict=True)),
-    )
 
 
 def describe(tensors: Mapping[str, TensorSpec]) -> list[dict[str, Any]]:
@@ -106,7 +90,7 @@ def read_raw(body: bytes, tensors: EntryPoint) -> Inference:
     shape = tuple(size if size >= 0 else count // max(fixed, 1) for size in spec.shape)
     array = _from_binary(memoryview(body), name, spec.dtype, shape)
     outputs = [(output, position, True) for position, output in enumerate(tensors.outputs)]
-    return Inference(None, None, [array], outputs, [])
+    return Inference(None, None, [array], outputs)
 
 
 def read_json(text: bytes, room: int) -> dict[str, Any]:
@@ -146,7 +130,7 @@ def read_inference(
         tensors = find_entry(session.signatures, signature, "The model")
 
     arrays: dict[str, Array] = {}
-    nbytes, places = 0, dict[str, int]()
+    nbytes = 0
     for given in _field(request, "inputs", list):
         name = _named(given, tensors.inputs, "input")
         if name in arrays:
@@ -159,8 +143,6 @@ def read_inference(
         if size is None:
             arrays[name] = _from_json(_field(given, "data", list), name, spec.dtype, shape)
         elif 0 <= size <= len(data) and "data" not in given:
-            if spec.dtype.kind in "iuf":
-                places[name] = len(body) - len(data)
             arrays[name], data = _from_binary(data[:size], name, spec.dtype, shape), data[size:]
         else:
             raise InputError(
@@ -182,8 +164,7 @@ def read_inference(
     } or dict.fromkeys(names, binary)
     outputs = [(name, names.index(name), flag) for name, flag in wanted.items()]
     inputs = [arrays[name] for name in tensors.inputs]
-    offsets = [places[name] for name in tensors.inputs if name in places]
-    return Inference(_field(request, "id", str, None), signature, inputs, outputs, offsets)
+    return Inference(_field(request, "id", str, None), signature, inputs, outputs)
 
 
 def write_inference(

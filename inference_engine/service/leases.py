@@ -8,8 +8,10 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from inference_engine import contract
 from inference_engine.errors import printable
 from inference_engine.models.source import Source
 from inference_engine.routing.request import Request
@@ -17,7 +19,7 @@ from inference_engine.routing.route import Route
 from inference_engine.service.scheduler import Scheduler
 from inference_engine.session.loader import Loader
 from inference_engine.session.session import Session
-from inference_engine.tensors import Signature
+from inference_engine.tensors import EntryPoint, Signature
 
 if TYPE_CHECKING:
     from inference_engine.service.pictures import Pictures
@@ -85,9 +87,22 @@ class Copy:
         self.counts: Counts = defaultdict(Counter)
         #: The session's stats, as far as they are in `counts`.
         self.counted_stats = session.stats
-        #: What HTTP keeps for it, from the first request that needs each.
-        self.codecs: dict[tuple[str, str | None], Any] = {}
+        #: From the first request to /predict.
         self.pictures: Pictures | None = None
+
+    @cached_property
+    def named_tensors(self) -> EntryPoint:
+        """The main graph's, by the names that `session.infer` takes and gives."""
+        session = self.session
+        names = list(session.input_names) or [spec.name for spec in session.inputs]
+        if not all(names) or len(set(names)) < len(names):
+            names = [f"x{index}" for index in range(len(names))]
+        results = contract.output_names(session.outputs, session.output_names)
+        return EntryPoint(
+            name="",
+            inputs=dict(zip(names, session.inputs, strict=True)),
+            outputs=dict(zip(results, session.outputs, strict=True)),
+        )
 
     @property
     def tensors(self) -> Signature:

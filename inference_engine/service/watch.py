@@ -47,7 +47,7 @@ def stamp(paths: Iterable[str]) -> dict[str, tuple[int, ...]]:
             continue
         if stat.S_ISDIR(status.st_mode):
             files |= stamp(f"{top}/{name}" for top, _, names in os.walk(path) for name in names)
-        else:
+        elif stat.S_ISREG(status.st_mode):
             files[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return files
 
