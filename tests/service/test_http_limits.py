@@ -62,14 +62,11 @@ def test_uploads_that_stall_hold_bounded_memory(service):
     large = binary(bytes(2 << 20), shape=[1 << 17, 4])
     head = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {4 << 20}\r\n\r\n"
     with contextlib.ExitStack() as stack:
-
-        def refused_after_one_more():
+        for _ in range(4):
             stack.enter_context(daemon.connect()).sendall(head.encode() + bytes((4 << 20) - 1))
-            return daemon.http("POST", INFER, *large)[0] == 503
-
-        # A fourth fills the room, unless it came while the request before it was in hand.
-        assert [refused_after_one_more() for _ in range(8)].index(True) >= 3
-        assert daemon.infer("add")[0] == 200
+        # The server reads more of the uploads with each of these, and has all of them by the last.
+        assert {daemon.infer("add")[0] for _ in range(100)} == {200}
+        assert daemon.http("POST", INFER, *large)[0] == 503
     # It is read now, and only its answer is too long for JSON.
     eventually(lambda: "binary_data" in daemon.http("POST", INFER, *large)[1]["error"])
 
