@@ -63,7 +63,7 @@ def test_uploads_that_stall_hold_bounded_memory(service):
     head = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {4 << 20}\r\n\r\n"
     with contextlib.ExitStack() as stack:
         for _ in range(4):
-            stack.enter_context(daemon.connect()).sendall(head.encode() + bytes((4 << 20) - 1))
+            stack.enter_context(daemon.connect()).sendall(head.encode() + bytes((4 << 20) - 999))
         # The server reads more of the uploads with each of these, and has all of them by the last.
         assert {daemon.infer("add")[0] for _ in range(100)} == {200}
         assert daemon.http("POST", INFER, *large)[0] == 503
