@@ -29,8 +29,10 @@ $(VENV)/installed: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
+# The tests' converter and example runtime would bring torch, which neither needs here.
+WITHOUT_DEPENDENCIES_test := pnnx "executorch>=1.6" "nvidia-cuda-runtime>=13,<14"
+
 $(VENV)/installed-%: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
-	@# The tests' converter and example runtime would bring torch, which neither needs here.
-	$(if $(filter test,$*),$(BIN)/python -m pip install --quiet --no-deps pnnx "executorch>=1.6" "nvidia-cuda-runtime>=13,<14")
+	$(if $(WITHOUT_DEPENDENCIES_$*),$(BIN)/python -m pip install --quiet --no-deps $(WITHOUT_DEPENDENCIES_$*))
 	touch $@
