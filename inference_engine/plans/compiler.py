@@ -36,7 +36,8 @@ from inference_engine.runner import Model, Runner
 from inference_engine.verification.faults import retried
 from inference_engine.verification.reference import Reference
 from inference_engine.verification.samples import Samples
-from inference_engine.verification.verify import Standard, open_verified
+from inference_engine.verification.smoke import try_samples
+from inference_engine.verification.verify import Standard, open_verified, route_tolerance
 
 _log = logging.getLogger("inference_engine")
 
@@ -95,15 +96,8 @@ class Compiler:
                 "Pin by type."
             )
         # A package's samples fit none of its models.
-        own = (
-            [samples]
-            if isinstance(form, Model)
-            else [Samples(Source(m.name, (m,))) for m in models]
-        )
-        members = [
-            _Member(Standard(self._reference, model, each), self._reader(model))
-            for model, each in zip(models, own, strict=True)
-        ]
+        own = samples if isinstance(form, Model) else Samples(Source(form.name, models))
+        members = [_Member(Standard(self._reference, m, own), self._reader(m)) for m in models]
         try:
             runner = self._open_unless_stale(form, members)
             if runner is None:
@@ -117,7 +111,16 @@ class Compiler:
         for member in members:
             notes += self._explain(member, f"{member.model.name}: " if len(members) > 1 else "")
         found = [member.lowering.finding for member in members]
-        return runner, notes, all(finding and finding.compared for finding in found)
+        verified = all(finding and finding.compared for finding in found)
+        if own is not samples and samples.path and self._options["verify"] != "no":
+            try:
+                judge = try_samples(runner, samples, route_tolerance(self._binding.route, *models))
+            except BaseException:
+                runner.close()
+                raise
+            if not judge.uncompared:
+                return runner, [*notes, "Verified: the package gives its known answers."], True
+        return runner, notes, verified
 
     def _reader(self, model: Model) -> Binding:
         reader = self._readers.get(model.format, self._binding)

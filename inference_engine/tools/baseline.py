@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from inference_engine.errors import (
@@ -15,7 +16,7 @@ from inference_engine.errors import (
     ModelError,
 )
 from inference_engine.models.signatures import check_chosen
-from inference_engine.models.source import formats_of
+from inference_engine.models.source import Source, formats_of
 from inference_engine.pictures.preprocess import SETTINGS, Preprocess
 from inference_engine.routing.request import Request
 from inference_engine.runner import Model, Runner
@@ -27,7 +28,6 @@ from inference_engine.verification.samples import UNUSABLE, Samples, with_lead_i
 from inference_engine.verification.smoke import smoke_test
 from inference_engine.verification.trials import KNOWN, REAL, Oracle, Series
 
-_NO_REFERENCE = "no reference runs this model"
 
 
 @dataclass
@@ -60,9 +60,8 @@ def samples_of(
     if len(given) == 1 and os.path.isdir(given[0]):
         return Samples(request.source, given[0], preprocess)
     options = getattr(next(loader.candidates(request)).outcome, "options", request.options)
-    return Samples(
-        request.source, Samples.of(request.source, loader.config, options).path, preprocess
-    )
+    own = Samples.of(request.source, loader.config, options)
+    return Samples(request.source, own.path, preprocess)
 
 
 @contextlib.contextmanager
@@ -84,30 +83,21 @@ def open_baseline(
     source, causes = samples.source, []
     check_chosen(source)
     reference = Reference(loader.config, loader.registry)
-    plain = Loader(reference.config)
-    names = (reference.name(format) for form in source.forms for format in formats_of(form))
-    trusted = [Request(name, "cpu") for name in dict.fromkeys(names) if name]
-    others = [choice for choice in choices(loader) if choice not in trusted]
-    # A custom operator may come with the INI's delegate.
-    others += [choice for choice in trusted if loader.config.section(choice.backend) or options]
-    for serving, choice in [*((plain, c) for c in trusted), *((loader, c) for c in others)]:
-        if not reads(serving, choice, source):
-            continue
-        settings = {k: v for k, v in options.items() if serving is loader and k not in UNAIDED}
+    for serving, choice, settings in _attempts(loader, reference, source, options):
+        request, is_reference = choice.on(source, **settings), serving is not loader
+        load = partial(TimedRoute, serving, request, limit(), limit(), **UNAIDED)
         with contextlib.ExitStack() as stack:
             try:
-                request = choice.on(source, **settings)
-                runner = TimedRoute(serving, request, limit(), limit(), **UNAIDED)
-                stack.enter_context(runner)
+                runner = stack.enter_context(load())
                 series, notes = _given(runner, samples, files)
                 if generate:
                     series += answer_all(runner, samples, runner.tolerance, seconds=seconds)
-                elif not files and serving is loader:  # Some load a model that they cannot run.
+                elif not files and not is_reference:  # Some load a model that they cannot run.
                     smoke_test(runner)
             except InferenceEngineError as error:
                 if isinstance(error, InputError) or error.code in (SETTINGS, UNUSABLE):
                     raise  # The user's files or flags are at fault, not this route.
-                if isinstance(error, InferenceTimeoutError) and serving is plain:
+                if isinstance(error, InferenceTimeoutError) and is_reference:
                     # Haste is no reason to trust another route's answers.
                     raise InferenceTimeoutError(
                         f"The baseline, {choice}, did not finish {source.name} in time. Allow more "
@@ -115,21 +105,38 @@ def open_baseline(
                     ) from None
                 causes.append(f"- {choice} {status_of(error)}: {error.reason} {error.advice}")
                 continue
-            oracle = Oracle.of(runner)
-            if serving is loader:
-                baseline = Baseline(series, choice, runner, oracle, _NO_REFERENCE, notes)
-                if known := [each for each in series if each.origin == KNOWN]:
-                    baseline = Baseline(with_lead_in(known), excuse=_NO_REFERENCE, notes=notes)
-                    runner.close()
-            else:
+            baseline = Baseline(series, choice, runner, Oracle.of(runner), notes=notes)
+            if is_reference:
                 for form in source.forms:
                     if isinstance(form, Model) and reference.name(form.format) == choice.backend:
-                        oracle = reference.oracle(form, runner.tolerance, runner)
-                baseline = Baseline(series, choice, runner, oracle, None, notes)
+                        baseline.oracle = reference.oracle(form, runner.tolerance, runner)
+            else:
+                baseline.excuse = "no reference runs this model"
+                if series:  # Its work is done, and an NPU may admit only one process.
+                    stack.close()
+                    baseline.oracle = Oracle(load)
+                if known := [each for each in series if each.origin == KNOWN]:
+                    baseline.series, baseline.request = with_lead_in(known), None
             yield baseline
             return
     causes = causes or ["- No installed plugin reads its format."]
     raise ModelError(f"No route can run {source.name}:", details=map(str.strip, causes))
+
+
+def _attempts(
+    loader: Loader, reference: Reference, source: Source, options: Mapping[str, Any]
+) -> list[tuple[Loader, Request, dict[str, Any]]]:
+    """Each route that could be the baseline, with the INI and the options that it is under."""
+    plain = Loader(reference.config)
+    names = (reference.name(format) for form in source.forms for format in formats_of(form))
+    trusted = [Request(name, "cpu") for name in dict.fromkeys(names) if name]
+    others = [choice for choice in choices(loader) if choice not in trusted]
+    # A custom operator may come with the INI's delegate.
+    others += [choice for choice in trusted if loader.config.section(choice.backend) or options]
+    settings = {key: value for key, value in options.items() if key not in UNAIDED}
+    attempts = [(plain, choice, dict[str, Any]()) for choice in trusted]
+    attempts += [(loader, choice, settings) for choice in others]
+    return [each for each in attempts if reads(each[0], each[1], source)]
 
 
 def _given(

@@ -131,13 +131,10 @@ def compare(
     )
     with opening as baseline, contextlib.ExitStack() as stack:
         report = Comparison(source.name, baseline.title, baseline.notes, rows, min_accuracy)
-        true_classes = None
+        assert baseline.runner is not None
+        model = samples.describe(baseline.runner)
+        true_classes = _true_classes(truth, samples, model, labels) if truth else None
         if whole_folder:
-            assert baseline.runner is not None
-            if truth:
-                true_classes = _true_classes(
-                    truth, samples, samples.describe(baseline.runner), labels
-                )
             trials = _read(samples, baseline.runner, true_classes, report, progress)
             baseline.series = _in_series(trials)
         else:
@@ -211,9 +208,8 @@ def _time(row: Row) -> None:
         with row.catching():
             runner.reset()
             batches = _BATCHES if runner.fastest * _BATCHES < _PATIENCE else 0
-            row.seconds = statistics.median(
-                [runner.time_for() for _ in range(batches)] or [runner.fastest]
-            )
+            row.rounds = [runner.time_for() for _ in range(batches)]
+            row.seconds = statistics.median(row.rounds or [runner.fastest])
     row.close()
 
 

@@ -217,13 +217,10 @@ def _examine(
     if source and row.request.on(source).is_read_by(backend):
         row.more["own_model"] = True
         _run(row, source.name, own, partial(open_model, source))
-        if (
-            row.status not in (*WORKING, "invalid", "unavailable")
-            and backend.format_names & GRAPH_FORMATS
-        ):
-            row.more["fix"] = (
-                f"run: inference-engine compare MODEL --locate -b {row.request.backend}"
-            )
+        is_faulty = row.status not in (*WORKING, "invalid", "unavailable")
+        if is_faulty and backend.format_names & GRAPH_FORMATS:
+            name = row.request.backend
+            row.more["fix"] = f"run: inference-engine compare MODEL --locate -b {name}"
         return
     _run_tiny(row, backend, open_model)
     # Where a device is absent, the runtime is not at fault.
