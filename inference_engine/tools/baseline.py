@@ -29,7 +29,6 @@ from inference_engine.verification.smoke import smoke_test
 from inference_engine.verification.trials import KNOWN, REAL, Oracle, Series
 
 
-
 @dataclass
 class Baseline:
     """Trials with their answers. `request` is the route that gave them, unless all are known."""

@@ -65,7 +65,8 @@ class Judge:
         """The names of the outputs for which a wrong answer might have passed, or nothing."""
         # Beside outputs that vary, one that never does is a count or a shape, and not saturated.
         done = self._compared and self._compared | (self._constant - self._noisy)
-        names = [f'"{spec.name}"' for n, spec in enumerate(self._specs) if n not in done]
+        left = (spec for n, spec in enumerate(self._specs) if n not in done)
+        names = [f'"{spec.name}"' for spec in left if 0 not in spec.shape]
         return listing(names) if names else ""
 
     @property

@@ -38,15 +38,15 @@ class Part:
 class Rows(Part):
     """Each row is compared with the nearest of the other answer, since near-ties change places."""
 
-    #: The column that the reference sorts its rows by.
-    score = 0
+    #: How many columns there are, and by which of them the reference sorts its rows.
+    width = score = 0
 
     def gap(self, wanted: Answer, given: Answer) -> Gap:
         right, other = self._found(wanted), self._found(given)
-        if any(map(_misfits, self.specs, wanted, given)) or bool(len(right)) != bool(len(other)):
+        if any(map(_misfits, self.specs, wanted, given)):
             return UNLIKE
-        if not len(right):
-            return Gap()
+        if not len(right) or not len(other):
+            return Gap() if len(right) == len(other) else UNLIKE
         distances = self._distances(right, other)
         nearest = np.concatenate([distances.min(0), distances.min(1)])
         return Gap(nearest.max(), mean=nearest.mean(), median=4 * float(np.median(nearest)))
@@ -69,9 +69,10 @@ class Rows(Part):
     def table(self, answer: Answer) -> Array:
         """The outputs side by side, or no row where they do not fit together."""
         columns = [_as_rows(dequantize(answer[n], self.specs[n])) for n in self.positions]
-        if len({len(each) for each in columns}) > 1 or any(each.ndim != 2 for each in columns):
-            return np.empty((0, self.score + 1))
-        return np.hstack(columns, dtype=np.float64)
+        aligned = all(each.ndim == 2 and len(each) == len(columns[0]) for each in columns)
+        if aligned and sum(each.shape[1] for each in columns) == self.width:
+            return np.hstack(columns, dtype=np.float64)
+        return np.empty((0, self.width))
 
     def _found(self, answer: Answer) -> Array:
         """Without the rows that only fill the tensor."""
@@ -109,9 +110,10 @@ def _detections(
     shapes = {n: _as_rows(a).shape for n, a in enumerate(fullest) if a.dtype.kind in "iuf"}
     count = next((shape[0] for shape in shapes.values() if len(shape) == 2 and shape[1] >= 4), 0)
     positions = [n for n, shape in shapes.items() if len(shape) == 2 and shape[0] == count]
-    if not 1 < count <= _MOST_ROWS or sum(shapes[n][1] for n in positions) < _FEWEST_COLUMNS:
-        return None
     rows = Rows(specs, tolerance, *positions)
+    rows.width = sum(shapes[n][1] for n in positions)
+    if not 1 < count <= _MOST_ROWS or rows.width < _FEWEST_COLUMNS:
+        return None
     tables = [table for table in map(rows.table, answers) if len(table)]
     steps = np.vstack([np.diff(table, axis=0) for table in tables])
     values = np.vstack(tables)

@@ -107,10 +107,9 @@ class _Search:
                 some = self._candidates(size, _PATTERNS if found else _CANDIDATES)
                 found += [some] if some.recipes else []
         if not found:
-            assert self._error is not None
-            if not is_refusal(self._error):
+            if self._error and not is_refusal(self._error):
                 raise self._error
-            why = self._error.reason.rstrip(".")
+            why = self._error.reason.rstrip(".") if self._error else "none gives the stated shapes"
             raise ModelError(f"the reference refuses every trial input: {why}", code=NO_TRIAL)
         found.sort(key=lambda each: not each.responsive)
         usual, *others = found
@@ -169,7 +168,8 @@ class _Search:
 
     def _candidates(self, size: Size, most: int) -> _Candidates:
         found, last = _Candidates([], [], set()), None
-        steering = self._steering(size)
+        if (steering := self._steering(size)) is None:
+            return found
         for seed in range(_CANDIDATES if self._specs else 1):
             spent = seed * self._nbytes > _RUN_BYTES or self._affordable(_PATTERNS) < _PATTERNS
             if len(found.recipes) >= most or (len(found.recipes) > 1 and spent):
@@ -186,22 +186,22 @@ class _Search:
             found.responsive.update(range(len(self._reference.outputs)))
         return found
 
-    def _steering(self, size: Size) -> dict[int, Array]:
-        """For inputs that may be axes or sizes, the first of a few tries that fits."""
-        shapes, specs = size.shapes(self._specs), self._specs
-        small = [
-            n for n, s in enumerate(specs) if patterns.may_steer(s, shapes[n], len(specs) == 1)
-        ]
+    def _steering(self, size: Size) -> dict[int, Array] | None:
+        """For inputs that may be axes or sizes, the first of a few tries that fits, if one does."""
+        shapes, specs, alone = size.shapes(self._specs), self._specs, len(self._specs) == 1
+        small = [n for n, spec in enumerate(specs) if patterns.may_steer(spec, shapes[n], alone)]
         if not small:
             return {}
-        stated = size.shapes(self._reference.outputs)
+        small = [n for n in small if n] or small  # An operator's data comes first.
+        stated = (*size.shapes(self._reference.outputs), ())[0] or (1,)
         tries: list[dict[int, Array]] = [{}]
-        for values in (range(8), [1], [0], [2], *filter(None, stated[:1])):
+        for values in (range(8), [2], [1], [0], stated, stated[-math.prod(shapes[small[0]]) :]):
             tries.append({n: np.resize(np.array(values, specs[n].dtype), shapes[n]) for n in small})
-        return next((given for given in tries if self._gives_stated_shapes(size, given)), {})
+        return next((given for given in tries if self._gives_stated_shapes(size, given)), None)
 
     def _gives_stated_shapes(self, size: Size, given: Mapping[int, Array]) -> bool:
-        first, second = (self._run(_Recipe(size, seed, given)) for seed in (0, 1))
+        first = self._run(_Recipe(size, 0, given))
+        second = first if given else self._run(_Recipe(size, 1))
         if not first or not second or shapes_of(first) != shapes_of(second):
             return False
         pairs = zip(self._reference.outputs, first, strict=True)

@@ -161,3 +161,8 @@ def test_thread_counts_follow_the_cores_that_may_be_used(monkeypatch, cores, las
 def test_without_a_winner_the_command_says_why(add, flags, cause):
     result = cli("tune", add, "-d", "npu", *flags)
     assert result.returncode == 1 and cause in result.stdout + result.stderr
+
+
+def test_a_model_that_was_not_compared_has_no_winner_under_strict(tune):
+    report, entries = tune("[MIMIC]\ncosts = 1\nverify = strict", backend="mimic")
+    assert (entries["mimic/cpu, 1 thread"].status, report.winner) == ("not compared", None)

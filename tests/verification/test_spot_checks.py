@@ -2,13 +2,15 @@ import gc
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import inference_engine as ie
-from tests.support import alive, counter_model, eventually
+from inference_engine.verification import kept
+from tests.support import alive, cli, counter_model, eventually
 
 X = np.float32([[1, 2, 3, 4]])
 
@@ -96,3 +98,45 @@ def test_a_session_that_is_dropped_leaves_no_thread_or_worker(add):
     del session
     gc.collect()
     eventually(lambda: set(threading.enumerate()) <= before and not Path(f"/proc/{pid}").exists())
+
+
+@pytest.fixture
+def sometimes_wrong(install_plugin, add):
+    """Loads a route that is wrong on inputs with a value above 100."""
+    install_plugin("mimic", module="tests.doubles.mimic_plugin")
+    return lambda **more: ie.load(add, "mimic", fault="reversed", verify="no", spot_check=1, **more)
+
+
+def test_old_disagreements_expire(sometimes_wrong):
+    with sometimes_wrong(give_up_after=2) as session:
+        for _ in range(3):
+            checked(session, 100 * X)
+            for _ in range(39):
+                checked(session, X)
+        assert session.stats.disagreements == 3
+        checked(session, 100 * X), checked(session, 100 * X)
+        with pytest.raises(ie.RouteGivenUpError, match="2 wrong answers"):
+            session.run(X)
+
+
+def test_disagreements_are_kept_privately_for_compare_to_replay(sometimes_wrong, add, tmp_path):
+    with sometimes_wrong(keep_disagreements=tmp_path / "kept") as session:
+        for x in (X, 100 * X, 200 * X):
+            checked(session, x)
+    paths = [tmp_path / "kept", *(tmp_path / "kept").rglob("*")]
+    assert sorted(path.stat().st_mode & 0o777 for path in paths) == [0o600] * 2 + [0o700] * 2
+    result = cli("compare", add, tmp_path / "kept", "-b", "mimic", "-s", "fault=reversed")
+    assert result.returncode == 1 and "disagrees on 2 of 2" in result.stdout
+
+
+def test_kept_inputs_stay_within_their_limit_and_other_files_stay(tmp_path, monkeypatch):
+    monkeypatch.setattr(kept, "LIMIT", 1 << 20)
+    (tmp_path / "m").mkdir()
+    (tmp_path / "m" / "mine.npz").write_bytes(bytes(1 << 20))
+    for n in range(5):
+        assert "are in" in kept.keep_disagreement(tmp_path, "m", [np.full(100_000, n, "f")])
+        time.sleep(0.02)
+    assert "not kept" in kept.keep_disagreement(tmp_path, "m", [np.zeros(1 << 20, "f")])
+    assert sorted(np.load(path)["arr_0"][0] for path in tmp_path.glob("m/dis*")) == [3, 4]
+    assert (tmp_path / "m" / "mine.npz").exists()
+    assert "cannot be kept" in kept.keep_disagreement(tmp_path / "m" / "mine.npz", "m", [X])
