@@ -134,7 +134,7 @@ def _cells(row: Row, inputs: int) -> dict[str, str]:
     if row.wrong and inputs > 1:
         result += f" on {row.wrong} of {row.compared}"
     elif row.status == "agrees" and row.compared < inputs:
-        result += f" on {row.compared} of {inputs}"
+        result += f" on the {row.compared} that it ran"
     server = served_by(row.request, row.route)
     return {
         "route": f"{row} (served by {server})" if server else str(row),

@@ -84,12 +84,13 @@ def read_columns(
 
 
 def read_table(path: str) -> list[_Row]:
-    """The cells of each row that has any, with its line. The last row shows the separator."""
+    """The cells of each row that has any, with its line."""
     if not os.path.isfile(path):
         raise InputError(f"{path} is not a file.")
     text = re.sub(r"(?m)^(#|sep=).*", "", _text(path))
-    last = text.rstrip(' \t\n,;|"').rpartition("\n")[2]
-    return _rows(path, text, next((each for each in ";\t|," if each in last), " "))
+    lines = [line for line in text.split("\n") if line.strip()]
+    usual = (each for each in ";\t|," if 2 * sum(each in line for line in lines) >= len(lines))
+    return _rows(path, text, next(usual, " "))
 
 
 def plain_name(name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import importlib.util
 import os
@@ -15,6 +16,7 @@ _LIBRARY_INDEX = "/etc/ld.so.cache"
 _MODULES, _MODULE_FOLDERS = "/proc/modules", "/sys/module"
 
 
+@functools.lru_cache(maxsize=32)
 def sources(module: str) -> list[str]:
     """A module's file, or all the Python files of its package. Nothing is imported."""
     parts = module.split(".")
