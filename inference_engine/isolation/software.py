@@ -37,7 +37,9 @@ def libraries(pids: Iterable[int]) -> set[str]:
     for pid in pids:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
             found.update(re.findall(rb"(?m)^\S+ ..x. [^/\n]*(/.*)$", _read(f"/proc/{pid}/maps")))
-    return set(filter(os.path.isfile, map(os.fsdecode, found)))
+    # The standard library's modules compute no model, and each costs a cached load a look.
+    paths = (os.fsdecode(path) for path in found if b"/lib-dynload/" not in path)
+    return set(filter(os.path.isfile, paths))
 
 
 def with_links(paths: Iterable[str]) -> set[str]:
