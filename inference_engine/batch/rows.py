@@ -106,7 +106,9 @@ class Recipe:
 
     def executor(self, config: ConfigSource) -> Executor:
         load = Loader(config).load
-        source = self.source._replace(descriptor=None)  # The recipe has what it said.
+        source = self.source
+        if not (source.descriptor and source.descriptor.samples):
+            source = source._replace(descriptor=None)  # The recipe has what it said.
         return Executor(
             [partial(load, Request(self.backend, self.device, self.options, source))] * self.jobs
         )

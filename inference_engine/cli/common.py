@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
@@ -153,6 +154,11 @@ def check_targets(
 ) -> None:
     """Nothing that a flag names for writing may be, or hold, anything that the command reads."""
     taken = [path for path in (*read, *source.paths, *config.files) if path]
+    if any(targets.values()):
+        from inference_engine.verification.samples import Samples
+
+        with contextlib.suppress(ConfigError):  # Samples that are missing cannot be lost.
+            taken += Samples.of(source, config, {}).all_files
     for flag, target in targets.items():
         if target:
             real = Path(os.path.realpath(target))

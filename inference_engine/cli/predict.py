@@ -130,7 +130,8 @@ def command(
     if output and holds_rows(output):
         raise typer.BadParameter(f"{output} holds a folder's results.", param_hint="--output")
 
-    source = source._replace(descriptor=None)  # The recipe has what it said.
+    if not (source.descriptor and source.descriptor.samples):
+        source = source._replace(descriptor=None)  # The recipe has what it said.
     session: Session | Pool
     if jobs > 1 and nature != "picture":
         session = Pool(source, backend, device, size=jobs, config=loader.config, **options)

@@ -180,7 +180,8 @@ class Router:
             reasons.append("Without a worker, nothing holds the load itself to its load timeout.")
         if values["verify"] == "auto":
             wanted = _wants(backend.wants_verify, device) or _foreign_kernels(backend, values)
-            values["verify"] = "yes" if wanted else "no"
+            has_samples = self._has_samples(values) and not backend.reference_for
+            values["verify"] = "yes" if wanted or has_samples else "no"
         return Route(
             backend=name,
             device=device,
@@ -191,6 +192,11 @@ class Router:
             options=FrozenDict(values),
             reasons=tuple(reasons),
         )
+
+    def _has_samples(self, values: Mapping[str, Any]) -> bool:
+        descriptor = self._request.source and self._request.source.descriptor
+        described = descriptor.samples if descriptor else None
+        return bool(values["samples"] or "samples" in self._model or described)
 
     def _rule(self, name: str, device: str, settings: dict[str, Setting]) -> tuple[str, str, str]:
         """The routing table: the framework, the runtime, and the reason."""

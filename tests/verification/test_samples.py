@@ -1,6 +1,7 @@
 """`samples`: real inputs, and known answers for a model that no reference runs."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -144,3 +145,26 @@ def test_a_command_does_not_write_over_a_sample(add, folder, ini):
     config = ini("[model add.tflite]\nsamples = samples")
     result = cli("bench", add, "-c", config, "--trace", folder.parent / "link.json")
     assert (result.returncode, "overwrite" in result.stderr) == (2, True)
+
+
+def test_a_model_with_samples_is_verified_by_default(tripling):
+    with ie.load(tripling, "opaque") as session:
+        assert session.route.verified
+
+
+def test_run_does_not_write_over_a_descriptors_sample(tripling, folder):
+    result = cli("run", tripling, "-b", "opaque", "-o", folder / "first.npz")
+    assert (result.returncode, "overwrite" in result.stderr) == (2, True)
+
+
+@pytest.mark.slow
+def test_predict_and_a_folder_run_verify_on_the_descriptors_samples(tmp_path):
+    home = shutil.copytree(DIGITS, tmp_path / "digits")
+    with open(home / "digits.yaml", "a") as file:
+        file.write("\nsamples: seven.png\n")
+    (home / "set").mkdir()
+    shutil.copy(home / "seven.png", home / "set")
+    for call in (["predict", "seven.png"], ["run", "set", "-o", "rows.jsonl"]):
+        flags = "-b", "miswired", "-s", "fault=zeros"
+        result = cli(call[0], "digits.yaml", *call[1:], *flags, cwd=home)
+        assert "disagrees with tflite on seven.png" in result.stderr
