@@ -205,6 +205,7 @@ def core_options(backends: Collection[str]) -> dict[str, Option]:
         running(name="spot_check", type=_every, strictness=_shorter_is_stricter),
         running(name="samples", type=_directory, path=True, client_may_set=False),
         running(name="keep_disagreements", type=_directory, path=True, client_may_set=False),
+        running(name="max_batch", type=count, default=1),
         running(name="service_priority", choices=("low", "normal", "high"), default="normal"),
         running(name="cache", type=_directory, path=True, client_may_set=False),
         limit(name="cpus", type=_cpus),

@@ -113,10 +113,13 @@ class Router:
         able = [name for name in readers if device in (None, *registry.backends[name].devices)]
         enabled = list(filter(self._config.enabled, able))
         for name in enabled:
-            runtime = serving(self._config, registry, name, device).name
-            options = {key: each.value for key, each in self._config.settings(runtime).items()}
+            served = serving(self._config, registry, name, device)
+            runtime, settings = served.name, self._layers.settings(name, served, primary=True)[0]
+            options = {key: each.value for key, each in settings.items()}
             usable = self._reads(runtime) and self._config.enabled(runtime)
-            if usable and not registry.probe(runtime, options).unavailable:
+            # The service has runtimes of its own, and its client needs none.
+            remote = options.get("isolation") == "service" and not self._in_service
+            if usable and (remote or not registry.probe(runtime, options).unavailable):
                 what = self._model_name
                 reasons.append(f"auto chose {name}, the first installed backend that reads {what}.")
                 return name

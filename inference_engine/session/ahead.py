@@ -5,13 +5,14 @@ An error of the source comes after the futures that precede it. Closing cancels 
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import os
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from inference_engine.errors import InferenceError
@@ -46,9 +47,10 @@ def read_ahead_on_thread(futures: Iterator[Future[Any]], room: int) -> Futures:
     stopped, owner = threading.Event(), os.getpid()
 
     def cancel_waiting() -> None:
-        while not ahead.empty():
-            if isinstance(waiting := ahead.get(), Future):
-                waiting.cancel()
+        with contextlib.suppress(Empty):
+            while True:
+                if isinstance(waiting := ahead.get_nowait(), Future):
+                    waiting.cancel()
 
     def read() -> None:
         try:
@@ -76,4 +78,5 @@ def read_ahead_on_thread(futures: Iterator[Future[Any]], room: int) -> Futures:
     finally:
         taken = None  # An error's traceback holds this frame, which would keep the pool alive.
         stopped.set()
+        cancel_waiting()  # The reader does so too, but its source may keep it waiting.
         permits.put(None)

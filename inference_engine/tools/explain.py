@@ -12,6 +12,7 @@ from inference_engine.routing.request import Request
 from inference_engine.routing.route import Route, with_reasons
 from inference_engine.routing.router import Candidate
 from inference_engine.session.loader import Loader
+from inference_engine.tools.routes import choices
 
 
 class Explanation(NamedTuple):
@@ -36,7 +37,10 @@ def explain_all(loader: Loader, like: Request) -> list[Explanation]:
     `like` gives the model and the options, and any devices to keep to.
     """
     registry, wanted = loader.registry, []
+    present = {request.backend for request in choices(loader, redirected=True)}
     for name in registry.names:
+        if registry.is_npu(name) and name not in present and name not in table.STANDARD_NAMES:
+            continue  # Of the many NPUs, only those that this board has.
         backend = registry.backends.get(table.DEFAULT_RUNTIME if name == table.MLAPI else name)
         devices = {registry.default_device(name), *(backend.devices if backend else ())}
         wanted += [(name, each) for each in sorted(devices)]

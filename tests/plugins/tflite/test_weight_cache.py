@@ -143,7 +143,7 @@ def test_auto_takes_large_weights_but_not_a_large_table(cache, monkeypatch):
     assert [answer(model, "auto")[1] for model in models] == [False, False, True]
 
 
-def test_a_small_model_imports_nothing_for_shared_weights_delegates_or_onnx(tmp_path):
+def test_a_small_model_imports_nothing_for_shared_weights_delegates_or_onnx(tmp_path, cache):
     (tmp_path / "m.tflite").write_bytes(MODEL)
     code = "import sys, inference_engine as ie; ie.load(sys.argv[1], 'tflite'); print(*sys.modules)"
     names = {
