@@ -25,11 +25,12 @@ from inference_engine_opencv.versions import INSTALL, too_old
 class _Turns:
     """OpenCV has one thread count for the process, so runners take turns to lend it theirs."""
 
-    lock = threading.Lock()
+    # Reentrant, so that a thread which Ctrl-C kept from releasing it does not wait for itself.
+    lock = threading.RLock()
 
     @classmethod
     def renew(cls) -> None:
-        cls.lock = threading.Lock()  # Its holder may be a thread that a fork left behind.
+        cls.lock = threading.RLock()  # Its holder may be a thread that a fork left behind.
 
     @classmethod
     def call(cls, threads: int | None, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -10,6 +10,7 @@ from tests.support import python, shared
 
 CAPPED = """
 import resource, sys
+from tests.support import described
 import inference_engine as ie
 from inference_engine.inputs.files import read_inputs
 from inference_engine.models.reader import read_source

@@ -71,8 +71,8 @@ def test_on_other_routes(tmp_path, backend, options):
     half_way = graph.op("ADD", [graph.input("x", (-1, 4)), one])
     model = graph.save(tmp_path / "m.tflite", [graph.op("ADD", [half_way, one], name="y")])
     with ie.load(model, backend, **options) as session:
-        stride = 3 if session.worker_pids else 1  # Each interrupt costs a new worker.
-        check_shape_changes(session, itertools.count(0, stride))
+        # Each interrupt costs a new worker or a new compilation, so the steps thin out.
+        check_shape_changes(session, (2 * n + int(1.06**n) for n in itertools.count()))
 
 
 def test_a_stateful_model_is_never_a_step_ahead_in_silence(tmp_path):
