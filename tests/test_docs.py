@@ -6,13 +6,18 @@ import shlex
 import subprocess
 import sys
 import tomllib
+import wave
 from pathlib import Path
 
 import numpy as np
 import pytest
 import typer
+from PIL import Image
 
 import inference_engine as ie
+from inference_engine._util.text import normal_key
+from inference_engine.config import options, service
+from inference_engine.config.registry import discover
 from inference_engine.models.schema import Editor
 from inference_engine.runner import Model
 from inference_engine.testing import GraphBuilder
@@ -104,7 +109,7 @@ def test_commands_are_ones_that_the_parser_takes(line):
 
 
 def test_the_descriptors_are_read(tmp_path):
-    (general,), (detector,) = examples("apps.md", "yaml"), examples("vision.md", "yaml")
+    (general,), (detector,) = examples("models.md", "yaml"), examples("vision.md", "yaml")
     (tmp_path / "labels.txt").write_text((DIGITS / "labels.txt").read_text())
     (tmp_path / "detector.tvn").write_bytes(bytes(4096))
     add_model(tmp_path / "detector.tflite", shape=(1, 240, 320, 3))
@@ -167,3 +172,72 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_each_key_has_a_row_of_its_own():
+    def rows(*pages):
+        text = "".join(page.read_text() for page in pages)
+        return {normal_key(key) for key in re.findall(r"(?m)^\| `([^`]+)` \|", text)}
+
+    core = {*options.CORE, *options.SELECTORS} - {"float_io"}
+    assert rows(ROOT / "docs/ini.md") == core
+    assert rows(ROOT / "docs/service.md") >= set(service.OPTIONS)
+    registry = discover()
+    for name, point in registry.entry_points.items():
+        if point.dist.name == "inference-engine":
+            own = ROOT / "docs" / "backends" / f"{name}.md"
+            shared = [ROOT / "docs/npu.md", ROOT / "docs/platform-ml-api.md"]
+            assert rows(*([own] if own.exists() else shared)) >= set(registry.options(name)), name
+
+
+def test_the_recipe_for_a_camera_names_what_it_sees(checkout):
+    from inference_engine.vision.video import Recorder
+
+    recorder = Recorder(str(checkout / "door.mp4"), 10)
+    for _ in range(3):
+        recorder.write(
+            np.array(Image.open(ROOT / "examples/digits_detector/board.png").convert("RGB"))
+        )
+    recorder.close()
+    detector = "examples/digits_detector/detector.yaml"
+    done = python(examples("recipes.md", "py")[0], detector, "door.mp4", cwd=checkout)
+    assert ["seven" in line for line in done.stdout.splitlines()] == [True] * 3, done.stderr
+
+
+def onnx_file(path, text):
+    onnx = pytest.importorskip("onnx")
+    onnx.save(onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]> ' + text), path)
+
+
+def test_the_recipe_for_text_compares_two_sentences(checkout):
+    tokenizers = pytest.importorskip("tokenizers")
+    words = {word: index for index, word in enumerate(["a", "cat", "sleeps", "kitten", "naps"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(checkout / "tokenizer.json"))
+    onnx_file(
+        checkout / "model.onnx",
+        """one_hot (int64[1, N] input_ids, int64[1, N] attention_mask, int64[1, N] token_type_ids)
+        => (float[1, N, 5] last_hidden_state) <int64 depth = {5}, float[2] values = {0, 1}>
+        { last_hidden_state = OneHot(input_ids, depth, values) }""",
+    )
+    done = python(examples("recipes.md", "py")[1], cwd=checkout)
+    assert float(done.stdout or 0) == pytest.approx(1 / 3), done.stderr  # They share one word.
+
+
+def test_the_recipe_for_audio_carries_the_state(checkout):
+    with wave.open(str(checkout / "speech.wav"), "wb") as file:
+        file.setparams((1, 2, 16000, 0, "NONE", ""))
+        file.writeframes(np.full(64 + 3 * 512, 8192, np.int16).tobytes())
+    onnx_file(
+        checkout / "silero_vad.onnx",
+        """total (float[1, N] input, float[2, 1, 128] state, int64 sr)
+        => (float[1, 1] output, float[2, 1, 128] stateN) {
+            level = ReduceMean(input)
+            stateN = Add(state, level)
+            most = ReduceMax(stateN)
+            output = ReduceMean <axes = [0], keepdims = 0> (most)
+        }""",
+    )
+    done = python(examples("recipes.md", "py")[2], cwd=checkout)
+    assert done.stdout.split() == ["0.25", "0.50", "0.75"], done.stderr

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from inference_engine.cli import common
+from inference_engine.cli.template import templates
 from inference_engine.config.reader import ENVIRONMENT_VARIABLE, SYSTEM_PATH
 from inference_engine.errors import printable
 from inference_engine.routing.request import Request
@@ -35,7 +36,7 @@ def command(
     them is available. Otherwise it shows every backend and device.
     """
     if template:
-        print(tool.template(), end="")
+        print(templates()["backend_path"], end="")
         common.say(f"Save this as {SYSTEM_PATH}, or name it in ${ENVIRONMENT_VARIABLE}.")
         return
     options = common.overrides(settings)

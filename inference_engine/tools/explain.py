@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from importlib import resources
 from typing import Any, NamedTuple
 
 from inference_engine.config import table
@@ -53,11 +52,6 @@ def explain_all(loader: Loader, like: Request) -> list[Explanation]:
                 row = Explanation("", None, str(error))
             rows.append(row._replace(request=f"{'any' if name == 'auto' else name}/{each}"))
     return rows
-
-
-def template() -> str:
-    """The commented INI that ships with the package."""
-    return resources.files("inference_engine.config").joinpath("template.ini").read_text("utf-8")
 
 
 def _explained(loader: Loader, candidate: Candidate) -> Explanation:

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from inference_engine.cli.template import templates
 from inference_engine.config.reader import parse_files, read_config
 from inference_engine.config.registry import discover
 from inference_engine.config.writer import edited, store
 from inference_engine.errors import ConfigError
-from inference_engine.tools.explain import template
 from tests.doubles.iniparser import real_reading
 
 WINNER = {"backend": "ONE", "device": "cpu", "threads": "2"}
@@ -76,7 +76,9 @@ def test_a_key_that_goes_leaves_its_comment():
     assert after == "[model net.tflite]\nbackend = ONE\ndevice = gpu\n; measured\n"
 
 
-@pytest.mark.parametrize("text", [template(), BOARD, BOARD + "; from C:\\", BOARD.rstrip()])
+@pytest.mark.parametrize(
+    "text", [templates()["backend_path"], BOARD, BOARD + "; from C:\\", BOARD.rstrip()]
+)
 def test_the_real_iniparser_reads_the_rest_the_same(text):
     added = {f"model net.tflite:{key}".encode(): value.encode() for key, value in WINNER.items()}
     assert real_reading(edit(text).encode()) == real_reading(text.encode()) | added

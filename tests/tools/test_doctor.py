@@ -1,10 +1,10 @@
 import pytest
 
+from inference_engine.cli.template import templates
 from inference_engine.models.source import Source
 from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
 from inference_engine.tools.doctor import doctor
-from inference_engine.tools.explain import template
 from inference_engine.tools.ini_routes import named_routes
 from inference_engine.tools.known_answers import tiny_models
 from tests.doubles.delegate import build_delegate
@@ -33,7 +33,7 @@ def examine(ini):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (template(), []),
+        (templates()["backend_path"], []),
         ("[ARMNN]\nthreads = 2", ["armnn/cpu"]),
         ("[NPU backend]\ntype = TRIV2\n[VIVANTE]\nthreads = 1", ["triv2/npu"]),
         ("[NPU backend]\nthreads = 1", ["auto/npu"]),
@@ -68,7 +68,7 @@ def test_each_tiny_models_answer_is_what_a_real_runtime_computes(backend, format
 
 def test_the_shipped_template_passes_and_every_cpu_runtime_is_right(examine):
     require("tflite", "one", "opencv", "armnn")
-    report, checks = examine(template(), strict=True)
+    report, checks = examine(templates()["backend_path"], strict=True)
     assert report.failures == []
     for name in ("tflite", "one", "opencv", "armnn", "mlapi"):
         assert checks[f"{name}/cpu"].status == "ok" and checks[f"{name}/cpu"].route.version
