@@ -8,6 +8,8 @@ from dataclasses import dataclass
 CachePath = str | os.PathLike[str] | None
 #: The folders of large files. Each entry in them was made from a model, and goes with that.
 ENTRY_KINDS = ("models", "weights", "compiled")
+#: A smaller model loads in a few milliseconds, which is worth no wear of the flash.
+WORTH_CACHING = 16 << 20
 
 
 @dataclass(frozen=True)

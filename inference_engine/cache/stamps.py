@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 import stat
+import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -28,6 +29,15 @@ _PIECE = 256 << 10
 # From <linux/stat.h> and <linux/fcntl.h>.
 _STATX_MNT_ID, _STATX_MNT_ID_UNIQUE, _AT_EMPTY_PATH = 0x1000, 0x4000, 0x1000
 _STATX_WORDS, _MNT_ID_WORD = 32, 18
+_CPU_FACTS = ("flags", "model name", "Features", "CPU implementer", "CPU part")
+
+
+def cpu_kind() -> str:
+    """A word that differs between CPUs for which a runtime may choose other kernels."""
+    facts = {line for line in _text("/proc/cpuinfo").splitlines() if line.startswith(_CPU_FACTS)}
+    # Under an emulator the process sees other features than the kernel lists.
+    seen = getattr(sys.modules.get("numpy._core._multiarray_umath"), "__cpu_features__", "")
+    return f"{zlib.crc32(repr([os.uname().machine, sorted(facts), seen]).encode()):08x}"
 
 
 def is_immutable(descriptor: int) -> bool:

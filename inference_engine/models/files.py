@@ -15,7 +15,7 @@ from inference_engine._util.contents import (
 )
 from inference_engine._util.text import did_you_mean
 from inference_engine._util.version import VERSION
-from inference_engine.cache import Cache
+from inference_engine.cache import WORTH_CACHING, Cache
 from inference_engine.errors import ModelError
 from inference_engine.runner import Model
 
@@ -23,8 +23,6 @@ from inference_engine.runner import Model
 Opener = Callable[[str], Contents]
 #: Given a large file's first bytes, its cache, and whether a runtime would map a copy there.
 Placing = Callable[[bytes], tuple[Cache, bool]]
-#: A smaller model is copied to memory in a few milliseconds, which is worth no wear of the flash.
-CACHED_FROM = 16 << 20
 #: As much of a file as tells the formats that we know.
 HEAD = 64
 
@@ -127,7 +125,7 @@ def _mapped(descriptor: int, path: str, placing: Placing | None) -> Mapped:
 
     status = os.fstat(descriptor)
     unchanging = is_sealed(descriptor) or stamps.is_immutable(descriptor)
-    if placing is None or status.st_size < CACHED_FROM:
+    if placing is None or status.st_size < WORTH_CACHING:
         return Mapped(descriptor) if unchanging else _in_memory(descriptor)
 
     from inference_engine.cache import entries

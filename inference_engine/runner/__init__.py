@@ -17,8 +17,9 @@ from inference_engine._util.files import (
     replacing,
     scratch_directory,
 )
+from inference_engine._util.memory_file import memory_file
 from inference_engine._util.stderr import captured_stderr
-from inference_engine.cache import Cache, CachePath, cache_directory
+from inference_engine.cache import WORTH_CACHING, Cache, CachePath, cache_directory
 from inference_engine.contract import deliver
 from inference_engine.errors import (
     BackendUnavailableError,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from typing import Self
 
 __all__ = [
+    "WORTH_CACHING",
     "Model",
     "Runner",
     "RunnerSpec",
@@ -43,6 +45,7 @@ __all__ = [
     "deliver",
     "find_library",
     "locked_directory",
+    "memory_file",
     "open_runner",
     "replacing",
     "scratch_directory",
@@ -179,17 +182,20 @@ def cached_weights(
 ) -> Mapped | None:
     """What a runtime makes of a model's weights, as an intact, read-only file in the cache.
 
-    It has an open `descriptor`. `variant` names whatever else it depends on. Where it is missing,
-    `make` writes about `size` bytes to an empty descriptor. None if the cache cannot take it, as
-    for a model that came from no file: an entry stays only as long as its source does.
+    It has an open `descriptor`. `variant` names what it depends on besides the model and the kind
+    of CPU. Where it is missing, `make` writes about `size` bytes to an empty descriptor. None if
+    the cache cannot take it, as for a model from no file: an entry lasts as long as its source.
     """
     import resource
 
-    from inference_engine.cache import entries
+    from inference_engine.cache import entries, stamps
 
     # Past a limit on the size of files, the kernel would end the process that writes them.
     unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
-    key, origins = f"{model.digest}-{variant}", model.origins if unlimited else ()
+    key, origins = (
+        f"{model.digest}-{stamps.cpu_kind()}-{variant}",
+        model.origins if unlimited else (),
+    )
     return entries.find_or_make(Cache.at(root), "weights", key, size, make, origins)
 
 

@@ -30,11 +30,8 @@ class NpuRunner(ProviderRunner):
         self._lost = False
         try:
             super().__init__(model, options, [provider])
-        except ModelError as error:
+        except ModelError:
             providers.check_starts(provider)
-            if "ep_cache_context" in error.reason:
-                advice = "Compile it as one file, with ep.context_embed_mode = 1."
-                raise error.reworded(error.reason, advice=advice) from None
             raise
         title = f"{provider.name} {provider.version}".rstrip()
         self.info = {**self.info, "version": f"{title} on {self.info['version']}"}

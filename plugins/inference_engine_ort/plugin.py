@@ -37,6 +37,13 @@ def inference_engine_backends() -> list[Backend]:
                 Option(name="execution_provider", type=_gpu_provider, help="for the GPU"),
                 Option(name="provider_options", type=pairs, help="key:value, for the GPU"),
                 Option(name="allow_fp16", type=bool, default=False, help="let TensorRT use fp16"),
+                Option(
+                    name="weight_cache",
+                    choices=("auto", "yes", "no"),
+                    default="auto",
+                    help="share packed weights between processes",
+                    affects_results=False,
+                ),
             ],
             wants_worker={"gpu"},
             wants_verify={"gpu"},

@@ -7,7 +7,7 @@ import json
 import mmap
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +23,7 @@ from inference_engine.errors import (
 )
 from inference_engine.runner import Model, Runner, deliver, scratch_directory
 from inference_engine.tensors import Array, TensorSpec
-from inference_engine_ort import providers
+from inference_engine_ort import providers, weights
 from inference_engine_ort.providers import CPU, Provider
 
 _LEVELS = {
@@ -43,6 +43,10 @@ _DAMAGE = re.compile(
     "INVALID_PROTOBUF|is not a graph input, initializer, or output|does not exist in the graph|"
     "not acyclic|Duplicate definition|does not match expected|size does not match|Missing opset"
 )
+_MISFIT = re.compile(
+    "broadcast|dimension mismatch|mismatched dimensions|cannot be reshaped|Sum of sizes in 'split'|"
+    "Input channels C is not equal|Dimension of input \\d+ must be 1"
+)
 _NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:|/onnxr\S+ ")
 
 
@@ -58,6 +62,8 @@ class OnnxRuntimeRunner(Runner):
         self._model = model  # ONNX Runtime reads external data where it lies.
         self._threads = options.get("threads") or _usable_cores()
         self._level = _LEVELS[options.get("optimization") or "all"]
+        self._options = options
+        self._notes = [f"ONNX Runtime optimises at {self._level}."]
         self._load()
         if model.signature is None:
             self.inputs = tuple(map(_spec, self._session.get_inputs()))
@@ -88,20 +94,23 @@ class OnnxRuntimeRunner(Runner):
         except Exception as error:
             if not type(error).__module__.startswith("onnxruntime"):
                 raise
-            kind = InputError if type(error).__name__ == "InvalidArgument" else InferenceError
+            # Where every shape is fixed, a misfit within the model is not the caller's doing.
+            misfit = _MISFIT.search(str(error)) and any(spec.dynamic for spec in self.inputs)
+            invalid = misfit or type(error).__name__ == "InvalidArgument"
+            kind = InputError if invalid else InferenceError
             raise _error(kind, f"failed on {self._model.name}", error) from None
         if self._repeats:
             results = [result.copy() for result in results]
         return results if out is None else deliver(results, out)
 
     def close(self) -> None:
-        self._session = self._run = None
+        self._session = self._run = self._shared_file = None
         vars(self).pop("_model", None)
 
     def _load(self) -> None:
         model, provider = self._model, self._providers[0].name
         try:
-            self._session = self._open()
+            self._session = self._open_shared() or self._open()
         except (InferenceEngineError, MemoryError, OSError):
             raise
         except Exception as error:
@@ -116,15 +125,34 @@ class OnnxRuntimeRunner(Runner):
                     file.madvise(mmap.MADV_DONTNEED)
         # The Python method only repeats checks that the session has made.
         self._run = self._session._sess.run
-        notes = [f"ONNX Runtime optimises at {self._level}."]
-        self.info = {"version": f"ONNX Runtime {ort.__version__}", "notes": notes}
+        self.info = {"version": f"ONNX Runtime {ort.__version__}", "notes": self._notes}
+
+    def _open_shared(self) -> Any:
+        """A session on the cache's weights, or None."""
+        if self._providers[0].name != CPU or not weights.is_wanted(self._model, self._options):
+            return None
+        root = self._options.get("cache")
+        try:
+            file = weights.optimised(
+                self._model, self._level, root, self._settings, self._open_with
+            )
+            session = weights.start(file, self._settings(), self._start)
+        except weights.NotSharedError as why:
+            self._notes.append(f"Its packed weights are not shared, because {why}.")
+            return None
+        self._shared_file = file  # The cache keeps an entry that is held.
+        self._notes.append("Its packed weights are shared through the cache.")
+        return session
 
     def _open(self) -> Any:
+        return self._open_with(self._settings)
+
+    def _open_with(self, new_settings: Callable[[], Any]) -> Any:
         model = self._model
         if not model.external:
             # By path where there is one, because it keeps bytes for as long as it lives.
-            return self._start(model.mapped_path or model.data, self._settings())
-        settings, files = self._settings(), model.external
+            return self._start(model.mapped_path or model.data, new_settings())
+        settings, files = new_settings(), model.external
         settings.add_session_config_entry(
             "session.use_external_initializer_file_buffers_directly", "1"
         )
@@ -137,7 +165,7 @@ class OnnxRuntimeRunner(Runner):
             )
             return self._start(paths[0], settings)
         with model.as_files(copy=True) as paths:
-            return self._start(paths[0], self._settings())
+            return self._start(paths[0], new_settings())
 
     def _settings(self) -> Any:
         settings = ort.SessionOptions()

@@ -99,6 +99,25 @@ def test_external_data_comes_from_the_models_folder_only(tmp_path, monkeypatch, 
         ie.load(path)
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("../graph.bin", "leads out"), ("link.bin", "leads out"), ("absent.bin", "not beside it")],
+)
+def test_a_compiled_graph_comes_from_the_models_folder_only(tmp_path, name, words):
+    def read(file, embedded=0):
+        node = f'local.EPContext<embed_mode = {embedded}, ep_cache_context = "{file}">(a)'
+        onnx.save(parse(f"g (float[1] a) => (float[1] y) {{ y = {node} }}"), folder / "m.onnx")
+        return read_source(folder / "m.onnx").forms[0].external
+
+    (folder := tmp_path / "model").mkdir()
+    (folder / "graph.bin").write_bytes(b"own")
+    (tmp_path / "graph.bin").write_bytes(b"other")
+    (folder / "link.bin").symlink_to(tmp_path / "graph.bin")
+    assert (read("graph.bin"), read(name, embedded=1)) == ({"graph.bin": b"own"}, {})
+    with pytest.raises(ie.ModelError, match=words):
+        read(name)
+
+
 def test_bytes_bring_no_external_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ie.ModelError, match="Load it by its path"):

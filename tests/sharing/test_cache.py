@@ -47,7 +47,7 @@ def table_model(path, mib=16, first=0):
 def write(tmp_path, cache, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr(tempfile, "tempdir", None)
-    monkeypatch.setattr(files, "CACHED_FROM", SIZE)
+    monkeypatch.setattr(files, "WORTH_CACHING", SIZE)
 
     def write(name, fill=None):
         (tmp_path / name).write_bytes((fill or name).encode() * SIZE)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import os
+import re
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -30,9 +32,8 @@ def with_external_data(model: Model, opener: Opener | None) -> Model:
     """The model with every file that it names. Without an `opener`, it must have them already."""
     files, any_small = dict(model.external), False
     try:
-        for tensor in read_model(model.buffer).tensors():
-            if (place := _place(tensor)) is None:
-                continue
+        root = read_model(model.buffer)
+        for place in (*filter(None, map(_place, root.tensors())), *_compiled_graphs(root)):
             if place.file not in files:
                 if opener is None or not model.paths:
                     raise ModelError(
@@ -77,17 +78,32 @@ def _with_inline(model: Model, below: float) -> list[Any]:
     return read_model(model.buffer).packed(inline)
 
 
+def _compiled_graphs(root: Message) -> Iterator[_Place]:
+    """The files in which EPContext nodes keep what a provider has compiled."""
+    for data in filter(re.compile(b"EPContext").search, root.one("graph").raw("node")):
+        attributes = {each.text("name"): each for each in Message("node", [data]).each("attribute")}
+        mode, context = attributes.get("embed_mode"), attributes.get("ep_cache_context")
+        if mode and not mode.integer("i") and context and (file := context.text("s")):
+            yield _Place(_inside(file), 0, None)
+
+
 def _place(tensor: Message) -> _Place | None:
     if tensor.integer("data_location") != _EXTERNAL:
         return None
     keys = tensor.pairs("external_data")
     file, offset, length = keys.get("location"), keys.get("offset", "0"), keys.get("length")
     numbers = (offset, length or "0")
-    if not file or "\0" in file or not all(n.isdecimal() and len(n) < 20 for n in numbers):
+    if not file or not all(n.isdecimal() and len(n) < 20 for n in numbers):
         raise damaged(f"it does not say where the tensor {tensor.text('name')!r} is kept")
-    if os.path.isabs(file) or os.pardir in file.split("/"):
-        raise _outside(file)
-    return _Place(file, int(offset), int(length or 0) or None)
+    return _Place(_inside(file), int(offset), int(length or 0) or None)
+
+
+def _inside(name: str) -> str:
+    if "\0" in name:
+        raise damaged("the name of a file that it needs has a null character")
+    if os.path.isabs(name) or os.pardir in name.split("/"):
+        raise _outside(name)
+    return name
 
 
 def _beside(model: str, name: str) -> str:

@@ -1,6 +1,8 @@
 """device="npu" on Qualcomm's real provider and emulator, set to a chip with half precision."""
 
 import importlib
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -139,12 +141,25 @@ def test_a_model_compiled_ahead_runs_on_its_npu_alone(model, config, ini, tmp_pa
         ie.load(compiled, device="npu", config=ini("[NPU backend]\ntype = VITISAI"))
 
 
+def test_a_model_compiled_to_two_files_is_held_whole(model, config, tmp_path):
+    compiled = compile_ahead(model, tmp_path / "gain_ctx.onnx", one_file=False)
+    (second,) = tmp_path.glob("*.bin")
+    with ie.load(compiled, config=config) as session:
+        second.write_bytes(b"")
+        os.kill(session.worker_pids[0], signal.SIGKILL)
+        os.waitid(os.P_PID, session.worker_pids[0], os.WEXITED | os.WNOWAIT)
+        assert_half_precision(session.run(X)[0], X)
+    second.unlink()
+    with pytest.raises(ie.ModelError, match=f"{second.name}', which is not beside it"):
+        ie.load(compiled, config=config)
+
+
 def test_a_compiled_models_second_file_is_not_taken_from_the_working_directory(
     model, config, tmp_path, monkeypatch
 ):
     compiled = compile_ahead(model, tmp_path / "gain_ctx.onnx", one_file=False).read_bytes()
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ie.ModelError, match="context_embed_mode"):
+    with pytest.raises(ie.ModelError, match="did not come with it"):
         ie.load(compiled, device="npu", config=config)
 
 

@@ -64,6 +64,15 @@ def test_an_index_out_of_range_is_an_input_error():
         assert session.run([-1])[0].tolist() == [4]
 
 
+@pytest.mark.parametrize("operator", ["Add", "MatMul", "Concat<axis = 0>", "Gemm"])
+def test_shapes_that_do_not_fit_each_other_are_an_input_error(operator):
+    square = np.ones((2, 2), "f")
+    with ie.load(over(f"y = {operator}(a, b)", [square, square], dynamic=True)) as session:
+        with pytest.raises(ie.InputError):
+            session.run(np.ones((2, 3), "f"), np.ones((4, 5), "f"))
+        assert session.run(square, square)[0].shape[1] == 2
+
+
 @pytest.mark.parametrize(
     ("body", "code"),
     [
