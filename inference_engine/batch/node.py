@@ -13,6 +13,7 @@ from functools import partial
 from inference_engine._util.version import VERSION
 from inference_engine.batch.rows import Recipe, Row
 from inference_engine.errors import BackendUnavailableError, InferenceEngineError
+from inference_engine.session.executor import Steps
 from inference_engine.session.session import Session
 
 #: How long a model stays after its run has left the worker. Dask drops idle copies of data too.
@@ -82,11 +83,11 @@ class _Run:
         self._executor.close(cancel=True)
 
 
-def _row(recipe: Recipe, session: Session, sample: tuple[str, bytes]) -> Row:
+def _row(recipe: Recipe, session: Session, sample: tuple[str, bytes]) -> Steps[Row]:
     name, content = sample
     # Only the extension: this machine's file system may not be able to spell the rest.
     extension = re.search(r"\.[A-Za-z0-9]{1,8}\Z", name)
     with tempfile.NamedTemporaryFile(suffix=extension[0] if extension else "") as file:
         file.write(content)
         file.flush()
-        return recipe.row(session, (name, file.name))
+        return (yield from recipe.row(session, (name, file.name)))

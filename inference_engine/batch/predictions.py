@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
-from inference_engine.batch.rows import Files, Recipe
+from inference_engine.batch.rows import Recipe, Result
 from inference_engine.errors import InputError
 from inference_engine.models.decode import Decode
-from inference_engine.session.executor import Executor
+from inference_engine.session.executor import Executor, Steps, joinable_run
 from inference_engine.session.loader import ConfigSource
 from inference_engine.session.pool import Pool
 from inference_engine.session.session import Session
@@ -55,10 +54,11 @@ class Predictions(Recipe):
     def decoding(self) -> list[object]:
         return ["predict", self.task, self.decode.given, self.draw, self.masks]
 
-    def _result(self, session: Session, name: str, path: str) -> tuple[dict[str, Any], Files]:
+    def _result(self, session: Session, name: str, path: str) -> Steps[Result]:
         predictor: Predictor = vars(self)["_predictor"]
         inputs, origin = predictor.prepare(path)
-        found, files = predictor.finish(session.run(*inputs), origin), []
+        outputs = yield from joinable_run(session, inputs)
+        found, files = predictor.finish(outputs, origin), []
         if self.draw:
             drawn = name if name.lower().endswith((".jpg", ".jpeg", ".png")) else f"{name}.png"
             files.append((os.path.join(self.draw, drawn), encoded(found.draw(path), drawn)))

@@ -20,11 +20,13 @@ from inference_engine.models.source import Package, Source, models_of
 from inference_engine.pictures.preprocess import SETTINGS, Preprocess
 from inference_engine.routing.request import Request
 from inference_engine.runner import Model
-from inference_engine.session.executor import Executor, is_members_fault
+from inference_engine.session.executor import Executor, Steps, is_members_fault, joinable_run
 from inference_engine.session.loader import ConfigSource, Loader
 from inference_engine.session.session import Session
 
 Files = tuple[tuple[str, bytes], ...]
+#: A row's own fields, and its files.
+Result = tuple[dict[str, Any], Files]
 
 
 class Row(NamedTuple):
@@ -113,12 +115,12 @@ class Recipe:
             [partial(load, Request(self.backend, self.device, self.options, source))] * self.jobs
         )
 
-    def row(self, session: Session, sample: tuple[str, str]) -> Row:
+    def row(self, session: Session, sample: tuple[str, str]) -> Steps[Row]:
         """The row for a (name, path). It raises only what would be true of every sample."""
         name, path = sample
         content = content_stamp(path)  # First, so that a change meanwhile shows at the next run.
         try:
-            result, files = self._result(session, name, path)
+            result, files = yield from self._result(session, name, path)
         except Exception as error:  # No file, however odd, may keep a run from getting past it.
             if is_members_fault(error) or getattr(error, "code", None) == SETTINGS:
                 raise
@@ -132,9 +134,9 @@ class Recipe:
         result = {"error": message, "error_type": type(error).__name__}
         return Row(self._line(name, content, route, result), failed=True)
 
-    def _result(self, session: Session, name: str, path: str) -> tuple[dict[str, Any], Files]:
+    def _result(self, session: Session, name: str, path: str) -> Steps[Result]:
         inputs = read_inputs([path], session, self.preprocess)
-        outputs = session.run(*inputs.arguments(session))
+        outputs = yield from joinable_run(session, inputs.arguments(session))
         try:
             best = best_of(session.outputs, outputs, self.top, self.labels)
         except (InputError, ModelError) as error:

@@ -41,7 +41,7 @@ from inference_engine.runner import Runner
 from inference_engine.tensors import Signature
 
 #: What the daemon says first. The number changes with the messages.
-GREETING = {"protocol": 2}
+GREETING = {"protocol": 3}
 #: How long a daemon that is alive may take to say it, unless a call has less time than that.
 _TIME_TO_GREET = 5.0
 #: How long the daemon gets to report a timeout itself, which keeps the connection and the state.
@@ -145,8 +145,10 @@ class ServiceRunner(RemoteRunner[_Connection]):
             raise UndeliveredError from None
         if "route" in reply:
             self._adopt(connection, reply)
-        for event, cause in reply.get("events", ()):
-            self._report(event, cause)
+        if reply.get("restarted"):
+            self._report("restart", "Its worker in the service was replaced.")
+        if reply.get("joined"):
+            self._report("batch", "")
         return reply
 
     def _wait_longer(self, link: _Connection, connection: socket.socket) -> bytes:
@@ -256,11 +258,22 @@ class ServiceRunner(RemoteRunner[_Connection]):
                 *(reason for reason in own.reasons if reason not in fields["reasons"]),
                 f"The service at {self._path} routes it by {news['config']}.",
                 *fields["reasons"],
+                *self._unused_samples(options),
             ),
         )
         # The daemon's own fallbacks and reloads change both.
         self.info, self.pids = {"route": route}, tuple(news["pids"])
         connection.settimeout(self._limit + _GRACE)
+
+    def _unused_samples(self, options: Message) -> list[str]:
+        """The daemon reads no path that an app names."""
+        source = self._request.source
+        if options["samples"] or not (source and source.descriptor and source.descriptor.samples):
+            return []
+        return [
+            "The descriptor's `samples` do not reach the service, so it was not checked on them or "
+            f"on their known answers. Name them in the service's INI, under [model {source.name}]."
+        ]
 
     def _drop_dead_link(self, link: _Connection) -> None:
         self._hang_up()

@@ -14,7 +14,7 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from inference_engine.errors import (
     BackendCrashError,
@@ -39,6 +39,7 @@ ABANDONED = "abandoned"
 #: How long such a run may go on, since ending it costs everyone a load: on the NPU, of all models.
 _GRACE, _GRACE_ON_NPU = 0.5, 5.0
 
+_Result = TypeVar("_Result")
 _log = logging.getLogger("inference_engine.service")
 
 
@@ -57,6 +58,12 @@ class Call:
         self._store, self._connection = store, connection
         #: In seconds, both without loading. Decoding a picture is running.
         self.waiting = self.running = 0.0
+        #: For as long as it may be joined with others.
+        self.inputs: Sequence[Array] = ()
+        #: The calls that it runs along with its own.
+        self._companions: list[Call] = []
+        #: Once a joined run has served it: its outputs, and the seconds of that run.
+        self.share: tuple[list[Array], float] | None = None
         self._had_turn = self._was_ended = False
         self._abandoned_at = math.inf
         with store.lock:
@@ -64,7 +71,8 @@ class Call:
             self.copy.pins.append(self)
 
     def run(self, inputs: Sequence[Array], entry: str | None = None) -> list[Array]:
-        """Wait for the turn, and run."""
+        """Wait for the turn, and run. With `max batch`, an earlier call may run it along."""
+        self.inputs = inputs if entry is None else ()
         while True:
             self.find_copy()
             if self.copy.failures_in_a_row and not self.copy.session.stateful:
@@ -73,9 +81,13 @@ class Call:
                     self._load_if_needed()
             queue = self._store.scheduler_of(self.copy)
             self.wait(queue)
+            if self.share:
+                outputs, seconds = self.share
+                self.waiting, self.running = max(self.waiting - seconds, 0), self.running + seconds
+                return outputs
             try:
                 if not self._store.is_misplaced(self):  # A call before it may have caused that.
-                    return self._run_in_turn(queue, inputs, entry)
+                    return self._run_joined(queue) or self._run_alone(queue, inputs, entry)
             finally:
                 queue.leave()
 
@@ -86,7 +98,7 @@ class Call:
                 self._store.relocate(self)
 
     def wait(self, queue: Scheduler) -> None:
-        """Take the turn, which the caller must `leave`."""
+        """Take the turn, which the caller must `leave`, unless it gets a `share` instead."""
         if not queue.take():
             lease, room = self.lease, self._store.settings.max_waiting
             start = time.monotonic() - self.deadline.extension
@@ -97,12 +109,12 @@ class Call:
                 )
             finally:
                 self.waiting += max(time.monotonic() - self.deadline.extension - start, 0.0)
-            if _has_hung_up(self._connection):
+            if not self.share and _has_hung_up(self._connection):
                 queue.leave()
                 raise InferenceError("The caller left before its turn.", code=ABANDONED)
         self._had_turn = True
 
-    def watched(self, host: Any, work: Callable[..., list[Array]], *arguments: Any) -> list[Array]:
+    def watched(self, host: Any, work: Callable[..., _Result], *arguments: Any) -> _Result:
         """Do work in the `worker_pids` of `host`, which `end_if_abandoned` may kill."""
         store, start = self._store, time.monotonic()
         store.running[self] = host
@@ -123,7 +135,8 @@ class Call:
 
     def end_if_abandoned(self, host: Any) -> None:
         """The store's lock must be held, so that no other call's run can begin meanwhile."""
-        if self._was_ended or not _has_hung_up(self._connection):
+        callers = (call._connection for call in (self, *self._companions))
+        if self._was_ended or not all(map(_has_hung_up, callers)):
             return
         self._abandoned_at = min(self._abandoned_at, time.monotonic())
         grace = _GRACE
@@ -138,12 +151,44 @@ class Call:
                 with contextlib.suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)
 
-    def _run_in_turn(
+    def _run_joined(self, queue: Scheduler) -> list[Array] | None:
+        """Serve like calls of its priority too. They stay in the queue, under their timeouts."""
+        copy, priority, is_misplaced = self.copy, self.lease.priority, self._store.is_misplaced
+        if copy.session.batcher is None:
+            return None
+        others = [c for c in queue.waiting(priority) if c.copy is copy and not is_misplaced(c)]
+        timeout = min(call.lease.timeout for call in (self, *others))
+        self._companions = copy.session.companions(self, others, timeout)
+        if not self._companions:
+            return None
+        calls, before = [self, *self._companions], self.running
+        results = self._in_turn(queue, copy.session.run_together, calls)
+        self._companions = []
+        if not results:
+            copy.is_warm = False
+            for call in calls:
+                call.inputs = ()
+            if self._was_ended:
+                raise InferenceError("The callers left during their run.", code=ABANDONED)
+            return None
+        copy.failures_in_a_row, copy.problem = 0, ""
+        for call, outputs in zip(calls, results, strict=True):
+            call.share = outputs, self.running - before
+            queue.dismiss(call, call.client, priority)
+        return results[0]
+
+    def _run_alone(
         self, queue: Scheduler, inputs: Sequence[Array], entry: str | None
     ) -> list[Array]:
+        results = self._in_turn(queue, _run_entry, self.copy.session, entry, inputs)
+        self.copy.failures_in_a_row, self.copy.problem = 0, ""
+        return results
+
+    def _in_turn(self, queue: Scheduler, run: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Load again if that is needed, which no timeout counts, and run."""
         copy, session = self.copy, self.copy.session
         if copy.is_warm and queue is copy.scheduler and not _a_worker_has_died():
-            return self._run_now(inputs, entry)
+            return self._run_now(run, *arguments)
         with contextlib.ExitStack() as held:
             with queue.paused(), self.deadline.paused():
                 # So that nothing else begins to load or run. A session takes them in this order.
@@ -153,15 +198,15 @@ class Call:
                 if session.stateful and not self.lease.is_app:
                     session.reset()
                 self._load_if_needed()
-            results = self._run_now(inputs, entry)
+            results = self._run_now(run, *arguments)
         # A plan may have a part in the NPU's worker, which another model's fault replaces.
         copy.is_warm = not (session.stateful or copy.recipe.may_use_npu)
         return results
 
-    def _run_now(self, inputs: Sequence[Array], entry: str | None) -> list[Array]:
+    def _run_now(self, run: Callable[..., _Result], *arguments: Any) -> _Result:
         copy = self.copy
         try:
-            results = self.watched(copy.session, _run_entry, copy.session, entry, inputs)
+            return self.watched(copy.session, run, *arguments)
         except InferenceEngineError as error:
             copy.is_warm = False
             if isinstance(error, BackendCrashError | InferenceTimeoutError):
@@ -170,8 +215,6 @@ class Call:
                 if copy.failures_in_a_row >= sum(each or math.inf for each in allowed):
                     copy.problem = f"Its route was given up. The last failure: {error.reason}"
             raise
-        copy.failures_in_a_row, copy.problem = 0, ""
-        return results
 
     def _load_if_needed(self) -> None:
         try:

@@ -206,6 +206,8 @@ class _Session:
                 with Call(store, lease, lease.client, self._connection, self._deadline) as call:
                     outputs = call.run(self._inputs(message), message.get("entry"))
                     reply = self._tensors.give(outputs)
+                    if call.share:
+                        reply["joined"] = True
             elif lease.copy.is_private:
                 lease.copy.session.reset()
         except Exception as error:
@@ -232,7 +234,7 @@ class _Session:
             "config": copy.recipe.loader.config.title,
             "timeout": self._lease.timeout,
             "pids": pids,
-            "events": [("restart", "Its worker in the service was replaced.")] if restarted else [],
+            "restarted": restarted,
         }
 
 

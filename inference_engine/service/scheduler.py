@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import time
 from collections import deque
@@ -66,8 +67,7 @@ class Scheduler:
                 self._busy = True
                 return
             self.check_room(client, priority, room)
-            queue = self._queues[priority]
-            waiters = queue.setdefault(client, deque())
+            waiters = self._queues[priority].setdefault(client, deque())
             waiter = _Waiter(threading.Lock(), call)
             waiter.turn.acquire()
             waiters.append(waiter)
@@ -76,9 +76,7 @@ class Scheduler:
         with self._lock:
             if waiter not in waiters:  # Its turn came at the last moment.
                 return
-            waiters.remove(waiter)
-            if not waiters:
-                del queue[client]
+            self._wake(waiter, client, priority)
         raise InferenceTimeoutError(
             f"The call was still waiting for its turn in the service at its timeout of "
             f"{seconds:g} s, and did not run.",
@@ -116,18 +114,31 @@ class Scheduler:
             for priority in PRIORITIES:
                 passed = priority in waiting and priority != chosen
                 self._passed_over[priority] = self._passed_over[priority] + 1 if passed else 0
-            queue = self._queues[chosen]
-            client = next(iter(queue))
-            waiters = queue.pop(client)
-            waiters.popleft().turn.release()
-            if waiters:
-                queue[client] = waiters
+            client, waiters = next(iter(self._queues[chosen].items()))
+            self._wake(waiters[0], client, chosen)
 
-    def waiting(self) -> list[Any]:
-        """The calls that wait."""
+    def waiting(self, priority: str | None = None) -> list[Any]:
+        """The calls that wait. Those of one priority are in the order of their turns."""
         with self._lock:
-            by_client = [each for queue in self._queues.values() for each in queue.values()]
-            return [waiter.call for waiters in by_client for waiter in waiters]
+            queues = [self._queues[priority]] if priority else self._queues.values()
+            rounds = itertools.zip_longest(*(each for queue in queues for each in queue.values()))
+            return [waiter.call for waiters in rounds for waiter in waiters if waiter]
+
+    def dismiss(self, call: object, client: Hashable, priority: str) -> None:
+        """End the wait of a call that has been served in another's turn, if it still waits."""
+        with self._lock:
+            for waiter in self._queues[priority].get(client, ()):
+                if waiter.call is call:
+                    return self._wake(waiter, client, priority)
+        return None
+
+    def _wake(self, waiter: _Waiter, client: Hashable, priority: str) -> None:
+        """Its client goes to the back."""
+        waiters = self._queues[priority].pop(client)
+        waiters.remove(waiter)
+        if waiters:
+            self._queues[priority][client] = waiters
+        waiter.turn.release()
 
     def _wait(self, waiter: _Waiter, seconds: float, deadline: Deadline) -> bool:
         left, counted = seconds, self._time_paused()

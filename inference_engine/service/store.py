@@ -328,6 +328,7 @@ class Store:
             copy = Copy(self._load(recipe), recipe, owner)
             copy.is_private = copy.session.stateful and lease.is_app
             try:
+                copy.session.start_batching()
                 if old is not None:
                     self.try_out(copy.session, None if old.recipe is recipe else old)
                 with self.lock:

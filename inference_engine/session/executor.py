@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import itertools
 import math
 import threading
 import time
@@ -14,7 +15,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from queue import Empty, SimpleQueue
-from typing import Any
+from types import GeneratorType
+from typing import Any, TypeVar
 
 from inference_engine._util import forks
 from inference_engine._util.log import warn
@@ -33,7 +35,7 @@ from inference_engine.pictures.preprocess import SETTINGS
 from inference_engine.session.ahead import read_ahead, read_ahead_on_thread
 from inference_engine.session.faults import Stats, total
 from inference_engine.session.session import Session
-from inference_engine.tensors import Signature, TensorSpec
+from inference_engine.tensors import Array, Signature, TensorSpec
 
 _CLOSED = "This pool is closed. Make a new one."
 _FORKED = (
@@ -46,7 +48,16 @@ _BYTES_AHEAD = 1 << 20
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 32
 
 #: It returns its result or an exception. One that it raises may count against the member.
+#: Work whose run may be joined with others is a generator, which uses `joinable_run`.
 Work = Callable[[Session, Any], Any]
+_Result = TypeVar("_Result")
+Steps = Generator[Sequence[Any], list[Array] | None, _Result]
+
+
+def joinable_run(session: Session, inputs: Sequence[Any]) -> Steps[list[Array]]:
+    """`outputs = yield from joinable_run(session, inputs)` in place of `session.run(*inputs)`."""
+    outputs = (yield inputs) if session.batcher else None
+    return session.run(*inputs) if outputs is None else outputs
 
 
 class Job:
@@ -55,12 +66,30 @@ class Job:
     def __init__(self, work: Work, item: Any) -> None:
         self.work, self.item = work, item
         self.future: Future[Any] = Future()
-        #: How often a member has given it back.
-        self.returns = 0
+        #: Whether a member has given it back, and how often it has itself met a lost route.
+        self.is_returned, self.refusals = False, 0
+        #: While its work waits for a run: that work, and the run's inputs.
+        self.steps: Steps[Any] | None = None
+        self.inputs: Sequence[Any] = ()
+
+    def advance(self, session: Session, outputs: list[Array] | None) -> None:
+        """Begin its work or go on with it, until that ends or waits for a run."""
+        steps, self.steps = self.steps, None
+        if steps is None:
+            if session.stateful:
+                session.reset()
+            steps = self.work(session, self.item)
+        if not isinstance(steps, GeneratorType):
+            return self.finish(steps)
+        try:
+            self.inputs, self.steps = steps.send(outputs), steps
+        except StopIteration as end:
+            self.finish(end.value)
+        return None
 
     def start(self) -> bool:
         """Whether it is still wanted."""
-        return self.returns > 0 or self.future.set_running_or_notify_cancel()
+        return self.is_returned or self.future.set_running_or_notify_cancel()
 
     def finish(self, outcome: Any) -> None:
         with contextlib.suppress(InvalidStateError):  # A close has stopped waiting for this run.
@@ -93,7 +122,8 @@ class Member:
     def __init__(self, load: Callable[[], Session]) -> None:
         self.load = load
         self.session = load()
-        self.job: Job | None = None
+        #: Those that it has taken and not finished.
+        self.jobs: list[Job] = []
         #: It is given up from when its route is lost until it has loaded again.
         self.health = Health("A member", 1, self.session.route.options["retry_after"])
         self.retired = False
@@ -101,6 +131,10 @@ class Member:
         self.past = Stats()
         #: What wakes it while it waits to be tried again.
         self.alarm: SimpleQueue[None] = SimpleQueue()
+
+    @property
+    def most_jobs(self) -> int:
+        return self.session.batcher.most if self.session.batcher else 1
 
 
 class Executor:
@@ -120,6 +154,7 @@ class Executor:
                 self.members.append(Member(load))
                 self.first = self.members[0].session
                 _check_alike(self.first, self.members[-1].session)
+                self.members[-1].session.start_batching(self.first.batcher)
             # After the loads, so that it runs before the exit handler that ends their workers.
             atexit.register(self._at_exit)
             forks.watch(self)
@@ -176,7 +211,8 @@ class Executor:
         Items that `may_pause` are read on a thread, so that no result waits for the next of them.
         """
         sizes = sum(spec.nbytes for spec in self.first.inputs + self.first.outputs)
-        room = self._size * max(_FEWEST_AHEAD, min(_MOST_AHEAD, _BYTES_AHEAD // (sizes or 1)))
+        fewest = _FEWEST_AHEAD * max(member.most_jobs for member in self.members)
+        room = self._size * max(fewest, min(_MOST_AHEAD, _BYTES_AHEAD // (sizes or 1)))
         futures = (self.submit(work, item) for item in items)
         ahead = read_ahead_on_thread(futures, room) if may_pause else read_ahead(futures, room)
         with contextlib.closing(ahead):
@@ -211,7 +247,7 @@ class Executor:
                 _close(member.session)
         self._join(time.monotonic() + _PATIENCE)
         for member in self.members:
-            if job := member.job:
+            for job in list(member.jobs):
                 job.finish(InferenceError(self._refusal))
         return None
 
@@ -234,20 +270,17 @@ class Executor:
                 self._jobs.popleft().drop(InferenceError(self._refusal))
 
     def _work(self, member: Member) -> None:
-        jobs, counted = self._jobs, True
+        counted = True
         try:
             while not self._cancelled:
                 closing = self._refusal  # Read first: no job can come after it is set.
-                try:
-                    member.job = jobs.popleft()
-                except IndexError:
+                self._take(member)
+                if not member.jobs:
                     if closing:
                         break
                     self._bell.get()
                     continue
-                done = self._serve(member, member.job)
-                member.job = None
-                if not done and not self._revive(member) and self._retire(member):
+                if not self._serve(member) and not self._revive(member) and self._retire(member):
                     counted = False  # Among those that work.
                     if not self._regain(member):
                         break
@@ -261,37 +294,67 @@ class Executor:
             if last:
                 self.dismiss()
                 self._drop_jobs()
-                if not self._cancelled or all(other.job is None for other in self.members):
+                if not self._cancelled or not any(other.jobs for other in self.members):
                     atexit.unregister(self._at_exit)
 
-    def _serve(self, member: Member, job: Job) -> bool:
-        """Finish the job, or give it back and return False if this member has lost its route."""
-        if not job.start():
-            return True
+    def _take(self, member: Member) -> None:
+        """Give it the next job that is still wanted, or for a batch its share of those waiting."""
+        if (most := member.most_jobs) > 1:
+            idle = sum(not (each.jobs or each.retired) for each in self.members)
+            most = max(1, min(most, math.ceil(len(self._jobs) / idle)))
+        with contextlib.suppress(IndexError):
+            while len(member.jobs) < most:
+                if (job := self._jobs.popleft()).start():
+                    member.jobs.append(job)
+
+    def _serve(self, member: Member) -> bool:
+        """Finish its jobs, or give some back and return False if this member has lost its route."""
         if member.health.given_up and not self._revive(member):
-            member.past = total([member.past, Stats(errors=1)])
-            trouble = member.health.failures[-1]
-            job.finish(BackendUnavailableError(f"No member of the pool is left: {trouble}"))
+            member.past = total([member.past, Stats(errors=len(member.jobs))])
+            reason = f"No member of the pool is left: {member.health.failures[-1]}"
+            while member.jobs:
+                member.jobs.pop(0).finish(BackendUnavailableError(reason))
             return True
+        for job in list(member.jobs):
+            self._advance(member, job)
+        while member.jobs:
+            first, *others = member.jobs
+            # A run that was joined may be what lost the route.
+            others = [job for job in others if not (job.is_returned or first.is_returned)]
+            jobs = [first, *member.session.companions(first, others)]
+            results = member.session.run_together(jobs) if len(jobs) > 1 else []
+            for job, outputs in itertools.zip_longest(jobs, results):
+                self._advance(member, job, outputs)
+        return not member.health.given_up
+
+    def _advance(self, member: Member, job: Job, outputs: list[Array] | None = None) -> None:
+        """The member keeps the job only if that now waits for a run."""
         session = member.session
+        if member.health.given_up:  # It has given the job back.
+            return
         try:
-            if session.stateful:
-                session.reset()
-            outcome = job.work(session, job.item)
+            job.advance(session, outputs)
         except Exception as error:
             outcome = InferenceError(self._refusal) if self._cancelled else error
             # With a limit, in case a plugin raises such an error for one input after all.
-            if is_members_fault(outcome) and job.returns < self._size:
-                job.returns += 1
+            if is_members_fault(outcome) and job.refusals < self._size:
+                job.refusals += 1
                 member.past = total([member.past, Stats(errors=-1)])
                 member.health.failed(InferenceError(str(outcome)))
-                self._jobs.appendleft(job)
-                self._bell.put(None)
-                return False
+                self._give_back(member)
+                return
+            job.finish(outcome)
         except BaseException as error:  # A plugin's sys.exit() would leave the job unanswered.
-            outcome = InferenceError(f"{session.route.runtime} failed: {error!r}")
-        job.finish(outcome)
-        return True
+            job.finish(InferenceError(f"{session.route.runtime} failed: {error!r}"))
+        if job.steps is None:
+            member.jobs.remove(job)
+
+    def _give_back(self, member: Member) -> None:
+        while member.jobs:
+            job = member.jobs.pop()
+            job.is_returned, job.steps = True, None
+            self._jobs.appendleft(job)
+            self._bell.put(None)
 
     def _revive(self, member: Member) -> bool:
         """Load again. A route is given up after several crashes, but bad inputs cause those too."""
@@ -299,9 +362,10 @@ class Executor:
         if self._cancelled:
             return False
         try:
-            session = member.load()
+            session, batcher = member.load(), member.session.batcher
             member.past, member.session = total([member.past, member.session.stats]), session
             _check_alike(self.first, session)
+            session.start_batching(batcher)
             if (member.retired or self._working > 1) and not self._cancelled:
                 session.try_out()
         except BaseException as error:
@@ -344,9 +408,8 @@ class Executor:
 
     def on_fork(self) -> None:
         self._refusal, self._threads = self._refusal or _FORKED, []
-        for job in (*self._jobs, *(member.job for member in self.members)):
-            if job is not None:
-                job.orphan(InferenceError(self._refusal))
+        for job in itertools.chain(self._jobs, *(member.jobs for member in self.members)):
+            job.orphan(InferenceError(self._refusal))
         self._jobs.clear()
         self._bell = SimpleQueue()
 

@@ -27,6 +27,7 @@ _COUNTED = {
     "restart": "restarts",
     "spot check": "spot_checks",
     "disagreement": "disagreements",
+    "batch": "batches",
 }
 
 
@@ -40,6 +41,8 @@ class Stats(NamedTuple):
     restarts: int = 0
     spot_checks: int = 0
     disagreements: int = 0
+    #: The runs that served more than one call.
+    batches: int = 0
 
     def to_dict(self) -> dict[str, int]:
         return self._asdict()
@@ -104,7 +107,7 @@ class Faults:
             self._faulted = True
         elif event == "restart":  # One after Ctrl-C is no fault.
             level, self._faulted = level if self._faulted else INFO, False
-        if event != "spot check":
+        if event not in ("spot check", "batch"):
             self._log.write(event, self._model, route, cause, level)
 
     def failed(self, route: Route, error: BaseException) -> None:

@@ -17,7 +17,7 @@ from inference_engine.models.info import ModelInfo
 from inference_engine.models.source import ModelPath, Source
 from inference_engine.routing.request import Request
 from inference_engine.routing.route import Route
-from inference_engine.session.executor import Executor
+from inference_engine.session.executor import Executor, Steps, joinable_run
 from inference_engine.session.faults import Stats, total
 from inference_engine.session.loader import ConfigSource, Loader
 from inference_engine.session.session import Session
@@ -37,7 +37,7 @@ class Pool(ModelInfo):
     differs, as in `[{"device": "npu"}, {"device": "cpu"}]`.
 
     Inputs are copied as they are taken. A failed input fails alone, and a stateful model is reset
-    for each input. Threads may share a pool.
+    for each input. With `max_batch`, inputs that wait share a run. Threads may share a pool.
     """
 
     def __init__(
@@ -179,8 +179,10 @@ class Pool(ModelInfo):
         return self.executor.submit(_run, taken)
 
 
-def _run(session: Session, taken: list[Any] | InputError) -> list[Any] | InputError:
-    return session.run(*taken) if isinstance(taken, list) else taken
+def _run(session: Session, taken: list[Any] | InputError) -> Steps[list[Array] | InputError]:
+    if isinstance(taken, InputError):
+        return taken
+    return (yield from joinable_run(session, taken))
 
 
 def _infer(signature: str | None, session: Session, inputs: Mapping[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,7 @@ from inference_engine.session.faults import Stats
 from inference_engine.tensors import Array
 
 if TYPE_CHECKING:
+    from inference_engine.session.batching import Batcher, Waiting
     from inference_engine.session.profiler import Profiler
 
 _CLOSED = "This session is closed. Load the model again."
@@ -37,6 +39,8 @@ class Session(ModelInfo):
     __slots__ = ("_any_layout", "_run", "_runs", "_usual_dtype", "_usual_shape", "turn")
     #: Whether a run depends on earlier ones, until `reset`.
     stateful: bool
+    #: What `start_batching` found.
+    batcher: Batcher | None = None
 
     def __init__(
         self, runner: FailoverRunner, source: Source, profiler: Profiler | None = None
@@ -132,6 +136,45 @@ class Session(ModelInfo):
         with self.turn:
             return try_out(self._open_runner().serving)
 
+    def start_batching(self, earlier: Batcher | None = None) -> None:
+        """Make the trial that `max batch` needs, unless an `earlier` one holds for this route."""
+        runner = self._open_runner()
+        if earlier is not None and earlier.covers(runner.route):
+            self.batcher = earlier
+        elif runner.route.options["max_batch"] > 1:
+            from inference_engine.session.batching import Batcher
+
+            with self.turn:
+                self.batcher = Batcher(runner.serving)
+
+    def companions(
+        self, first: Waiting, others: Sequence[Waiting], timeout: float = math.inf
+    ) -> list[Waiting]:
+        """Those of the other calls that may share a run with the first, within a `timeout`."""
+        if others and self.batcher and self.batcher.covers(self.route):
+            return self.batcher.companions(first, others, timeout)
+        return []
+
+    def run_together(self, calls: Sequence[Waiting]) -> list[list[Array]]:
+        """The outputs of a call and its companions, from one run.
+
+        If that fails there are none. Each call is then to be run alone, which shows whose fault it
+        was, and gives it an error that tells nothing of the others.
+        """
+        assert self.batcher is not None
+        with self.turn:
+            try:
+                runner = self._open_runner()
+                inputs = [call.inputs for call in calls]
+                results = self.batcher.run(runner.serving, inputs, self._profiled)
+            except (Exception, SystemExit):
+                return []
+            if not self.batcher.covers(runner.route):  # The service has moved it meanwhile.
+                return []
+            self._runs += len(calls)
+            self.report("batch", "")
+        return results
+
     def report(self, event: str, cause: str) -> None:
         """Log something that has happened to its route."""
         self._faults.report(self.route, event, cause)
@@ -160,11 +203,12 @@ class Session(ModelInfo):
     @property
     def route(self) -> Route:
         """What really serves this session, and why."""
-        return runner.route if (runner := self._runner) else self._route
+        route = runner.route if (runner := self._runner) else self._route
+        return self.batcher.noted(route) if self.batcher else route
 
     @property
     def stats(self) -> Stats:
-        """Counts of runs, errors, crashes, timeouts, restarts, spot checks and disagreements."""
+        """Counts of runs, errors, faults, spot checks and batches."""
         return Stats(self._runs, self._errors, **self._faults.counts)
 
     @property

@@ -256,3 +256,15 @@ def test_without_a_daemon_a_declared_fallback_applies(add, ini, tmp_path):
         assert (session.route.runtime, session.route.isolation) == ("tflite", "none")
     result = cli("status", "--config", ini(text))
     assert (result.returncode, "No service is listening" in result.stderr) == (1, True)
+
+
+def test_the_route_says_where_a_descriptors_samples_were_not_used(service, add, tmp_path):
+    np.savez(tmp_path / "known.npz", x=X, y=X + 2)
+    (described := tmp_path / "add.yaml").write_text(f"model: {add}\nsamples: known.npz\n")
+    with service().start().load(described) as session:
+        assert "`samples` do not reach the service" in session.route.reasons[-1]
+        name = session.route.reasons[-1].rpartition("under ")[2].rstrip(".")
+    text = f"{name}\nsamples = {tmp_path / 'known.npz'}\nverify = yes"
+    with service(text).start().load(described) as session:
+        reasons = " ".join(session.route.reasons)
+        assert "1 known answer" in reasons and "do not reach" not in reasons

@@ -75,7 +75,7 @@ def test_a_boards_life_with_one_unchanged_app(add, switches, tmp_path, monkeypat
 
     (drop_ins / "90-hot-fix.ini").write_text("[BRITTLE]\nserved by = TFLITE\n")
     with app() as session:
-        assert (serving(session), session.stats) == ("tflite", (1, 0, 0, 0, 0, 0, 0))
+        assert (serving(session), session.stats) == ("tflite", (1, 0, 0, 0, 0, 0, 0, 0))
         assert (
             f"{drop_ins}/90-hot-fix.ini:2: [BRITTLE] served by = TFLITE." in session.route.reasons
         )
@@ -190,7 +190,7 @@ def test_stats_and_the_profiler_tell_good_runs_from_failed_ones(faulty, add, cap
             with pytest.raises(ie.InferenceEngineError):
                 session.run(bad)
     assert session.stats.to_dict() == {
-        **dict.fromkeys(["crashes", "restarts", "spot_checks", "disagreements"], 0),
+        **dict.fromkeys(["crashes", "restarts", "spot_checks", "disagreements", "batches"], 0),
         "runs": 3,
         "errors": 4,
         "timeouts": 2,

@@ -328,3 +328,13 @@ def test_a_descriptor_names_the_tensors_but_cannot_contradict_them(load, tvn):
     descriptor.write_text(text.replace("2, 3", "3, 2"))
     with pytest.raises(ie.ModelError, match=r"has uint8\[1,2,3,1\] where .* uint8\[1,3,2,1\]"):
         load(descriptor)
+
+
+@pytest.mark.parametrize("isolation", ["none", "process"])
+def test_a_pool_joins_waiting_calls_into_batches(engine, driver, tvn, ini, isolation):
+    driver.set(sleep_us=2000)
+    options = {"config": ini(engine.ini), "isolation": isolation, "max_batch": 4}
+    with ie.Pool(tvn, device="npu", size=1, **options) as pool:
+        results = list(pool.map([np.full((1, 2, 3, 1), n, np.uint8) for n in range(40)]))
+    assert [y.tolist() for (y,) in results] == [[[[[2 * n + 1] * 6]]] for n in range(40)]
+    assert pool.stats.batches >= 5
