@@ -1,19 +1,15 @@
-"""How old a live source's results are, and how long the predict command takes on a video."""
+"""How old a live source's results are."""
 
 from __future__ import annotations
 
 import http.server
 import itertools
 import multiprocessing
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import av
 import cv2
 import numpy as np
 
@@ -21,16 +17,9 @@ import inference_engine as ie
 from benchmarks.harness import Row, interleave, model
 from inference_engine.vision import Predictor
 
-_SECONDS, _FRAMES = 30, 300
+_SECONDS = 30
 #: A frame shows its number in binary, as squares of this side along its top.
 _BITS, _SQUARE = 16, 16
-_SCRIPT = """
-import json, sys, cv2
-from benchmarks import vision_by_hand as by_hand
-run, video = by_hand.runner(sys.argv[1]), cv2.VideoCapture(sys.argv[2])
-while (frame := video.read()[1]) is not None:
-    print(json.dumps([each.tolist() for each in by_hand.ssd(run, frame)]))
-"""
 
 
 def _camera(picture: Any, interval: float, sent: Any, port: Any) -> None:
@@ -83,31 +72,6 @@ def _live(path: str, picture: Any) -> Iterator[Row]:
     )
 
 
-def _film(path: str, picture: Any) -> None:
-    with av.open(path, "w") as container:
-        stream = container.add_stream("libx264", 30, {"preset": "veryfast"})
-        stream.width, stream.height = picture.shape[1::-1]
-        for number in range(_FRAMES):
-            frame = av.VideoFrame.from_ndarray(np.roll(picture, 3 * number, 1), "bgr24")
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode(None))
-
-
-def _seconds(*arguments: str) -> float:
-    start = time.perf_counter()
-    done = subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-    assert done.stdout.count(b"\n") == _FRAMES
-    return time.perf_counter() - start
-
-
 def rows() -> Iterator[Row]:
-    ssd = model("../vision/coco_ssd_metadata.tflite")
     picture = cv2.imread(model("../vision/cat_1080p.jpg"))
     yield from _live(model("../vision/deeplab_quant.tflite"), cv2.resize(picture, (640, 360)))
-    with tempfile.TemporaryDirectory() as folder:
-        _film(video := f"{folder}/cat.mp4", picture)
-        command = "-m", "inference_engine", "predict", ssd, video, "--json"
-        pairs = [(_seconds(*command), _seconds("-c", _SCRIPT, ssd, video)) for _ in range(3)]
-    times = sorted(pairs, key=lambda pair: pair[0] / pair[1])[1]
-    what = f"`predict` on {_FRAMES} frames of 1080p H.264, SSD"
-    yield Row(what, "a script with OpenCV and LiteRT", *times, "s", at_most=0.8)

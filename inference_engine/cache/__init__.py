@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 
 CachePath = str | os.PathLike[str] | None
 #: The folders of large files. Each entry in them was made from a model, and goes with that.
@@ -12,8 +12,7 @@ ENTRY_KINDS = ("models", "weights", "compiled")
 WORTH_CACHING = 16 << 20
 
 
-@dataclass(frozen=True)
-class Cache:
+class Cache(NamedTuple):
     root: str
 
     @classmethod

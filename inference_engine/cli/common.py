@@ -15,16 +15,18 @@ import typer
 
 from inference_engine._util.json_data import plain
 from inference_engine._util.text import listing, normal_key
+from inference_engine.cache import WORTH_CACHING
 from inference_engine.config import options as opts
 from inference_engine.config import table
 from inference_engine.config.reader import ENVIRONMENT_VARIABLE, SYSTEM_PATH, Config
 from inference_engine.config.registry import discover
-from inference_engine.errors import ConfigError, InputError, printable
-from inference_engine.models.source import MANIFEST, Source
+from inference_engine.errors import ConfigError, InferenceEngineError, InputError, printable
+from inference_engine.models.source import MANIFEST, Source, models_of
 from inference_engine.pictures.preprocess import Preprocess
 from inference_engine.pictures.reading import EXTENSIONS
 from inference_engine.routing.request import Request
 from inference_engine.routing.router import Router
+from inference_engine.session.loader import Loader
 
 
 def _checked(request: Request) -> None:
@@ -147,6 +149,20 @@ def preprocessing(source: Source, **flags: Any) -> Preprocess:
         return source.preprocess.updated(**{k: v for k, v in flags.items() if v is not None})
     except InputError as error:
         raise typer.BadParameter(str(error)) from None
+
+
+def default_jobs(loader: Loader, request: Request) -> int:
+    """Two where a second session costs little, and gets a core that the first leaves idle."""
+    assert request.source is not None
+    try:
+        route = loader.route(request)
+    except InferenceEngineError:  # The load will say so.
+        return 1
+    # Other runtimes take every core by themselves, and an accelerator may serve only one session.
+    on_one_core = route.label == "tflite" and not route.options["threads"]
+    size = sum(len(model.buffer) for form in request.source.forms for model in models_of(form))
+    is_cheap = route.isolation == "none" and size < WORTH_CACHING
+    return 2 if on_one_core and is_cheap and len(os.sched_getaffinity(0)) > 1 else 1
 
 
 def check_targets(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import io
 import logging
+import os
 import sys
 import warnings
 from typing import Annotated
@@ -45,9 +47,13 @@ def _root(
 
     Exit status: 0 success, 1 a failure or a failed check, 2 a wrong call.
     """
+    gc.freeze()
+    gc.enable()
 
 
 def main() -> None:
+    gc.disable()  # Until `_root`. Imports leave no garbage, and searching for it takes long.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that spin.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A label or a path must not end the run.
             stream.reconfigure(errors="backslashreplace")

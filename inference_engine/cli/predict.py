@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import mimetypes
 import os
 import signal
 import sys
@@ -14,16 +13,15 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from inference_engine.batch.folders import save
 from inference_engine.batch.predictions import Predictions
-from inference_engine.batch.results import LINE_EXTENSIONS, holds_rows
-from inference_engine.cli import common, run_folder
+from inference_engine.cli import common
 from inference_engine.cli.progress import progress
 from inference_engine.errors import InputError, printable
 from inference_engine.models.decode import Decode, task_name, typed_classes
 from inference_engine.models.labels import read_labels
 from inference_engine.models.signatures import check_chosen
-from inference_engine.pictures.reading import is_picture
+from inference_engine.models.source import models_of
+from inference_engine.pictures.reading import EXTENSIONS, is_picture
 from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
 from inference_engine.session.pool import Pool
@@ -77,8 +75,8 @@ def command(
     frames: Annotated[int | None, _option("N", "Stop a video after N frames.", min=1)] = None,
     timeout: Annotated[float, _option("SECONDS", "Reconnect a URL for this long.")] = TIMEOUT,
     jobs: Annotated[
-        int, _option("N", "Run N pictures or frames at once.", "--jobs", "-j", min=1)
-    ] = 1,
+        int | None, _option("N", "Run N pictures or frames at once.", "--jobs", "-j", min=1)
+    ] = None,
     scheduler: Annotated[
         str | None, _option("ADDRESS", "For a folder: run on this Dask cluster's workers.")
     ] = None,
@@ -91,7 +89,8 @@ def command(
     nature = _nature(given)
     options, loader = common.overrides(settings), Loader(config)
     _check_flags(nature, config, scheduler, frames, draw, masks)
-    source = loader.read(common.model_paths(model), signature, Request(backend, device, options))
+    request = Request(backend, device, options)
+    source = loader.read(common.model_paths(model), signature, request)
     described = source.descriptor
     targets = {"--output": output, "--draw": draw, "--masks": masks}
     read = [None if is_url(given) else given, labels, *common.model_paths(model)]
@@ -102,6 +101,9 @@ def command(
     )
     flags: dict[str, Any] = {"kind": kind, "threshold": threshold, "overlap": overlap, "top": top}
     flags["classes"] = None if classes is None else typed_classes(classes.split(","))
+    if jobs is None:
+        is_stored = nature != "picture" and (os.path.isfile(given) or os.path.isdir(given))
+        jobs = common.default_jobs(loader, request.on(source)) if is_stored and not scheduler else 1
     try:
         recipe = Predictions(
             source=source,
@@ -123,21 +125,28 @@ def command(
     except InputError as error:
         raise typer.BadParameter(str(error)) from None
     if nature == "folder":
-        return run_folder.follow(recipe, given, output, loader.config, scheduler)
-    # One line of JSON is a JSON file too.
-    extensions = (".json", *LINE_EXTENSIONS) if nature == "picture" else LINE_EXTENSIONS
-    common.check_extension("--output", output, extensions)
-    if output and holds_rows(output):
-        raise typer.BadParameter(f"{output} holds a folder's results.", param_hint="--output")
+        from inference_engine.cli.run_folder import follow
+
+        return follow(recipe, given, output, loader.config, scheduler)
+    if output:
+        from inference_engine.batch.results import LINE_EXTENSIONS, holds_rows
+
+        # One line of JSON is a JSON file too.
+        extensions = (".json", *LINE_EXTENSIONS) if nature == "picture" else LINE_EXTENSIONS
+        common.check_extension("--output", output, extensions)
+        if holds_rows(output):
+            raise typer.BadParameter(f"{output} holds a folder's results.", param_hint="--output")
 
     if not (source.descriptor and source.descriptor.samples):
         source = source._replace(descriptor=None)  # The recipe has what it said.
     session: Session | Pool
-    if jobs > 1 and nature != "picture":
+    # A pool would reset a stateful model for each frame.
+    signatures = (each.signature for form in source.forms for each in models_of(form))
+    if jobs > 1 and nature == "video" and not any(each and each.stateful for each in signatures):
         session = Pool(source, backend, device, size=jobs, config=loader.config, **options)
         route = session.routes[0]
     else:
-        session = loader.load(Request(backend, device, options, source))
+        session = loader.load(request.on(source))
         route = session.route
     with session:
         predict = recipe.predictor(session)
@@ -166,6 +175,10 @@ def _nature(given: str) -> str:
         problem = "is not a regular file" if path.exists() else "does not exist"
         advice = "Give a picture, a folder, a video, a camera or a URL."
         raise InputError(f"{without_secrets(given)} {problem}.", advice=advice)
+    if path.suffix.lower() in EXTENSIONS:
+        return "picture"
+    import mimetypes
+
     # By its name first: Pillow knows some videos as pictures, and FFmpeg plays any text file.
     kind = mimetypes.guess_type(given)[0] or ""
     if kind.startswith("video") or path.suffix.lower() in (*CODECS, ".ts", ".mjpeg", ".mjpg"):
@@ -207,9 +220,15 @@ def _picture(
     else:
         print("nothing found")
     if recipe.draw:
-        save(recipe.draw, encoded(found.draw(path), recipe.draw))
+        _save(recipe.draw, encoded(found.draw(path), recipe.draw))
     if recipe.masks:
-        save(recipe.masks, mask_png(found.mask))
+        _save(recipe.masks, mask_png(found.mask))
+
+
+def _save(path: str, content: bytes) -> None:
+    from inference_engine.batch.folders import save
+
+    save(path, content)
 
 
 def _video(
@@ -231,7 +250,7 @@ def _video(
                 if recorder:
                     recorder.write(found.draw(frame), seconds if stream.live else 0)
                 if recipe.masks:
-                    save(os.path.join(recipe.masks, f"{number:06}.png"), mask_png(found.mask))
+                    _save(os.path.join(recipe.masks, f"{number:06}.png"), mask_png(found.mask))
                 if output or as_json:
                     row = {"frame": number, "seconds": round(seconds, 3)}
                     row |= {"dropped": stream.dropped} if stream.live else {}

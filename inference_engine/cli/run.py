@@ -85,8 +85,9 @@ def command(
         from inference_engine.batch.folders import make_recipe
         from inference_engine.cli import run_folder
 
+        jobs = jobs or (1 if scheduler else common.default_jobs(loader, request.on(source)))
         recipe = make_recipe(
-            source, folder, backend, device, jobs or 1, preprocess, top, names, **options
+            source, folder, backend, device, jobs, preprocess, top, names, **options
         )
         run_folder.follow(recipe, folder, output, loader.config, scheduler)
         return

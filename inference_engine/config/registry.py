@@ -38,8 +38,8 @@ class Registry(NamedTuple):
     problems: tuple[Problem, ...] = ()
     #: Where each backend came from.
     entry_points: Mapping[str, importlib.metadata.EntryPoint] = FrozenDict()
-    #: The hooks of each plugin that loaded, by its title in messages. Ours come first.
-    hooks: Mapping[str, pluggy.HookRelay] = FrozenDict()
+    #: The hooks of each plugin that loaded. Ours come first.
+    hooks: tuple[tuple[importlib.metadata.EntryPoint, pluggy.HookRelay], ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -150,29 +150,37 @@ def _discover(places: tuple[tuple[str, int], ...]) -> Registry:
 def register(points: Iterable[importlib.metadata.EntryPoint]) -> Registry:
     backends: dict[str, Backend] = {}
     origins: dict[str, importlib.metadata.EntryPoint] = {}
-    problems, hooks = [], {}
+    problems, hooks, points = [], [], list(points)
     # Ours come first, so that installing another package cannot change what a standard name means.
-    for point in sorted(points, key=lambda point: _owner(point.dist) != _DISTRIBUTION):
-        title = f"The {point.name} plugin ({point.value}, from {_owner(point.dist)})"
+    if len({point.dist for point in points}) > 1:
+        points.sort(key=lambda point: _owner(point.dist) != _DISTRIBUTION)
+    for point in points:
         try:
-            hooks[title], declared = _load(point)
+            hook, declared = _load(point)
         except (Exception, SystemExit) as error:
             if isinstance(error, OSError) and is_shortage(error):
                 raise
-            reason = f"{title} failed to load: {type(error).__name__}: {error}."
+            reason = f"{plugin_title(point)} failed to load: {type(error).__name__}: {error}."
             problems.append(Problem(point.name.lower(), reason))
             continue
+        hooks.append((point, hook))
         for backend in declared:
             name = backend.name.lower()
             if name in backends:
                 owner = _owner(origins[name].dist)
-                reason = f'{title} claims the name "{name}", which {owner} already has.'
+                reason = (
+                    f'{plugin_title(point)} claims the name "{name}", which {owner} already has.'
+                )
                 problems.append(Problem(point.name.lower(), reason))
             else:
                 backends[name], origins[name] = backend, point
     for problem in problems:
         warn(problem.reason)
-    return Registry(FrozenDict(backends), tuple(problems), FrozenDict(origins), FrozenDict(hooks))
+    return Registry(FrozenDict(backends), tuple(problems), FrozenDict(origins), tuple(hooks))
+
+
+def plugin_title(point: importlib.metadata.EntryPoint) -> str:
+    return f"The {point.name} plugin ({point.value}, from {_owner(point.dist)})"
 
 
 @functools.lru_cache(maxsize=8)

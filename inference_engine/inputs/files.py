@@ -199,6 +199,8 @@ def _in_order(files: list[str], specs: Sequence[TensorSpec], titles: list[str]) 
 
 def _by_stem(files: list[str], specs: Sequence[TensorSpec], titles: list[str]) -> list[str]:
     """A file that is named for an input goes to that one. The others fill the rest in order."""
+    if len(files) == 1:
+        return files
     stems = [plain_name(os.path.splitext(os.path.basename(file))[0]) for file in files]
     positions: dict[str, int] = {}
     for names in ([spec.name for spec in specs], titles):  # The signature's meaning wins.
@@ -241,13 +243,13 @@ def _kind(path: str, strings: bool = False) -> str:
     foreign = foreign or next(by_magic, None)
     if head[8:12] == b"WEBP":  # It starts as a WAV file does.
         return "picture"
+    if extension in EXTENSIONS and not foreign:
+        return "picture"
     # A plugin may have taught Pillow another format.
     if (not foreign or "picture" in foreign) and is_picture(path):
         return "picture"
     if foreign:
         return foreign
-    if extension in EXTENSIONS:
-        return "picture"
     is_text = re.fullmatch(rb"(\xef\xbb\xbf)?[\t\n\r -~]+", head) and re.search(rb"[\s,;]", head)
     return "text under another extension than .csv or .txt" if is_text else "raw"
 

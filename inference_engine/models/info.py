@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -151,6 +150,8 @@ class ModelInfo:
         """A signature as the model has it, or the main graph with the optional inputs in `name`."""
         if not (self.optional_inputs and isinstance(name, str) and name.startswith("[")):
             return find_entry(self._entries, name, self.source.name)
+        import json
+
         optional = [self.optional_inputs[each] for each in json.loads(name)]
         return EntryPoint(
             name=name,
@@ -165,6 +166,8 @@ class ModelInfo:
             return None if entry == self._main else entry.name
         check_chosen(self.source)
         if self.optional_inputs and contract.is_by_name(given):
+            import json
+
             names = [name for name in self.optional_inputs if name in given[0]]
             return json.dumps(names) if names else None
         return None

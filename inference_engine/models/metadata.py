@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from inference_engine._util.log import warn
 from inference_engine.errors import ModelError
-from inference_engine.models import onnx
 from inference_engine.models.formats import ULTRALYTICS_METADATA
 from inference_engine.runner import Model
 
@@ -108,6 +107,8 @@ def read_metadata(model: Model | Package) -> Metadata:
 
             return read(model)
         if model.format == "onnx":
+            from inference_engine.models import onnx
+
             metadata = from_properties(onnx.properties(model.buffer))
             return replace(metadata, labels=metadata.labels or onnx.class_names(model.buffer))
     except ModelError as error:

@@ -54,7 +54,7 @@ def find_scores(specs: Sequence[TensorSpec], outputs: Sequence[Array]) -> int | 
     """The position of the first output that holds scores. Several classes beat a single value."""
     lengths = {}
     for position, (spec, array) in enumerate(zip(specs, outputs, strict=True)):
-        actual = replace(spec, shape=array.shape, unknown_rank=False)
+        actual = replace(spec, shape=array.shape, unknown_rank=False) if spec.dynamic else spec
         if spec.shape != (-1,) and array.size and (length := row_length(actual)):
             lengths[position] = length
     return min(lengths, key=lambda position: lengths[position] == 1, default=None)

@@ -103,10 +103,11 @@ class Fitter:
 
     def _fit(self, picture: Any, color: str, region: Any) -> tuple[Array, Origin]:
         channels, resample = self._geometry.channels, self.steps.resample
-        source: Size | None = None
+        pixels: Any  # An array, or a Pillow image.
         notes: tuple[str, ...] = ()
         if isinstance(picture, np.ndarray):
             pixels, order = read_frame(picture, color, keeps_alpha=channels == 4)
+            size = source = frame_size(pixels, order)
         elif color in YUV and isinstance(picture, bytes | bytearray | memoryview):
             shape = "-1, width" if color in YUV_420 else "-1, width, 2"
             raise InputError(
@@ -116,13 +117,12 @@ class Fitter:
         else:
             reduction = self._reduction if region is None else None
             read = read_picture(picture, channels == 4, self.steps.bits, reduction)
-            pixels, order, source, notes = read
-            color = "rgb"
-        if math.prod(pixels.shape[:2]) > _MOST_PIXELS:
+            pixels, source, notes = read
+            size, order, color = pixels.size, read.order, "rgb"
+        if math.prod(size) > _MOST_PIXELS:
             raise MemoryError
-        size = frame_size(pixels, order)
-        part = None if region is None else region_within(size, source or size, region)
-        placement = self._place(size, source or size, part)
+        part = None if region is None else region_within(size, source, region)
+        placement = self._place(size, source, part)
 
         if order in YUV:
             small, order = self._from_yuv(pixels, order, placement), "rgb"

@@ -52,15 +52,20 @@ def raise_if_too_large(error: Exception) -> None:
         raise InputError(f"The picture is too large: {reason}.", advice=advice) from error
 
 
-def resized(pixels: Array, placement: Placement, resample: str | None) -> Array:
-    """The window at the target's size. It may be a view of the given pixels."""
+def resized(pixels: Any, placement: Placement, resample: str | None) -> Array:
+    """The window of an array or a Pillow image at the target's size. It may be a view."""
     x, y, width, height = placement.window
     size = placement.target[2:]
-    window = pixels[y : y + height, x : x + width]
+    if not isinstance(pixels, np.ndarray) and resample == "antialias" and pixels.mode != "RGBA":
+        # It stays with Pillow, since copying it out and back takes as long as the filter.
+        whole = pixels.size == (width, height)
+        part = pixels if whole else pixels.crop((x, y, x + width, y + height))
+        return _antialiased(part, width, height, size)
+    window = np.asarray(pixels)[y : y + height, x : x + width]
     if size == (width, height):
         return window
     if resample == "antialias":
-        return _antialiased(window, size)
+        return _antialiased(window, width, height, size)
     cv2 = optional_opencv()
     return np.asarray(cv2.resize(window, size)) if cv2 else _linear(window, size)
 
@@ -95,27 +100,28 @@ def _conversion(name: str) -> Any:
     return getattr(opencv(), "COLOR_" + name.upper().replace("GREY", "GRAY"))
 
 
-def _image(pixels: Array) -> Any:
+def _image(pixels: Any) -> Any:
     from PIL import Image
 
+    if isinstance(pixels, Image.Image):
+        return pixels
     mode = _MODES[pixels.shape[2] if pixels.ndim == 3 else 1]
     return Image.frombytes(mode, pixels.shape[1::-1], np.ascontiguousarray(pixels).data)
 
 
-def _antialiased(pixels: Array, size: Size) -> Array:
+def _antialiased(pixels: Any, width: float, height: float, size: Size) -> Array:
     """Pillow's bilinear filter, to within a few levels. On a whole frame that is slow."""
     from PIL.Image import Resampling
 
-    width, height = map(float, pixels.shape[1::-1])
     while width * height > _FEW_PIXELS and min(width / size[0], height / size[1]) > HALVED_FROM:
         pixels, width, height = _halved(pixels), width / 2, height / 2
     return np.asarray(_image(pixels).resize(size, Resampling.BILINEAR, (0, 0, width, height)))
 
 
-def _halved(pixels: Array) -> Array:
+def _halved(pixels: Any) -> Any:
     """The mean of each 2x2 block. An odd side's last pixels count twice."""
-    if (cv2 := optional_opencv()) is None:
-        return np.asarray(_image(pixels).reduce(2))
+    if not isinstance(pixels, np.ndarray) or (cv2 := optional_opencv()) is None:
+        return _image(pixels).reduce(2)
     odd_rows, odd_columns = pixels.shape[0] % 2, pixels.shape[1] % 2
     if odd_rows or odd_columns:
         pixels = cv2.copyMakeBorder(pixels, 0, odd_rows, 0, odd_columns, cv2.BORDER_REPLICATE)

@@ -29,12 +29,15 @@ Size = tuple[int, int]
 
 
 class Picture(NamedTuple):
-    pixels: Array
-    #: grey, rgb or rgba.
-    order: str
-    #: Its width and height when upright. `pixels` are fewer where it was decoded at reduced size.
+    #: In the mode L, RGB or RGBA.
+    image: Image
+    #: Its width and height when upright. The image is smaller where it was decoded at reduced size.
     size: Size
     notes: tuple[str, ...]
+
+    @property
+    def order(self) -> str:
+        return "grey" if self.image.mode == "L" else self.image.mode.lower()
 
 
 def read_picture(
@@ -65,8 +68,8 @@ def read_picture(
                 image = ImageOps.exif_transpose(image)
             if not min(image.size):
                 raise ValueError("it has no pixels")
-            pixels, order = _pixels(image, keeps_alpha, bits, name, notes)
-            return Picture(pixels, order, full_size or image.size, tuple(notes))
+            image = _plain(image, keeps_alpha, bits, name, notes)
+            return Picture(image, full_size or image.size, tuple(notes))
     except InputError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -159,21 +162,19 @@ def _too_large(name: str, fact: str) -> InputError:
     )
 
 
-def _pixels(
-    image: Image, keeps_alpha: bool, bits: int | None, name: str, notes: list[str]
-) -> tuple[Array, str]:
+def _plain(image: Image, keeps_alpha: bool, bits: int | None, name: str, notes: list[str]) -> Image:
+    from PIL.Image import fromarray
+
     if image.mode[0] in "IF":  # Pillow would clip such values rather than scale them.
         values = np.asarray(image)
-        return _in_8_bits(values, _white(image, values, bits, name), notes), "grey"
+        return fromarray(_in_8_bits(values, _white(image, values, bits, name), notes))
     if keeps_alpha:
-        return np.asarray(image.convert("RGBA")), "rgba"
+        return image.convert("RGBA")
     if image.has_transparency_data:
         notes.append("transparency laid on white")
-        return on_white(np.asarray(image.convert("RGBA"))), "rgb"
-    if image.mode == "L":
-        return np.asarray(image), "grey"
+        return fromarray(on_white(np.asarray(image.convert("RGBA"))))
     try:
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB")), "rgb"
+        return image if image.mode in ("L", "RGB") else image.convert("RGB")
     except ValueError as error:
         raise InputError(f"A picture in {image.mode} colours cannot be used: {error}.") from None
 

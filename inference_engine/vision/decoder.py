@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from inference_engine._util.log import warn
 from inference_engine._util.text import did_you_mean, listing
-from inference_engine.config.registry import discover
+from inference_engine.config.registry import discover, plugin_title
 from inference_engine.errors import InputError, ModelError
 from inference_engine.models.decode import OTHER_TASK_NAMES, Decode
 from inference_engine.pictures.fitter import Origin
@@ -79,7 +79,7 @@ Offer = tuple[type[Decoder], Layout]
 def installed() -> list[type[Decoder]]:
     """Every plugin's decoders. A kind belongs to the first that has it, and ours are first."""
     decoders: list[type[Decoder]] = []
-    for title, hook in discover().hooks.items():
+    for point, hook in discover().hooks:
         taken = {each.kind for each in decoders}
         try:
             declared = [each for found in hook.inference_engine_decoders() for each in found]
@@ -87,10 +87,12 @@ def installed() -> list[type[Decoder]]:
                 if not (issubclass(each, Decoder) and each.kind.islower() and each.task.islower()):
                     raise TypeError(f"{each} is no Decoder with a kind and a task in lower case")
         except (Exception, SystemExit) as error:
-            warn(f"{title} gives no decoders: {type(error).__name__}: {error}.")
+            warn(f"{plugin_title(point)} gives no decoders: {type(error).__name__}: {error}.")
             continue
         for kind in taken & {each.kind for each in declared}:
-            warn(f'{title} claims the kind "{kind}", which another plugin already has.')
+            warn(
+                f'{plugin_title(point)} claims the kind "{kind}", which another plugin already has.'
+            )
         decoders += [each for each in declared if each.kind not in taken]
     return decoders
 

@@ -36,7 +36,8 @@ class Canvas:
             color = frame_color(color)
             pixels, order = read_frame(picture, color)
         else:
-            (pixels, order, *_), color = read_picture(picture, bits=bits), "rgb"
+            read = read_picture(picture, bits=bits)
+            pixels, order, color = np.asarray(read.image), read.order, "rgb"
         wanted = "bgr" if color in ("bgr", "bgra") else "rgb"
         self.pixels = pixels.copy() if order == wanted else converted(pixels, order, wanted)
         if (own := self.pixels.shape[1::-1]) != size:

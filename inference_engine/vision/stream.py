@@ -78,10 +78,12 @@ def _results(
     if isinstance(session, Session):
         yield from (run(session, taken) for taken in reader)
         return
-    # No frame is taken before a member is free for it, or it would grow old in the pool's queue.
+    # No live frame is taken before a member is free for it, or it would grow old in the queue.
+    # Of a file, each member has its next frame waiting.
     executor = session.executor
+    room = len(executor.members) * (1 if reader.live else 2)
     futures = (executor.submit(run, taken) for taken in reader)
-    with contextlib.closing(read_ahead_on_thread(futures, len(executor.members))) as ahead:
+    with contextlib.closing(read_ahead_on_thread(futures, room)) as ahead:
         for future in ahead:
             if future.cancelled():
                 executor.check_open()
@@ -92,7 +94,7 @@ class _Reader:
     """Holds a live source's newest frame, or the next few of a file, each with its number."""
 
     def __init__(self, video: Video) -> None:
-        self._video, self._changed = video, threading.Condition()
+        self._video, self.live, self._changed = video, video.live, threading.Condition()
         self._frames = deque[tuple[int, Frame]](maxlen=1 if video.live else None)
         #: What ended the source: StopIteration, or an error.
         self._end: BaseException | None = None

@@ -12,7 +12,6 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -156,12 +155,13 @@ class _File(Video):
     def __init__(self, name: str, color: str) -> None:
         super().__init__(name)
         av = self._av = _pyav()
-        self._format, self._errors_seen = f"{color}24", av.logging.get_last_error()[0]
+        self._errors_seen = av.logging.get_last_error()[0]
         # One for all frames, since making one takes longer than using it.
-        self._converter, self._converting = (
-            av.video.reformatter.VideoReformatter(),
-            threading.Lock(),
-        )
+        reformat = av.video.reformatter.VideoReformatter().reformat
+        # Newer releases would spread a frame over threads, which costs more than it saves.
+        alone = {"threads": 1} if "threads" in (reformat.__doc__ or "") else {}
+        self._convert = partial(reformat, format=f"{color}24", **alone)
+        self._converting = threading.Lock()
         if cause := self._open():
             raise InputError(f"{name} {cause}.")
         self.rate = _believable(float(self._stream.average_rate or self._stream.guessed_rate or 0))
@@ -219,7 +219,7 @@ class _File(Video):
     def _pixels(self, frame: Any) -> Array:
         check_size(self.name, frame.width, frame.height)
         with self._converting:
-            pixels = self._converter.reformat(frame, format=self._format).to_ndarray()
+            pixels = self._convert(frame).to_ndarray()
         return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
     def _decoded(self) -> Iterator[Any]:
@@ -308,6 +308,8 @@ class Recorder:
     """Writes BGR frames. The file is made at the first, and can be played once this is closed."""
 
     def __init__(self, path: str, rate: float) -> None:
+        from fractions import Fraction
+
         extension = os.path.splitext(path)[1].lower()
         if extension not in CODECS:
             raise InputError(f"{path} must end in {listing(CODECS, 'or')} to hold a video.")
