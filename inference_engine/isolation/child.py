@@ -8,6 +8,7 @@ import errno
 import json
 import mmap
 import os
+import select
 
 from inference_engine._util.contents import chunks
 from inference_engine.isolation import channel
@@ -18,23 +19,30 @@ from inference_engine.tensors import Signature
 
 
 class _Child:
-    def __init__(self, socket: int, region: int) -> None:
+    def __init__(self, socket: int, region: int, run_bell: int, done_bell: int) -> None:
+        self._run_bell, self._done_bell = run_bell, done_bell
         self._socket = _socket.socket(fileno=socket)
         #: Set while a request is in hand, so that the app knows whether a dead worker had taken it.
         self._in_hand = memoryview(mmap.mmap(region, 1))
         self._region = channel.Region(region)
         self._limits = Limits()
-        #: By the header that means "run again".
-        self._runners: dict[bytes, tuple[Runner, Callee]] = {}
+        self._runners: dict[int, tuple[Runner, Callee]] = {}
 
     def serve(self) -> None:
         socket, in_hand = self._socket, self._in_hand
         descriptors: list[int] = []
-        while header := channel.receive_start(socket, descriptors):
+        requests = select.poll()
+        requests.register(socket, select.POLLIN)
+        requests.register(self._run_bell, select.POLLIN)
+        rung = [(self._run_bell, select.POLLIN)]
+        while True:
+            again = requests.poll() == rung
+            if not again and not (header := channel.receive_start(socket, descriptors)):
+                return
             in_hand[0] = 1
             try:
-                if usual := self._runners.get(header):
-                    runner, tensors = usual
+                if again:
+                    runner, tensors = self._runners[os.eventfd_read(self._run_bell) - 1]
                     reply = tensors.give(runner.run(tensors.inputs or ()))
                 else:
                     reply = self._answer(header, descriptors)
@@ -46,7 +54,7 @@ class _Child:
             if reply:
                 channel.send(socket, reply)
             else:
-                socket.send(channel.DONE)
+                os.eventfd_write(self._done_bell, 1)
 
     def close(self) -> None:
         for runner, _ in reversed(self._runners.values()):
@@ -55,7 +63,7 @@ class _Child:
 
     def _answer(self, header: bytes, descriptors: list[int]) -> Message:
         message = channel.receive(self._socket, header)
-        key = channel.HEADER.pack(channel.HEADER.unpack(header)[0], 0)
+        key, _ = channel.HEADER.unpack(header)
         if message["do"] in ("open", "host"):
             return self._open(key, message, descriptors)
         runner, tensors = self._runners[key]
@@ -70,7 +78,7 @@ class _Child:
             runner.close()
         return {}
 
-    def _open(self, key: bytes, message: Message, descriptors: list[int]) -> Message:
+    def _open(self, key: int, message: Message, descriptors: list[int]) -> Message:
         if len(descriptors) < message["descriptors"]:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self._limits = Limits(**message["limits"])
@@ -101,9 +109,9 @@ def _spec(message: Message, descriptors: list[int]) -> RunnerSpec:
     )
 
 
-def serve(socket: int, region: int) -> None:
+def serve(*descriptors: int) -> None:
     """Answer requests until the supervisor closes its end."""
-    child = _Child(socket, region)
+    child = _Child(*descriptors)
     try:
         child.serve()
     except SystemExit as exit:  # Leave at once: a runtime's threads could hold up a normal exit.

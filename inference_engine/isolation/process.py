@@ -84,7 +84,10 @@ class Process:
         (self._region,) = self._own(memory_file("inference-engine-tensors"))
         os.ftruncate(self._region, channel.TENSORS)
         self.region = channel.Region(self._region)
-        theirs = [their_socket, self._region]
+        # The usual call needs no message, and a bell takes half the time of a socket.
+        (self._run_bell,) = self._own(os.eventfd(0))
+        (self._done_bell,) = self._own(os.eventfd(0))
+        theirs = [their_socket, self._region, self._run_bell, self._done_bell]
         self.pid, self._ours = launch.spawn(theirs, lifeline, their_output), True
         # When the app ends, even by SIGKILL, its end of the lifeline closes and the kernel kills
         # the worker's group. PR_SET_PDEATHSIG would fire when the loading *thread* ends, and a
@@ -96,9 +99,8 @@ class Process:
             self._close(descriptor)
         os.set_blocking(self._output, False)
         self._poll = select.poll()
-        self._poll.register(self._replies, select.POLLIN)
-        self._poll.register(self._output, select.POLLIN)
-        self._answered = [(self._replies, select.POLLIN)]
+        for descriptor in (self._replies, self._output, self._done_bell):
+            self._poll.register(descriptor, select.POLLIN)
 
     def exchange(
         self,
@@ -108,7 +110,7 @@ class Process:
         descriptors: Sequence[int] = (),
         on_sent: Callable[[], object] | None = None,
     ) -> Message | None:
-        """Send a request to one runner and wait for the reply. None stands for a header alone.
+        """Send a request to one runner and wait for the reply. None is "run again", or "done".
 
         The caller clears `busy` when it has used the reply.
         """
@@ -117,27 +119,25 @@ class Process:
         try:
             if request is None:
                 self.busy = True
-                socket.send(channel.HEADER.pack(number, 0), _socket.MSG_NOSIGNAL)
+                os.eventfd_write(self._run_bell, number + 1)  # 0 would not ring.
             else:
                 with self._until(deadline):
                     channel.send(socket, request, descriptors, number)
             if on_sent is not None:
                 on_sent()
             while True:
-                events = self._poll.poll(1e3 * min(seconds, _LONGEST_POLL))
-                if events == self._answered:
-                    break
-                ready = dict(events)
+                ready = dict(self._poll.poll(1e3 * min(seconds, _LONGEST_POLL)))
                 if self._output in ready:
                     self._drain()
+                if self._done_bell in ready:
+                    os.eventfd_read(self._done_bell)
+                    return None
                 if self._replies in ready:
                     break
                 if (seconds := deadline - time.monotonic()) <= 0:
                     raise LateError
-            if (start := socket.recv(channel.HEADER.size)) == channel.DONE:
-                return None
             with self._until(deadline):
-                return channel.receive(socket, start)
+                return channel.receive(socket)
         except ConnectionError:
             # The worker sets its region's first byte while it has a request in hand.
             in_hand = os.pread(self._region, 1, 0)[0]
