@@ -62,7 +62,8 @@ class TensorSpec:
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(int(size) for size in self.shape))
         # By name, so that NumPy's aliases and unpickled dtypes become the one canonical object.
-        dtype = np.dtype(object if str(self.dtype) == "string" else self.dtype)
+        given: Any = self.dtype
+        dtype = STRING if isinstance(given, str) and given == "string" else np.dtype(given)
         object.__setattr__(self, "dtype", STRING if dtype.kind in "OSUT" else np.dtype(dtype.name))
         if self.shape:
             object.__setattr__(self, "unknown_rank", False)

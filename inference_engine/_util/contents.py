@@ -18,7 +18,8 @@ SHARED_FROM = 1 << 20
 MOST_MAPPED = 64
 # From <linux/fcntl.h>. Some builds of Python leave these names out.
 _ADD_SEALS, _GET_SEALS = 1033, 1034
-NO_SHRINKING, FROZEN = 0x2, 0x2 | 0x4 | 0x8
+#: Against shrinking, growing and writing.
+FROZEN = 0x2 | 0x4 | 0x8
 
 
 class Mapped(mmap.mmap):

@@ -14,7 +14,6 @@ from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
 from inference_engine.session.profiler import Profiler
 from inference_engine.tools.bench import bench
-from inference_engine.verification.samples import Samples
 
 _RULE = "=" * 35
 
@@ -52,8 +51,7 @@ def command(
         source = loader.read(common.model_paths(model), signature, request)
     read_seconds = time.perf_counter() - start
     read = [*common.model_paths(model), *(split_argument(each)[1] for each in inputs or ())]
-    read += Samples.of(source, loader.config, request.options).all_files if trace else []
-    common.check_targets(source, loader.config, read, {"--trace": trace})
+    common.check_targets(source, loader.config, read, {"--trace": trace}, request.options)
     report = bench(
         loader,
         request.on(source),

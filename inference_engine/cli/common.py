@@ -159,14 +159,15 @@ def default_jobs(loader: Loader, request: Request) -> int:
     except InferenceEngineError:  # The load will say so.
         return 1
     # Other runtimes take every core by themselves, and an accelerator may serve only one session.
-    on_one_core = route.label == "tflite" and not route.options["threads"]
+    elsewhere = any(map(route.options.get, ("threads", "delegate", "op_backends", "op_fallback")))
+    on_one_core = route.label == "tflite" and not elsewhere
     size = sum(len(model.buffer) for form in request.source.forms for model in models_of(form))
     is_cheap = route.isolation == "none" and size < WORTH_CACHING
     return 2 if on_one_core and is_cheap and len(os.sched_getaffinity(0)) > 1 else 1
 
 
 def check_targets(
-    source: Source, config: Config, read: Iterable[str | None], targets: Mapping[str, str | None]
+    source: Source, config: Config, read: Iterable[str | None], targets: Mapping[str, str | None], options: Mapping[str, Any] = {}
 ) -> None:
     """Nothing that a flag names for writing may be, or hold, anything that the command reads."""
     taken = [path for path in (*read, *source.paths, *config.files) if path]
@@ -174,7 +175,7 @@ def check_targets(
         from inference_engine.verification.samples import Samples
 
         with contextlib.suppress(ConfigError):  # Samples that are missing cannot be lost.
-            taken += Samples.of(source, config, {}).all_files
+            taken += Samples.of(source, config, options).all_files
     for flag, target in targets.items():
         if target:
             real = Path(os.path.realpath(target))

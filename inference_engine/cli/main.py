@@ -76,3 +76,5 @@ def main() -> None:
     except (InferenceEngineError, OSError) as error:  # The latter from a full disk, say.
         print("error:", printable(str(error), keep="\n"), file=sys.stderr)
         sys.exit(1)
+    finally:
+        gc.enable()

@@ -94,7 +94,7 @@ def command(
     described = source.descriptor
     targets = {"--output": output, "--draw": draw, "--masks": masks}
     read = [None if is_url(given) else given, labels, *common.model_paths(model)]
-    common.check_targets(source, loader.config, read, targets)
+    common.check_targets(source, loader.config, read, targets, options)
     check_chosen(source)
     steps = common.preprocessing(
         source, mean=mean, std=std, normalize=normalize, fit=fit, resample=resample, bits=bits

@@ -75,7 +75,7 @@ def command(
     loader, request = Loader(config), Request(backend, device, options)
     source = loader.read(common.model_paths(model), signature, request)
     read = [*common.model_paths(model), *(split_argument(each)[1] for each in inputs or ()), labels]
-    common.check_targets(source, loader.config, read, {"--output": output})
+    common.check_targets(source, loader.config, read, {"--output": output}, options)
     preprocess = common.preprocessing(
         source, mean=mean, std=std, normalize=normalize, fit=fit, resample=resample, bits=bits
     )

@@ -88,8 +88,9 @@ class OpenCVRunner(Runner):
     def _load(self, model: Model, device: str, allow_fp16: bool) -> None:
         data = np.frombuffer(model.buffer, np.uint8)
         if model.format == "onnx":
-            # Given bytes, OpenCV looks for external data in the working directory.
-            files = model.as_files(copy=False) if model.external else contextlib.nullcontext([data])
+            # Given bytes, OpenCV copies them first, and seeks external data in the working folder.
+            alone = contextlib.nullcontext([model.mapped_path or data])
+            files = model.as_files(copy=False) if model.external else alone
             with files as sources:
                 self._net = cv2.dnn.readNetFromONNX(sources[0], cv2.dnn.ENGINE_OPENCV)
             self._inputs = [(spec.name, False) for spec in self.inputs]

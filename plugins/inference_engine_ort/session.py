@@ -268,7 +268,8 @@ def _refined(spec: TensorSpec, found: Sequence[int | str | None]) -> TensorSpec:
 def _as_text(name: str, array: Array) -> Array:
     """ONNX Runtime would read b"a" as the four characters of its repr."""
     try:
-        items = [(x if isinstance(x, bytes) else x.encode()).decode() for x in array.flat]
+        items = [x.decode() if isinstance(x, bytes) else x for x in array.ravel().tolist()]
+        "".join(items).encode()
     except UnicodeError as error:
         raise InputError(f'input "{name}" must be UTF-8 text, as ONNX requires: {error}.') from None
     return np.array(items, object).reshape(array.shape)

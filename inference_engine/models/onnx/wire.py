@@ -197,6 +197,8 @@ def read_field(data: memoryview, at: int) -> tuple[int, int | None, int, int]:
 
 
 def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
+    if at < len(data) and data[at] < 0x80:  # As nearly all are.
+        return data[at], at + 1
     value = shift = 0
     while at < len(data) and shift < 70:
         byte = data[at]
