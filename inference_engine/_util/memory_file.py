@@ -1,8 +1,19 @@
 """Anonymous files, which the kernel frees when the last process that has them ends."""
 
+import contextlib
 import os
 
 _CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def total_memory() -> int:
+    """The machine's in bytes, or this container's if that is less."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
+            total = min(total, int(file.read()))
+    return total
 
 
 def memory_file(name: str) -> int:

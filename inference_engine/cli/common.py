@@ -167,7 +167,11 @@ def default_jobs(loader: Loader, request: Request) -> int:
 
 
 def check_targets(
-    source: Source, config: Config, read: Iterable[str | None], targets: Mapping[str, str | None], options: Mapping[str, Any] = {}
+    source: Source,
+    config: Config,
+    read: Iterable[str | None],
+    targets: Mapping[str, str | None],
+    options: Mapping[str, Any] = {},
 ) -> None:
     """Nothing that a flag names for writing may be, or hold, anything that the command reads."""
     taken = [path for path in (*read, *source.paths, *config.files) if path]

@@ -13,6 +13,7 @@ from inference_engine._util.contents import (
     is_sealed,
     sealed_file,
 )
+from inference_engine._util.memory_file import total_memory
 from inference_engine._util.text import did_you_mean
 from inference_engine._util.version import VERSION
 from inference_engine.cache import WORTH_CACHING, Cache
@@ -26,16 +27,10 @@ Placing = Callable[[bytes], tuple[Cache, bool]]
 #: As much of a file as tells the formats that we know.
 HEAD = 64
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
 
 def check_fits(nbytes: int, what: str) -> None:
     """Refuse what cannot fit in memory. Linux would grant it, and kill the app later."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
-            total = min(total, int(file.read()))
-    if nbytes > total:
+    if nbytes > (total := total_memory()):
         raise ModelError(
             f"is larger than memory: {what} would take {nbytes >> 20:,} MiB, and this machine "
             f"has {total >> 20:,} MiB. Use a smaller model, or check that the file is intact."

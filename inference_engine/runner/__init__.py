@@ -17,7 +17,7 @@ from inference_engine._util.files import (
     replacing,
     scratch_directory,
 )
-from inference_engine._util.memory_file import memory_file
+from inference_engine._util.memory_file import memory_file, total_memory
 from inference_engine._util.stderr import captured_stderr
 from inference_engine.cache import WORTH_CACHING, Cache, CachePath, cache_directory
 from inference_engine.contract import deliver
@@ -49,6 +49,7 @@ __all__ = [
     "open_runner",
     "replacing",
     "scratch_directory",
+    "total_memory",
 ]
 
 

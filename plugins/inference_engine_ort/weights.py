@@ -14,8 +14,10 @@ from typing import Any
 import onnxruntime as ort
 
 from inference_engine.errors import ConfigError
-from inference_engine.runner import WORTH_CACHING, Model, cached_weights, memory_file
+from inference_engine.runner import WORTH_CACHING, Model, cached_weights, memory_file, total_memory
 
+#: While it saves a model, memory holds that up to this many times.
+_COPIES = 5
 _NAME_LENGTH, _FOOTER = 120, 8
 _STAND_IN = b"the file of the weights".ljust(_NAME_LENGTH, b"\xff")
 
@@ -42,6 +44,8 @@ def optimised(
     """The cache's file. If there is none yet, `load` opens the model with settings that save it."""
 
     def make(weights: int) -> None:
+        if _COPIES * _size(model) > total_memory():
+            raise NotSharedError("there is too little memory to prepare them")
         with open(memory_file("graph"), "rb") as graph:
             name = _padded(str(weights))
             load(lambda: _saving(settings(), f"/proc/self/fd/{graph.fileno()}", name))
@@ -53,7 +57,7 @@ def optimised(
     try:
         # A weight that it packs is saved both ways.
         file = cached_weights(model, f"onnxruntime-{build:08x}", 2 * _size(model), make, root)
-    except ConfigError:
+    except (ConfigError, NotSharedError):
         raise
     except Exception as error:
         raise NotSharedError("ONNX Runtime could not save them") from error

@@ -152,6 +152,13 @@ def test_without_a_cache_the_model_runs_and_the_route_says_why(cache, model, mon
     assert answer(model) == (right(model), f"{not_shared}the cache is read-only or has no room.")
 
 
+def test_a_model_that_nearly_fills_memory_is_loaded_plainly(cache, model, monkeypatch):
+    bare_runtime()
+    monkeypatch.setattr("inference_engine_ort.weights.total_memory", lambda: 3 * len(dense()))
+    result, said = answer(model)
+    assert (result, "too little memory" in said, entries(cache)) == (right(model), True, [])
+
+
 def test_a_model_that_does_not_load_gives_its_own_error_and_no_entry(cache, model):
     model.write_bytes(over("y = Mystery(a)", [X]))
     with pytest.raises(ie.ModelError, match=r"cannot load dense\.onnx.*Mystery"):
