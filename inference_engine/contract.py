@@ -34,8 +34,8 @@ def changed_meaning(before: Signature, after: Signature, float_io: bool = False)
         )
     for pair in zip(before.inputs + before.outputs, after.inputs + after.outputs, strict=True):
         old, new = map(as_float, pair) if float_io else pair
-        ranked = not (old.unknown_rank or new.unknown_rank)
-        if old.dtype != new.dtype or (ranked and old.smallest_shape != new.smallest_shape):
+        fits = old.unknown_rank or new.accepts(old.shape)
+        if old.dtype != new.dtype or not (fits or old.smallest_shape == new.smallest_shape):
             return f'its "{new.name}" is {new}, not {old}'
         # As text, a scale has six digits: a descriptor's need not be typed to the last bit.
         if str(old.quantization) != str(new.quantization):
@@ -51,6 +51,16 @@ def narrowest(*alike: TensorSpec) -> TensorSpec:
     ranked = [spec for spec in alike if not spec.unknown_rank] or alike
     shapes = zip(*(spec.shape for spec in ranked), strict=True)
     return replace(alike[0], shape=tuple(map(max, shapes)), unknown_rank=ranked[0].unknown_rank)
+
+
+def refine(spec: TensorSpec, actual: TensorSpec) -> TensorSpec:
+    """The file's own tensor, with whatever a runtime has settled of the shape that it left open."""
+    if not spec.shape:
+        return replace(spec, shape=actual.shape, unknown_rank=actual.unknown_rank)
+    if len(spec.shape) != len(actual.shape):
+        return spec
+    sizes = zip(spec.shape, actual.shape, strict=True)
+    return replace(spec, shape=tuple(new if old == -1 else old for old, new in sizes))
 
 
 def check_inputs(
@@ -111,6 +121,17 @@ def quantize(array: Array, spec: TensorSpec) -> Array:
 
 def dequantize(array: Array, spec: TensorSpec) -> Array:
     return array if spec.quantization is None else spec.quantization.dequantize(array)
+
+
+def is_convertible(one: TensorSpec, other: TensorSpec) -> bool:
+    """Whether they store values alike, or one is the other's float32 quantised."""
+    kinds = {"quantised" if spec.quantization else spec.dtype.name for spec in (one, other)}
+    same = (one.dtype, one.quantization) == (other.dtype, other.quantization)
+    return same or kinds == {"quantised", "float32"}
+
+
+def convert(array: Array, given: TensorSpec, wanted: TensorSpec) -> Array:
+    return array if given.dtype == wanted.dtype else quantize(dequantize(array, given), wanted)
 
 
 def is_by_name(given: Sequence[Any]) -> bool:

@@ -13,7 +13,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pluggy
@@ -21,7 +21,10 @@ import pluggy
 from inference_engine.runner import Model
 from inference_engine.tensors import Signature
 
-__all__ = ["Backend", "Format", "Option", "Probe", "hookimpl", "pairs", "probe_module"]
+__all__ = ["HALVES", "Backend", "Format", "Option", "Probe", "hookimpl", "pairs", "probe_module"]
+
+#: In `Backend.fast_math`, for a device where fast math is the backend's own option `allow_fp16`.
+HALVES = "floats may be computed in 16 bits"
 
 hookspec = pluggy.HookspecMarker("inference_engine")
 hookimpl = pluggy.HookimplMarker("inference_engine")
@@ -131,6 +134,11 @@ class Backend:
     markers: Collection[str] = ()
     #: The formats for which other backends are held to this one's answers on the CPU.
     reference_for: Collection[str] = ()
+    #: Its files state no tensors, so one that is compiled gets the signature of the app's model.
+    needs_signature: bool = False
+    #: By device, a clause that says what `options["fast_math"]` changes. With that set, `prepare`
+    #: or the runner raises ModelError if it would gain nothing, and the model then runs as usual.
+    fast_math: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def format_names(self) -> frozenset[str]:

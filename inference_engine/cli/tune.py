@@ -20,7 +20,15 @@ from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
 from inference_engine.tools.routes import idle_backends
 from inference_engine.tools.survey import Row
-from inference_engine.tools.tune import BUDGET, Tuning, carried_safeguards, section_for, tune
+from inference_engine.tools.tune import (
+    BUDGET,
+    FastMath,
+    Tuning,
+    carried_safeguards,
+    section_for,
+    tune,
+    wants_fast_math,
+)
 from inference_engine.verification.samples import Samples
 
 _BAR_WIDTH = 30
@@ -49,6 +57,9 @@ def command(
     write: Annotated[
         bool, typer.Option("--write", help="Store the winner as the model's section of the INI.")
     ] = False,
+    fast_math: Annotated[
+        bool, typer.Option("--fast-math", help="Let a route with fast math win, and be stored.")
+    ] = False,
     as_json: common.JsonOption = False,
 ) -> None:
     """Find the fastest route that gives the right answers.
@@ -73,6 +84,7 @@ def command(
         read = [*(inputs or ()), *Samples.of(source, loader.config, options).all_files]
         common.check_targets(source, Config(), read, {"--config": path})
         writer.store(path, source.name, {"backend": "AUTO"}, main=main, dry_run=True)
+    had_fast_math = wants_fast_math(loader, source)
     with progress() as show:
         report = tune(
             loader,
@@ -91,6 +103,7 @@ def command(
                 bits=bits,
             ),
             budget=budget,
+            fast_math=fast_math or had_fast_math,
             progress=lambda doing, spent: show(f"Trying {doing}", spent, budget),
         )
     for note in report.notes:
@@ -99,10 +112,13 @@ def command(
         idle = idle_backends(loader, source)
         report.rows = [r for r in report.rows if r.request.backend not in idle] or report.rows
         _print(report)
+        print(printable(_fast_math(report.fast_math, fast_math or had_fast_math)))
     winner = report.winner
     changed = False
     if path and winner:
         values = section_for(winner) | carried_safeguards(loader, source, winner.request)
+        if winner.is_fast or had_fast_math:
+            values["fast math"] = "yes" if winner.is_fast else "no"
         changed = writer.store(path, source.name, values, main=main)
     if as_json:
         common.print_json(report.to_dict() | {"config": path, "changed": changed})
@@ -131,6 +147,16 @@ def _print(report: Tuning) -> None:
     )
     if report.winner:
         print(f"\nWinner: {report.winner}{'' if report.winner.verified else ', not compared'}")
+
+
+def _fast_math(found: FastMath, allowed: bool) -> str:
+    if found.gain is None:
+        return f"Fast math gains nothing. {found.detail}"
+    agreement = "The best class is the same" if found.by_class else "The answers agree"
+    inputs = "samples" if found.on_samples else "generated inputs; for real ones, name a folder"
+    text = f"Fast math: {found.gain:.2f} times as fast ({found.route}). "
+    text += f"{agreement} on {found.agreeing} of {found.compared} {inputs}."
+    return text if allowed or found.gain <= 1 else f"{text} To use it, add --fast-math."
 
 
 def _cells(row: Row, longest: float, won: bool) -> list[str]:

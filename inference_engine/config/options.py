@@ -142,6 +142,16 @@ def _directory(text: str) -> str:
     return text
 
 
+def _model_files(text: str) -> tuple[str, ...]:
+    """One model: a file, or the two of its format."""
+    files = () if text.lower() == "none" else tuple(_items(text))
+    if len(files) > 2 or text.lower() in _YES + _NO:
+        raise ValueError("is not a model. Give its file, or its two files with a comma between.")
+    if any(re.search(r"\.so(\.[0-9]+)*$", file) for file in files):
+        raise ValueError("names a library. Only the app can load a model that comes with one.")
+    return files
+
+
 def _items(text: str) -> list[str]:
     return [unquote(item) for item in text.split(",") if item.strip()]
 
@@ -189,6 +199,8 @@ def core_options(backends: Collection[str]) -> dict[str, Option]:
         routing(name="fallback", type=entries, default=()),
         routing(name="op_fallback", type=entries, default=()),
         routing(name="op_backends", type=pins, default=()),
+        Option(name="compiled", type=_model_files, path=True, client_may_set=False),
+        Option(name="fast_math", type=bool, default=False),
         running(name="threads", type=count),
         running(name="timeout", type=duration, needs_worker=True, strictness=_shorter_is_stricter),
         running(name="load_timeout", type=duration, default=600.0, strictness=_shorter_is_stricter),
@@ -260,6 +272,8 @@ def parse_value(option: Option, text: str, directory: str) -> Any:
         raise ValueError("has no value. Give it one, or remove it.")
     if option.choices:
         return choice(text, option.choices)
+    if option.type is _model_files:
+        return tuple(os.path.join(directory, os.path.expanduser(f)) for f in _model_files(text))
     # Any other bare name is left for the system's own search.
     if option.type is _directory or (option.path and os.sep in text):
         return os.path.join(directory, os.path.expanduser(_directory(text)))

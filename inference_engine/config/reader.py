@@ -218,6 +218,8 @@ def _section_options(name: str, registry: Registry) -> _Keys:
 
     own = options.core_options(registry.names)
     policy = options.policy_options(registry.names, [*own, *registry.options(*registry.names)])
+    if name != MODEL_PREFIX:
+        del own["compiled"]
     if name == NPU_SECTION:
         backends = (table.MLAPI, *registry.npu_types)
         own["type"] = Option(name="type", type=one_of(registry.npu_types, "an NPU type"))
@@ -247,5 +249,7 @@ def _unknown_key(key: str, allowed: _Keys) -> str:
         return " is ignored here, as it is by Tizen. Set it in each backend's own section."
     if key in ("served_by", "enabled"):
         return " is ignored here. It belongs in a backend's section."
+    if key == "compiled":
+        return " is ignored here. It belongs in the section [model NAME] of the app's file."
     hint = did_you_mean(options.spelled(key), map(options.spelled, allowed))
     return f" is not a known key, so it is ignored.{hint}"

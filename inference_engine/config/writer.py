@@ -130,8 +130,10 @@ def home_of(config: Config, model: str, main: str) -> str:
 
 def _moved(setting: Setting) -> str | None:
     """Its text for another file, from whose directory a relative path would lead elsewhere."""
-    absolute = isinstance(setting.value, str | os.PathLike) and os.path.isabs(setting.value)
-    return os.fspath(setting.value) if absolute else setting.text
+    values = setting.value if isinstance(setting.value, tuple) else (setting.value,)
+    if values and all(isinstance(v, str | os.PathLike) and os.path.isabs(v) for v in values):
+        return ", ".join(map(os.fspath, values))
+    return setting.text
 
 
 def _exact(title: str) -> str:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from inference_engine._util.frozen import FrozenDict
 from inference_engine.cache import Cache
 from inference_engine.config import table
 from inference_engine.config.options import CORE
 from inference_engine.config.registry import Registry
 from inference_engine.errors import BackendUnavailableError, InferenceEngineError, ModelError
-from inference_engine.plugin import Probe
+from inference_engine.plugin import HALVES, Probe
 from inference_engine.routing.route import Route
 from inference_engine.runner import Model, Runner, RunnerSpec, open_runner
 
@@ -43,7 +46,8 @@ class Binding:
         self.cache = Cache.at(route.options["cache"])
         #: The options that its plugins declare.
         self.options = [*self._plugin.options, *self.backend.options]
-        self._options = dict(route.options)
+        # A plugin is told of fast math only once the loader is about to verify it.
+        self._options = {**route.options, "fast_math": False}
         relayed = route.framework == table.MLAPI
         # Where only the platform's filter may serve, our own plugin for the runtime has no say.
         self._builtin = not relayed or self._options.get("provider") != "platform"
@@ -68,16 +72,30 @@ class Binding:
                 "Set isolation = process."
             )
 
+    def with_fast_math(self) -> Binding:
+        """The same with the backend's fast math. A ModelError says why it has none."""
+        route, changes = self.route, {"fast_math": True}
+        if route.device not in self.backend.fast_math:
+            raise ModelError(f"{self.label} has none.")
+        if halves := self.backend.fast_math[route.device] == HALVES:
+            if route.half_precision:
+                raise ModelError("`allow fp16` already permits all that it would.")
+            changes["allow_fp16"] = True
+        twin, options = copy.copy(self), FrozenDict(route.options, **changes)
+        twin.route = replace(route, options=options, fast_math=True, half_precision=halves)
+        twin._options = self._options | changes
+        return twin
+
     def fingerprint(self) -> list[Any]:
         """The part of a cache key that says which route ran, apart from its files."""
         from inference_engine.isolation.software import drivers
 
         route, declared = self.route, CORE | {option.name: option for option in self.options}
         options = {
-            key: route.options[key] for key, each in declared.items() if each.affects_results
+            key: self._options[key] for key, each in declared.items() if each.affects_results
         }
-        # Neither reaches the runtime. Its kernels may differ with the threads, and fail for memory.
-        del options["fallback"], options["float_io"]
+        del options["fallback"], options["float_io"], options["compiled"]  # No runtime sees these.
+        # Its kernels may differ with the threads, and fail for memory.
         options |= {key: route.options[key] for key in ("threads", "memory_limit")}
         for key, value in options.items():
             if declared[key].path and isinstance(value, str) and os.sep in value:
@@ -113,7 +131,7 @@ class Binding:
                 model = onnx.inlined(model)
         if self.backend.prepare is not None:
             try:
-                model = self.backend.prepare(model, self.route.device, dict(self.route.options))
+                model = self.backend.prepare(model, self.route.device, dict(self._options))
             except InferenceEngineError:
                 raise
             except Exception as error:
@@ -145,9 +163,9 @@ class Binding:
             return SharingWorker(self.label, self.shared, **settings | overrides)
         return Worker(self.label, **settings | overrides)
 
-    def open(self, model: Model) -> Runner:
+    def open(self, model: Model | RunnerSpec) -> Runner:
         """Open the model as the route says: in this process, or in a worker of its own."""
-        spec = self.spec(model)
+        spec = self.spec(model) if isinstance(model, Model) else model
         if self.route.isolation == "none":
             return open_runner(spec)
         return self.worker().open(spec, owner=True)

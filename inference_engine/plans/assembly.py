@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from inference_engine.config import table
+from inference_engine.contract import refine
 from inference_engine.errors import BackendCrashError, ModelError
 from inference_engine.models.tflite.cut import write_part
 from inference_engine.models.tflite.graph import Graph
@@ -146,16 +147,6 @@ class Assembly:
                 f"{label} cannot load {graph.describe(operations)} of {name}: {error.reason}",
                 advice=error.advice or f"To move them, set {table.OP_FALLBACK_HINT}.",
             ) from None
-
-
-def refine(spec: TensorSpec, actual: TensorSpec) -> TensorSpec:
-    """The file's own tensor, with whatever a runtime has settled of the shape that it left open."""
-    if not spec.shape:
-        return replace(spec, shape=actual.shape, unknown_rank=actual.unknown_rank)
-    if len(spec.shape) != len(actual.shape):
-        return spec
-    sizes = zip(spec.shape, actual.shape, strict=True)
-    return replace(spec, shape=tuple(new if old == -1 else old for old, new in sizes))
 
 
 def input_specs(model: Model) -> tuple[TensorSpec, ...]:

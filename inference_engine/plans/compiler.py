@@ -11,6 +11,7 @@ from typing import Any
 from inference_engine._util.frozen import FrozenDict
 from inference_engine._util.text import listing
 from inference_engine.cache import findings
+from inference_engine.contract import refine
 from inference_engine.errors import (
     BackendCrashError,
     BackendUnavailableError,
@@ -24,7 +25,7 @@ from inference_engine.models.source import Package, Source, models_of
 from inference_engine.models.tflite.graph import Graph, ranges
 from inference_engine.models.tflite.irregular import GRAPH_FORMATS, irregularities
 from inference_engine.plans import passes
-from inference_engine.plans.assembly import Assembly, input_specs, refine
+from inference_engine.plans.assembly import Assembly, input_specs
 from inference_engine.plans.executor import PlanRunner
 from inference_engine.plans.hosts import Hosts, identity
 from inference_engine.plans.lowering import Lowering, lower, pinned
@@ -37,7 +38,8 @@ from inference_engine.verification.faults import retried
 from inference_engine.verification.reference import Reference
 from inference_engine.verification.samples import Samples
 from inference_engine.verification.smoke import try_samples
-from inference_engine.verification.verify import Standard, open_verified, route_tolerance
+from inference_engine.verification.tolerance import tolerance_for
+from inference_engine.verification.verify import Standard, open_verified
 
 _log = logging.getLogger("inference_engine")
 
@@ -114,7 +116,7 @@ class Compiler:
         verified = all(finding and finding.compared for finding in found)
         if own is not samples and samples.path and self._options["verify"] != "no":
             try:
-                judge = try_samples(runner, samples, route_tolerance(self._binding.route, *models))
+                judge = try_samples(runner, samples, tolerance_for(models, self._binding.route))
             except BaseException:
                 runner.close()
                 raise

@@ -6,6 +6,7 @@ import collections
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from inference_engine.contract import convert
 from inference_engine.errors import InputError
 from inference_engine.models.nnpackage import check_wiring, model_order
 from inference_engine.models.source import Package, Port
@@ -65,14 +66,10 @@ class _Edge(Runner):
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
         (array,), (given,), (wanted,) = inputs, self.inputs, self.outputs
-        converts = given.dtype != wanted.dtype
-        if converts and given.quantization:
-            array = given.quantization.dequantize(array).astype(wanted.dtype, copy=False)
         if not wanted.accepts(array.shape):
             array = _reshaped(array, wanted)
-        if converts and wanted.quantization:
-            array = wanted.quantization.quantize(array, wanted.dtype)
-        return deliver([array if converts or out else array.copy()], out)
+        array = array.copy() if given.dtype == wanted.dtype else convert(array, given, wanted)
+        return deliver([array], out)
 
 
 def _reshaped(array: Array, wanted: TensorSpec) -> Array:

@@ -28,7 +28,7 @@ from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_passing, lifetime
 from inference_engine.verification.judge import Judge
 from inference_engine.verification.reference import Exam, error_like
-from inference_engine.verification.tolerance import Tolerance, allows_fp16, tolerance_for
+from inference_engine.verification.tolerance import Tolerance, tolerance_for
 from inference_engine.verification.trials import GENERATED, KNOWN, REAL, Oracle, Series, Trial
 from inference_engine.verification.verify import Finding, Standard, finding_of, within_patience
 
@@ -95,8 +95,9 @@ class Prober:
         self._limit: float | None = options["load_timeout"]
         self._unit_limit = patience(options)
         self._plan_limit: float | None = None
-        self._fp16 = any(allows_fp16(t.route.device, t.route.options) for t in bindings.values())
-        self._tolerance = tolerance_for([graph.model], fp16=self._fp16)
+        routes = [binding.route for binding in bindings.values()]
+        self._fp16 = any(route.half_precision for route in routes)
+        self._tolerance = tolerance_for([graph.model], *routes)
         self._reference = reference = standard.reference.beside(chosen.route)
         trusted = reference.binding(graph.model.format)
         self.hosts = Hosts(
@@ -178,10 +179,12 @@ class Prober:
             outputs = passes.frontier(graph, operations, self._live, graph.outputs)
             part, specs = _Part(self.units[:count], part.inputs, outputs, {}), None
             every, oracle = self._answered(part, [s for s in every if s.origin != KNOWN])
-        limit = self._plan_limit
+        limit, format = self._plan_limit, graph.model.format
+        routes = (self.hosts.bindings[label].route for label in set(backends.values()))
+        is_reference = all(self._reference.is_route(route, format) for route in routes)
         try:
             with self._opened(part, backends, limit or self._limit) as runner:
-                judge = Judge(runner, self._tolerance, oracle, specs)
+                judge = Judge(runner, self._tolerance, oracle, specs, trusted=not is_reference)
                 judge.run_all(every, within_patience())
         except InferenceEngineError as error:
             if isinstance(error, BackendUnavailableError):
@@ -189,8 +192,8 @@ class Prober:
             return self._fault(error, limit)
         if judge.fault:
             return Fault(WRONG, judge.fault)
-        name = self._reference.name(graph.model.format)
-        self.finding = finding_of(judge, name, self.exam.excuse)
+        name = self._reference.name(format)
+        self.finding = finding_of(judge, name, self.exam.excuse, is_reference)
         return None
 
     def blame(self, backends: Mapping[int, str], fault: Fault) -> tuple[range, Fault]:

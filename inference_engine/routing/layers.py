@@ -65,6 +65,11 @@ class Layers:
         """The call's options that hold among these settings, as they were given."""
         return {k: self._given[k] for k, each in self._call.items() if settings.get(k) is each}
 
+    def compiled(self, name: str) -> Setting | None:
+        """It belongs to the model of this name, so its section counts on every route."""
+        layers = self._config.section(DEFAULT_SECTION), self._config.model_section(name)
+        return _laid(layers, self._call)[0].get("compiled")
+
     def disabling(self, name: str, device: str) -> Setting | None:
         """The `enabled = no` that applies to this backend, if one does."""
         sections = backend_sections(self._config, self._registry, name, device)

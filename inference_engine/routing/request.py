@@ -22,6 +22,8 @@ class Request:
     source: Source | None = field(default=None, compare=False, repr=False)
     #: The title of the [model …] section that applies whatever the model's name, or "" for none.
     section: str | None = None
+    #: Whether the caller is a tool that verifies fast math itself, so that the load need not.
+    judges_fast_math: bool = False
 
     @classmethod
     def parse(cls, entry: str) -> Request:

@@ -18,8 +18,8 @@ _PLACES = {"none": ", in process", "process": ", in a worker", "service": ", in 
 class Route:
     """What serves a request, and why.
 
-    `version`, `provider` and `shares` are known only after loading, so only a session's route has
-    them. `shares` is how many of the model's operators each backend runs.
+    The fields from `version` on are known only after loading, so only a session's route has them.
+    `shares` is how many of the model's operators each backend runs.
     """
 
     backend: str
@@ -30,11 +30,19 @@ class Route:
     isolation: str
     options: Mapping[str, Any] = field(default_factory=FrozenDict)
     reasons: tuple[str, ...] = ()
+    #: Whether it may compute floats in 16 bits.
+    half_precision: bool = False
     version: str | None = None
     provider: str | None = None
     shares: Mapping[str, int] = field(default_factory=FrozenDict)
     #: Whether every output was compared with a right answer. The reasons name those that were not.
     verified: bool = False
+    #: Whether fast math is in use. Where it was asked for in vain, the reasons say why.
+    fast_math: bool = False
+    #: The name of the file that runs, where the INI or a descriptor offered another.
+    file: str | None = None
+    #: Where that file was compiled from a plain model, its own tensors as `Signature.to_dict()`.
+    compiled_tensors: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "reasons", tuple(map(one_line, self.reasons)))
@@ -55,6 +63,8 @@ class Route:
         text += f" ({self.provider})" if self.provider else ""
         text += f" -> {self.runtime}" + (f" ({self.version})" if self.version else "")
         text += _PLACES[self.isolation]
+        text += f", from {self.file}" if self.compiled_tensors else ""
+        text += ", with fast math" if self.fast_math else ""
         if len(self.shares) > 1:
             text += "; operators: " + ", ".join(f"{k} {n}" for k, n in self.shares.items())
         return text

@@ -18,11 +18,13 @@ from inference_engine.errors import (
     InferenceEngineError,
     ModelError,
 )
+from inference_engine.models.formats import KNOWN_FORMATS
 from inference_engine.models.markers import built_for
 from inference_engine.models.source import formats_of
-from inference_engine.plugin import Backend
+from inference_engine.plugin import HALVES, Backend
+from inference_engine.routing.builds import builds_among, check_built_for, foreign_kernels
 from inference_engine.routing.layers import WORKER_KEYS, Layers, from_call, is_set
-from inference_engine.routing.request import Request, reads
+from inference_engine.routing.request import Request
 from inference_engine.routing.route import Route
 
 
@@ -64,6 +66,7 @@ class Router:
             self._model = config.model_section(self._model_name) if request.source else {}
         self._npu = config.section(NPU_SECTION).get("type")
         self._layers = Layers(config, registry, self._model, self._name, request.options)
+        self._compiled = self._layers.compiled(self._model_name) if request.source else None
 
     def candidates(self) -> Iterator[Candidate]:
         """Everything that may serve the request, in order: each device, then its fallbacks."""
@@ -108,7 +111,7 @@ class Router:
         npu: str | None = self._npu.value if self._npu and device in (None, "npu") else None
         if device == "npu" or (npu and npu in built_for(self._request.forms, registry.backends)):
             return npu or "auto"
-        ranked = [name for name in registry.ranked() if self._reads(name)]
+        ranked = [name for name in registry.ranked() if self.reads(name)]
         readers = [name for name in ranked if name == npu or not registry.is_npu(name)]
         able = [name for name in readers if device in (None, *registry.backends[name].devices)]
         enabled = list(filter(self._config.enabled, able))
@@ -116,7 +119,7 @@ class Router:
             served = serving(self._config, registry, name, device)
             runtime, settings = served.name, self._layers.settings(name, served, primary=True)[0]
             options = {key: each.value for key, each in settings.items()}
-            usable = self._reads(runtime) and self._config.enabled(runtime)
+            usable = self.reads(runtime) and self._config.enabled(runtime)
             # The service has runtimes of its own, and its client needs none.
             remote = options.get("isolation") == "service" and not self._in_service
             if usable and (remote or not registry.probe(runtime, options).unavailable):
@@ -126,8 +129,18 @@ class Router:
         # None is installed. The platform's ML API may yet serve it; if not, its error says why.
         return next(iter(enabled or able or readers or ranked), table.DEFAULT_RUNTIME)
 
-    def _reads(self, name: str) -> bool:
-        return self._request.is_read_by(self._registry.backends.get(name))
+    def reads(self, name: str) -> bool:
+        """Whether this backend reads the model, or the file that was compiled from it."""
+        backend = self._registry.backends.get(name)
+        return self._request.is_read_by(backend) or self._reads_compiled(backend)
+
+    def _reads_compiled(self, backend: Backend | None) -> bool:
+        """By the file's extension. Of an unknown one, only the loader can tell, by the content."""
+        if backend is None or self._compiled is None or not self._compiled.value:
+            return False
+        file, formats = self._compiled.value[0].lower(), (*KNOWN_FORMATS, *self._registry.formats)
+        names = {format.name for format in formats if file.endswith(tuple(format.extensions))}
+        return not names or not names.isdisjoint(backend.format_names)
 
     def _candidate(
         self, asked: str, device: str, primary: bool, reasons: list[str]
@@ -164,11 +177,17 @@ class Router:
         backend = self._registry.get(runtime)
         self._check_able(runtime, backend, device)
 
+        settings = {key: each for key, each in settings.items() if key != "compiled"}
+        needs_compiled = device == "npu" or not self._request.is_read_by(backend)
+        if self._compiled and needs_compiled and self._reads_compiled(backend):
+            settings["compiled"] = self._compiled
+        elif self._compiled:
+            reasons.append(f"{self._compiled.citation}, but this route runs the app's own file.")
         values = self._layers.values(plugin, runtime, settings, reasons)
+        forms, takes_any = self._request.forms, bool(foreign_kernels(backend, values))
         # A library that the INI names, or another backend in a plan, may have the NPU's operator.
-        planned = values["op_fallback"] or values["op_backends"]
-        if not planned and not _foreign_kernels(backend, values):
-            self._check_built_for(backend)
+        if not (takes_any or values["op_fallback"] or values["op_backends"] or values["compiled"]):
+            check_built_for(forms, backend, self._registry, self._npu.value if self._npu else None)
         if (chosen := settings.get("api_framework")) and chosen.value != framework:
             reasons.append(f"{chosen.citation}, which cannot apply to this request.")
         values["api_framework"] = framework
@@ -182,9 +201,12 @@ class Router:
         if isolation == "none" and "load_timeout" in settings:
             reasons.append("Without a worker, nothing holds the load itself to its load timeout.")
         if values["verify"] == "auto":
-            wanted = _wants(backend.wants_verify, device) or _foreign_kernels(backend, values)
+            builds = builds_among(forms, backend, takes_any, self._registry)
+            is_compiled = values["compiled"] or any(build.original for build in builds)
+            wanted = _wants(backend.wants_verify, device) or takes_any or is_compiled
             has_samples = self._has_samples(values) and not backend.reference_for
             values["verify"] = "yes" if wanted or has_samples else "no"
+        can_halve = device != "cpu" or backend.fast_math.get(device) == HALVES
         return Route(
             backend=name,
             device=device,
@@ -194,6 +216,7 @@ class Router:
             isolation=isolation,
             options=FrozenDict(values),
             reasons=tuple(reasons),
+            half_precision=can_halve and bool(values.get("allow_fp16")),
         )
 
     def _has_samples(self, values: Mapping[str, Any]) -> bool:
@@ -234,36 +257,18 @@ class Router:
                 f"{name} does not run on the {device.upper()}.",
                 advice=f"Ask for {listing(sorted(backend.devices), 'or')}, or for another backend.",
             )
-        if not self._request.is_read_by(backend):
+        if not self.reads(name):
             formats = listing(sorted(frozenset().union(*map(formats_of, self._request.forms))))
-            readers = list(filter(self._reads, self._registry.backends))
+            readers = list(filter(self.reads, self._registry.backends))
             readers = [each for each in readers if not self._registry.is_npu(each)] or readers
             raise ModelError(
                 f"{self._model_name} is in the {formats} format, which {name} does not read.",
                 advice=f"Ask for {listing(readers, 'or')}." if readers else "No plugin here does.",
             )
 
-    def _check_built_for(self, backend: Backend) -> None:
-        readable = [form for form in self._request.forms if reads(backend, form)]
-        npus = built_for(readable, self._registry.backends)
-        if not npus or backend.name.lower() in npus:
-            return
-        npu, marker = next(iter(npus.items()))
-        advice = f"Use the model that it was compiled from, or [NPU backend] type = {npu.upper()}."
-        raise ModelError(
-            f"{self._model_name} was compiled for the {npu.upper()} NPU, as its {marker} shows, so "
-            f"{backend.name} cannot run it.",
-            advice='Ask for device="npu".' if self._npu and self._npu.value == npu else advice,
-        )
-
 
 def _wants(declared: bool | Collection[str], device: str) -> bool:
     return declared if isinstance(declared, bool) else device in declared
-
-
-def _foreign_kernels(backend: Backend, values: Mapping[str, Any]) -> list[str]:
-    """The keys that are set, of those that name a library to compute in the runtime's place."""
-    return [each.name for each in backend.options if each.replaces_kernels and values[each.name]]
 
 
 def _isolation(
@@ -282,7 +287,7 @@ def _isolation(
                 )
     if values["isolation"] != "auto":
         return str(values["isolation"])
-    keys = [key for key in WORKER_KEYS if is_set(values[key])] + _foreign_kernels(backend, values)
+    keys = [key for key in WORKER_KEYS if is_set(values[key])] + foreign_kernels(backend, values)
     if values["api_framework"] == table.MLAPI:
         cause = "every MLAPI route does"
     elif keys:

@@ -277,7 +277,7 @@ class FailoverRunner(Runner):
 def try_out(opened: Opened, inputs: Sequence[Array] | None = None) -> InferenceEngineError | None:
     """The smoke test: on the inputs of an app's call, else on the model's samples if it has any."""
     from inference_engine.verification.smoke import smoke_test, try_samples
-    from inference_engine.verification.verify import route_tolerance
+    from inference_engine.verification.tolerance import tolerance_for
 
     if inputs is not None:
         inputs = contract.check_inputs(inputs, _taken_by(opened))
@@ -286,7 +286,7 @@ def try_out(opened: Opened, inputs: Sequence[Array] | None = None) -> InferenceE
     try:
         if inputs is not None or (samples := opened.samples()).path is None:
             return smoke_test(opened.runner, inputs)
-        try_samples(opened.runner, samples, route_tolerance(opened.route, *models_of(opened.form)))
+        try_samples(opened.runner, samples, tolerance_for(models_of(opened.form), opened.route))
     except InferenceEngineError:
         raise
     except Exception as error:

@@ -14,17 +14,28 @@ from inference_engine.cache import Cache
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.config.reader import Config, read_config
 from inference_engine.config.registry import discover
+from inference_engine.config.settings import NPU_SECTION
 from inference_engine.errors import (
     BackendUnavailableError,
+    ConfigError,
     InferenceEngineError,
     ModelError,
 )
 from inference_engine.isolation.binding import Binding
-from inference_engine.models.files import hold_file, peek_file
+from inference_engine.models.files import Opener, hold_file, peek_file
 from inference_engine.models.formats import identify
+from inference_engine.models.forms import read_form
 from inference_engine.models.reader import name_of, read_source
-from inference_engine.models.signatures import choose
+from inference_engine.models.signatures import choose, entry_points
 from inference_engine.models.source import ModelPath, Package, Source, models_of
+from inference_engine.routing.builds import (
+    Build,
+    builds_among,
+    check_built_for,
+    foreign_kernels,
+    original_among,
+    standing_in,
+)
 from inference_engine.routing.request import Request, reads
 from inference_engine.routing.route import Route, with_reasons
 from inference_engine.routing.router import Candidate, Router
@@ -39,6 +50,8 @@ if TYPE_CHECKING:
     from inference_engine.verification.samples import Samples
 
 ConfigSource = Config | str | os.PathLike[str] | None
+#: How the reason starts that says why.
+NO_FAST_MATH = "Fast math is not used: "
 
 
 class Loader:
@@ -111,7 +124,10 @@ class Loader:
     def check(self, candidate: Candidate) -> Route:
         """Its route, if what that needs is here. Else the error that rules it out."""
         if (route := _route_of(candidate)).isolation != "service":
-            return self.bind(candidate).route
+            route = self.bind(candidate).route
+            if route.options["compiled"]:
+                self._compiled(route, peek_file)
+            return route
         from inference_engine.isolation.service import unreachable
 
         if reason := unreachable(self.config):
@@ -126,6 +142,40 @@ class Loader:
             options = FrozenDict(route.options, timeout=timeout)
             route = replace(route, isolation="process", options=options)
         return Binding(route, self.registry)
+
+    def builds(self, route: Route, source: Source) -> list[Build]:
+        """The files that may serve the model on this route, in the order in which to try them."""
+        backend = self.registry.get(route.runtime)
+        if not route.options["compiled"]:
+            takes_any = bool(foreign_kernels(backend, route.options))
+            return builds_among(source.forms, backend, takes_any, self.registry)
+        original = original_among(source.forms, self.registry)
+        if original is None:
+            raise ModelError(
+                f"`compiled` is set, but {source.name} is no plain model to hold that file to.",
+                advice="Remove the key, or load the .tflite, .circle or .onnx that was compiled.",
+            )
+        placing = Cache.at(route.options["cache"]), backend.maps_models
+        file = self._compiled(route, partial(hold_file, placing=lambda head: placing))
+        entry = original.signature and original.signature.entry
+        if entry in entry_points(file):
+            (file,) = models_of(choose(Source(file.name, (file,)), entry).forms[0])
+        return [standing_in(file, original, backend)]
+
+    def _compiled(self, route: Route, opener: Opener) -> Model:
+        backend, npu = (
+            self.registry.get(route.runtime),
+            self.config.section(NPU_SECTION).get("type"),
+        )
+        try:
+            file = read_form(route.options["compiled"], self.registry.formats, opener)
+            if not (isinstance(file, Model) and reads(backend, file)):
+                raise ModelError(f"{backend.name} cannot read {file.name} as one model.")
+            if not foreign_kernels(backend, route.options):
+                check_built_for([file], backend, self.registry, npu.value if npu else None)
+        except ModelError as error:
+            raise error.reworded(f"`compiled` cannot be used: {error.reason}") from None
+        return file
 
     def load(self, request: Request, profiler: Profiler | None = None) -> Session:
         source = request.source
@@ -184,29 +234,86 @@ class _Opener:
             request = replace(candidate.request, source=self.source)
             with self._phase("load"):
                 runner, route = connect(request, route, self._loader.config)
-            form = self._form(route.runtime)
+            form = self._served_form(route)
             return Opened(runner, route, form, partial(self._samples, route, form))
 
-    def _form(self, runtime: str) -> Model | Package:
-        backend, forms = self._loader.registry.backends.get(runtime), self.source.forms
-        readable = (f for f in forms if backend and reads(backend, f))
-        return next(readable, forms[0])
+    def _served_form(self, route: Route) -> Model | Package:
+        """The one whose tensors the service shows."""
+        registry, forms = self._loader.registry, self.source.forms
+        if route.options["compiled"]:
+            return original_among(forms, registry) or forms[0]
+        backend = registry.backends.get(route.runtime)
+        builds = builds_among(forms, backend, True, registry) if backend else []
+        builds.sort(key=lambda build: build.file.name != route.file)
+        return builds[0].shown if builds else forms[0]
 
     def _open_here(self, candidate: Candidate) -> Opened:
         with self._phase("bind"):
             binding = self._loader.bind(candidate)
-        form = self._form(binding.route.runtime)
         with self._phase("load"):
-            runner, notes, verified = self._open_form(binding, form)
-            if binding.route.options["spot_check"] and self._watching:
-                from inference_engine.verification.spot_checks import watched
+            *preferred, last = self._loader.builds(binding.route, self.source)
+            notes: list[str] = []
+            for build in preferred:
+                try:
+                    return self._open_build(binding, build, notes)
+                except (ModelError, BackendUnavailableError) as error:
+                    from inference_engine.verification.verify import FAILED
 
-                runner = watched(runner, form, binding.route, self._reference())
+                    if error.transient or error.code == FAILED:
+                        raise
+                    notes.append(f"{build.file.name} was tried first. {error}")
+            try:
+                return self._open_build(binding, last, notes)
+            except InferenceEngineError as error:
+                if not notes:
+                    raise
+                raise error.reworded(error.reason, details=[*error.details, *notes]) from None
+
+    def _open_build(self, binding: Binding, build: Build, notes: list[str]) -> Opened:
+        """With fast math if that is asked for and does any good, and else as usual."""
+        if binding.route.options["fast_math"]:
+            try:
+                fast = binding.with_fast_math()
+                if _needs_plan(fast, build, bool(fast.route.options["op_backends"])):
+                    raise ModelError("the model runs as a plan.")
+                note = f"Fast math is in use: {fast.backend.fast_math[fast.route.device]}."
+                return self._opened(fast, build, [*notes, note], *self._open_whole(fast, build))
+            except ConfigError:
+                raise
+            except InferenceEngineError as error:
+                notes = [*notes, NO_FAST_MATH + error.reason]
+        return self._opened(binding, build, notes, *self._open_usually(binding, build))
+
+    def _opened(
+        self,
+        binding: Binding,
+        build: Build,
+        notes: list[str],
+        runner: Runner,
+        findings: list[str],
+        verified: bool,
+    ) -> Opened:
+        route, file, form = binding.route, build.file, build.shown
+        if build.original or len(self.source.forms) > 1:
+            route = replace(route, file=file.name)
+        if build.original:
+            from inference_engine.verification.wrapper import StandIn, tensors_of
+
+            route = replace(route, compiled_tensors=tensors_of(runner))
+            notes = [*notes, f"It runs {file.name}, the compiled form of {build.original.name}."]
+            with contextlib.ExitStack() as stack:
+                stack.callback(runner.close)
+                runner = StandIn(runner, file.name, build.original) if build.stands_in else runner
+                stack.pop_all()
+        if route.options["spot_check"] and self._watching:
+            from inference_engine.verification.spot_checks import watched
+
+            runner = watched(runner, form, route, self._reference())
         info = runner.info
-        signature = form.signature if isinstance(form, Model) else None
+        signature = file.signature if isinstance(file, Model) else None
         whole = {binding.label: signature.operators} if signature and signature.operators else {}
         route = replace(
-            with_reasons(binding.route, after=[*info.get("notes", ()), *notes]),
+            with_reasons(route, after=[*notes, *info.get("notes", ()), *findings]),
             version=info.get("version") or binding.probe.version,
             provider=info.get("provider"),
             shares=FrozenDict(info.get("shares") or whole),
@@ -214,11 +321,11 @@ class _Opener:
         )
         return Opened(runner, route, form, partial(self._samples, route, form))
 
-    def _open_form(self, binding: Binding, form: Model | Package) -> tuple[Runner, list[str], bool]:
+    def _open_usually(self, binding: Binding, build: Build) -> tuple[Runner, list[str], bool]:
         """The runner, sentences for its route, and whether it is verified."""
-        options = binding.route.options
+        options, form = binding.route.options, build.file
         entries = [*options["op_fallback"], *(entry for _, entry in options["op_backends"])]
-        if isinstance(form, Package) or _may_need_plan(binding, form, bool(entries)):
+        if _needs_plan(binding, build, bool(entries)):
             from inference_engine.plans.compiler import Compiler
 
             # A package's models that this backend does not read go where auto would send them.
@@ -228,16 +335,25 @@ class _Opener:
             readers = {format: bound[label] for format, label in labels.items()}
             samples = self._samples(binding.route, form)
             return Compiler(binding, bound, self._reference(), readers).open(form, samples)
-        notes = (
-            [f"The {form.format} format cannot be split, so no operator moves."] if entries else []
-        )
-        if options["verify"] != "no":
-            from inference_engine.verification.verify import Standard, open_verified
+        runner, notes, verified = self._open_whole(binding, build)
+        if entries:
+            what = (
+                "A compiled file" if build.original else f"The {models_of(form)[0].format} format"
+            )
+            notes.insert(0, f"{what} cannot be split, so no operator moves.")
+        return runner, notes, verified
 
-            standard = Standard(self._reference(), form, self._samples(binding.route, form))
-            runner, finding = open_verified(binding, form, standard)
-            return runner, [*notes, finding.text], finding.compared
-        return binding.open(form), notes, False
+    def _open_whole(self, binding: Binding, build: Build) -> tuple[Runner, list[str], bool]:
+        route, (file,) = binding.route, models_of(build.file)
+        must_verify = route.fast_math and not self.request.judges_fast_math
+        if route.options["verify"] == "no" and not must_verify:
+            return binding.open(file), [], False
+        from inference_engine.verification.verify import Standard, open_verified
+
+        original = build.original or file
+        standard = Standard(self._reference(), original, self._samples(route, original))
+        runner, finding = open_verified(binding, file, standard)
+        return runner, [finding.text], finding.compared
 
     def _samples(self, route: Route, form: Model | Package) -> Samples:
         from inference_engine.verification.samples import Samples
@@ -273,8 +389,10 @@ class _Opener:
         return self._profiler.phase(name) if self._profiler else contextlib.nullcontext()
 
 
-def _may_need_plan(binding: Binding, model: Model, splitting: bool) -> bool:
-    if binding.backend.takes_irregular_graphs and not splitting:
+def _needs_plan(binding: Binding, build: Build, splitting: bool) -> bool:
+    if isinstance(model := build.file, Package):
+        return True
+    if build.original or (binding.backend.takes_irregular_graphs and not splitting):
         return False
     from inference_engine.models.tflite.irregular import GRAPH_FORMATS, irregularities
 

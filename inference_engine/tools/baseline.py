@@ -106,9 +106,9 @@ def open_baseline(
                 continue
             baseline = Baseline(series, choice, runner, Oracle.of(runner), notes=notes)
             if is_reference:
-                for form in source.forms:
-                    if isinstance(form, Model) and reference.name(form.format) == choice.backend:
-                        baseline.oracle = reference.oracle(form, runner.tolerance, runner)
+                form = serving.builds(runner.route, source)[0].file
+                if isinstance(form, Model):
+                    baseline.oracle = reference.oracle(form, runner)
             else:
                 baseline.excuse = "no reference runs this model"
                 if series:  # Its work is done, and an NPU may admit only one process.

@@ -13,13 +13,13 @@ from inference_engine.errors import ConfigError, InferenceEngineError, ModelErro
 from inference_engine.isolation.supervisor import Worker
 from inference_engine.models.formats import KNOWN_FORMATS
 from inference_engine.models.scores import class_count
-from inference_engine.models.source import MANIFEST, Source, formats_of
+from inference_engine.models.source import MANIFEST, formats_of
 from inference_engine.routing.request import Request
-from inference_engine.routing.route import Route
 from inference_engine.runner import Runner
 from inference_engine.session.loader import Loader
 from inference_engine.tools.routes import status_of
 from inference_engine.tools.survey import NOT_COMPARED
+from inference_engine.verification.reference import Reference
 
 FELL_BACK = "fell back"
 
@@ -109,7 +109,9 @@ class _App(Runner):
                 info["detail"] = f"It loads, but took no seeded input: {refusal.reason}"
             if class_count(session.inputs, session.outputs):
                 _ = session.labels  # Those in its metadata must fit too.
-            if not (route.verified or _is_reference(loader, route, session.source)):
+            reference = Reference(config, loader.registry)
+            formats = formats_of(session.source.forms[0])
+            if not (route.verified or all(reference.is_route(route, each) for each in formats)):
                 names = listing(f'"{spec.name}"' for spec in session.outputs)
                 unasked = (
                     f"It was not compared. To compare {names}, set verify = yes and `samples`."
@@ -119,12 +121,3 @@ class _App(Runner):
         if getattr(first.outcome, "label", None) != route.label:
             info |= {"status": FELL_BACK, "detail": route.reasons[0]}
         self.info = info
-
-
-def _is_reference(loader: Loader, route: Route, source: Source) -> bool:
-    """Whether its answers are those that others are held to, and nobody asked for more."""
-    registry = loader.registry
-    options = registry.options(route.runtime).values()
-    delegated = any(each.replaces_kernels and route.options.get(each.name) for each in options)
-    references = set(map(registry.reference_for, formats_of(source.forms[0])))
-    return references == {route.label} and not delegated and route.options["verify"] == "no"

@@ -25,6 +25,7 @@ from inference_engine.config.reader import (
 from inference_engine.config.registry import discover
 from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
 from inference_engine.inputs.patterns import seeded_inputs
+from inference_engine.isolation.binding import NOT_INSTALLED
 from inference_engine.models.source import ModelPath, Source
 from inference_engine.models.tflite.irregular import GRAPH_FORMATS
 from inference_engine.plugin import Backend
@@ -36,7 +37,7 @@ from inference_engine.tools.baseline import Baseline, open_baseline, samples_of
 from inference_engine.tools.deployed import FELL_BACK, ModelCheck, check_model, find_models
 from inference_engine.tools.ini_routes import named_routes
 from inference_engine.tools.known_answers import tiny_models
-from inference_engine.tools.routes import choices, matches, served_by, status_of
+from inference_engine.tools.routes import choices, matches, reads, served_by, status_of
 from inference_engine.tools.survey import NOT_COMPARED, OK, Row, survey
 from inference_engine.tools.timing import UNAIDED, TimedRoute
 from inference_engine.verification.trials import KNOWN, Series
@@ -133,6 +134,9 @@ def doctor(
         report.models.append(check_model(loader, path, request, timeout))
     report.failures = list(_failures(report, source, strict))
     report.failures += loader.config.near_misses
+    for section in () if lint else loader.config.sections.values():
+        if (named := section.get("compiled")) and not all(map(os.path.exists, named.value)):
+            report.failures.append(f"{named.citation}, which is missing.")
     if folders and not paths:
         report.failures.append(f"There is no model in {listing(folders, 'or')}.")
     return report
@@ -214,7 +218,7 @@ def _examine(
     def open_model(source: Source) -> TimedRoute:
         return TimedRoute(loader, row.request.on(source), run, load, **UNAIDED)
 
-    if source and row.request.on(source).is_read_by(backend):
+    if source and reads(loader, row.request, source, row.route.runtime):
         row.more["own_model"] = True
         _run(row, source.name, own, partial(open_model, source))
         is_faulty = row.status not in (*WORKING, "invalid", "unavailable")
@@ -239,23 +243,27 @@ def _run(row: Row, title: str, baseline: Baseline, open_model: Callable[[], Time
 
 
 def _run_tiny(row: Row, backend: Backend, open_model: Callable[[Source], TimedRoute]) -> None:
-    refusals: list[str | None] = []
+    refusals: dict[str | None, str | None] = {}
     for model, trial in tiny_models(backend.format_names, str(row.request.device)):
         row.status, row.detail = OK, None
         known = Baseline([Series([trial], KNOWN)])
         _run(row, trial.name, known, partial(open_model, Source(model.name, (model,))))
         if row.status != "refused":  # Some accelerators take only floats, or only integers.
             return
-        refusals.append(row.detail)
-    if refusals:
-        row.detail = refusals[0]
+        refusals.setdefault(row.code, row.detail)
+    refusals.pop(NOT_INSTALLED, None)  # It has the runtime for its other format.
+    if refusals and "needs-compiled" not in refusals:
+        row.detail = next(iter(refusals.values()))
         return
     format = min(backend.format_names, default="")
+    why = "it takes only compiled ones" if refusals else f"none can be built in the {format} format"
     row.status = "answered"
     row.detail = (
-        f"Its runtime answered, but no model was run, as none can be built in the {format} "
-        "format. For a full check, run: inference-engine doctor MODEL"
+        f"Its runtime answered, but no model was run, as {why}. For a full check, run: "
+        "inference-engine doctor MODEL"
     )
+    if refusals:
+        return
     if row.route and row.route.options.get("provider") == "platform":
         row.detail = (
             "The platform's ML API has its filter, but neither the driver nor the device was "

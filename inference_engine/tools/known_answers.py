@@ -33,7 +33,7 @@ def tiny_models(formats: Collection[str], device: str) -> Iterator[Tiny]:
     if format := next((name for name in ("tflite", "circle") if name in formats), None):
         builders = (_uint8, _float) if device == "npu" else (_float, _uint8)
         yield from (build(format) for build in builders)
-    elif "onnx" in formats and importlib.util.find_spec("onnx"):
+    if "onnx" in formats and importlib.util.find_spec("onnx"):
         yield _onnx()
 
 
@@ -61,16 +61,14 @@ def _uint8(format: str) -> Tiny:
 
 
 def _onnx() -> Tiny:
-    from onnx import TensorProto, helper, numpy_helper
+    import onnx.parser
 
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, _SHAPE) for name in "xy")
-    constants = [
-        numpy_helper.from_array(_WEIGHTS[:, :, None, None].astype(np.float32), "weights"),
-        numpy_helper.from_array(_BIAS.astype(np.float32), "bias"),
-    ]
-    node = helper.make_node("Conv", ["x", "weights", "bias"], ["y"], kernel_shape=[1, 1])
-    graph = helper.make_graph([node], "main", [x], [y], constants)
-    model = helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)])
+    model = onnx.parser.parse_model(
+        '<ir_version: 7, opset_import: ["" : 13]> main (float[1,8,8,8] x) => (float[1,8,8,8] y) '
+        "{ y = Conv <kernel_shape = [1, 1]> (x, weights, bias) }"
+    )
+    for name, value in ("weights", _WEIGHTS[:, :, None, None]), ("bias", _BIAS):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(value.astype("f"), name))
     nchw = (array.transpose(0, 3, 1, 2) for array in (_PIXELS, _CONVOLVED))
     return _tiny("a float convolution", "onnx", model.SerializeToString(), "float32", *nchw)
 

@@ -60,6 +60,8 @@ def locate(
             "one by one."
         )
     binding = loader.bind(request.on(source._replace(forms=(model,))))
+    if binding.route.options["compiled"]:
+        raise ModelError("A compiled file's operators cannot be tried one by one.")
     label, graph = binding.label, Graph(model)
     arrays = None if inputs is None else contract.check_inputs(inputs, input_specs(model))
 

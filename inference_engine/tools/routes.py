@@ -11,6 +11,7 @@ from inference_engine.config.settings import serving
 from inference_engine.models.source import Source
 from inference_engine.routing.request import Request
 from inference_engine.routing.route import Route
+from inference_engine.routing.router import Router
 from inference_engine.session.loader import Loader
 
 _STATUSES = (
@@ -28,8 +29,9 @@ def matches(request: Request, backend: str | None, device: str | None) -> bool:
     return named and (not device or request.device in device.split(","))
 
 
-def reads(loader: Loader, request: Request, source: Source) -> bool:
-    return request.on(source).is_read_by(loader.registry.backends.get(_server(loader, request)))
+def reads(loader: Loader, request: Request, source: Source, runtime: str = "") -> bool:
+    router = Router(request.on(source), loader.config, loader.registry)
+    return router.reads(runtime or _server(loader, request))
 
 
 def idle_backends(loader: Loader, source: Source) -> set[str]:

@@ -34,6 +34,8 @@ class Row:
     status: str = OK
     #: What was run, or what went wrong.
     detail: str | None = None
+    #: The `code` of its error, if it had one.
+    code: str | None = None
     route: Route | None = None
     #: Whether every output was compared with a right answer, and found right.
     verified: bool = False
@@ -45,6 +47,8 @@ class Row:
     #: For a classifier, how often its best class was the baseline's, and how often the true one.
     same_top1: int | None = None
     correct: int | None = None
+    #: For each of the user's files that it ran, whether any best class was the baseline's.
+    samples: dict[str, bool] = field(default_factory=dict)
     #: In seconds: its load, one run as an app would see it, and the same for each batch of runs.
     load_seconds: float | None = None
     seconds: float = math.inf
@@ -56,7 +60,12 @@ class Row:
 
     def __str__(self) -> str:
         threads = f", {self.threads} thread{'s' * (self.threads > 1)}" if self.threads else ""
-        return f"{self.request}{threads}"
+        return f"{self.request}{threads}{', fast math' * self.is_fast}"
+
+    @property
+    def is_fast(self) -> bool:
+        """Whether it is one of tune's tries with fast math."""
+        return self.request.judges_fast_math
 
     @property
     def load_ms(self) -> float | None:
@@ -81,7 +90,7 @@ class Row:
             if self.wrong:
                 self.detail = f"{self.detail}\nLater: {error}"
             else:
-                self.status, self.detail = status_of(error), str(error)
+                self.status, self.detail, self.code = status_of(error), str(error), error.code
             self.verified, self.seconds, self.rounds = False, math.inf, []
             self.close()
 
@@ -115,8 +124,8 @@ def survey(
             if row.runner is None or (row.compared and not goes_on(row.runner)):
                 continue
             with row.catching():
-                answers = judge.run(series, partial(goes_on, row.runner))
-                _count(row, series, answers, truth)
+                if suited := judge.suited(series):
+                    _count(row, suited, judge.run(suited, partial(goes_on, row.runner)), truth)
             row.suspect = judge.suspect and judge.suspect.inputs
             if judge.fault and judge.suspect and row.runner:
                 row.status, row.detail = WRONG, f"On {judge.suspect.name}, {judge.fault}."
@@ -143,6 +152,8 @@ def _count(
         row.compared += 1
         difference = largest_difference(trial.expected, answer)
         row.largest_difference = max(row.largest_difference or 0.0, difference)
+        if trial.is_sample:
+            row.samples[trial.name] = True
         if scores is None or len(answer) != len(trial.expected):
             continue
         wanted, given = (each[outputs.index(scores)] for each in (trial.expected, answer))
@@ -151,5 +162,7 @@ def _count(
             # Quantised scores often tie for the baseline's best, and then any of them will do.
             same = best is not None and wanted.flat[best] == wanted.max()
             row.same_top1 = (row.same_top1 or 0) + bool(same)
+            if trial.is_sample:
+                row.samples[trial.name] = bool(same)
             if truth is not None:
                 row.correct = (row.correct or 0) + (best in truth[trial.name])

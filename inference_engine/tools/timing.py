@@ -20,8 +20,8 @@ from inference_engine.session.loader import Loader
 from inference_engine.session.session import Session
 from inference_engine.tensors import Array
 from inference_engine.tools.routes import unlocked
+from inference_engine.verification.tolerance import tolerance_for
 from inference_engine.verification.trials import shapes_of
-from inference_engine.verification.verify import route_tolerance
 
 #: No other backend takes even one operator from the route under test.
 UNAIDED: Mapping[str, Any] = FrozenDict({"op_fallback": (), "op_backends": ()})
@@ -64,7 +64,7 @@ class TimedRoute(Runner):
             loaded, self.load_seconds = self._held.info["route"], self._held.info["load_seconds"]
             self.route = replace(Route(**loaded), options=binding.route.options)
         models = (model for form in source.forms for model in models_of(form))
-        self.tolerance = route_tolerance(self.route, *models)
+        self.tolerance = tolerance_for(models, self.route)
         self.inputs, self.outputs = self._held.inputs, self._held.outputs
         self.stateful = self._held.stateful
         #: The inputs to time it on: those of its first run, unless they are set before.

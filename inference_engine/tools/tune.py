@@ -9,7 +9,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from inference_engine.config import table
 from inference_engine.config.options import CORE, spelled
@@ -20,7 +20,7 @@ from inference_engine.pictures.preprocess import Preprocess
 from inference_engine.routing.layers import from_call
 from inference_engine.routing.request import Request
 from inference_engine.routing.route import Route
-from inference_engine.session.loader import Loader
+from inference_engine.session.loader import NO_FAST_MATH, Loader
 from inference_engine.tools.baseline import Baseline, open_baseline, samples_of
 from inference_engine.tools.routes import choices
 from inference_engine.tools.survey import NOT_COMPARED, OK, WRONG, Row, survey
@@ -46,6 +46,21 @@ _OUT_OF_TIME = "out of time", "The time was up before it was checked. Raise --bu
 #: Right, but too slow for the INI's timeouts. More threads may yet bring it within them.
 _OVER_LIMIT = "over its limit"
 _KEYS = ("backend", "device", "threads")
+_NOT_USED = "not used"
+
+
+class FastMath(NamedTuple):
+    """What fast math does for the model: its best try, or else why there is no `gain`."""
+
+    route: str | None = None
+    #: How many times as fast as the best without it.
+    gain: float | None = None
+    #: Of the `compared` inputs, on how many the best class, or else the answer, agrees.
+    agreeing: int = 0
+    compared: int = 0
+    by_class: bool = False
+    on_samples: bool = False
+    detail: str | None = None
 
 
 @dataclass
@@ -58,14 +73,17 @@ class Tuning:
     #: The fastest first, and then those that are out. Only times that can be compared are kept.
     rows: list[Row]
     winner: Row | None
+    fast_math: FastMath
 
     def to_dict(self) -> dict[str, Any]:
         def entry(row: Row) -> dict[str, Any]:
-            return row.to_dict("threads", "latency_ms") | {"rounds": len(row.rounds)}
+            more = {"rounds": len(row.rounds), "fast_math": row.is_fast}
+            return row.to_dict("threads", "latency_ms") | more
 
         results = {
             "entries": list(map(entry, self.rows)),
             "winner": self.winner and entry(self.winner),
+            "fast_math": self.fast_math._asdict(),
         }
         return {"model": self.model, "baseline": self.baseline, "notes": self.notes, **results}
 
@@ -80,9 +98,13 @@ def tune(
     options: Mapping[str, Any] | None = None,
     preprocess: Preprocess | None = None,
     budget: float = BUDGET,
+    fast_math: bool = False,
     progress: Callable[[str, float], None] = lambda doing, spent: None,
 ) -> Tuning:
-    """Try everything within `budget` seconds, each under the INI as it would be if it won."""
+    """Try everything within `budget` seconds, each under the INI as it would be if it won.
+
+    Fast math is always tried, but may win only with `fast_math`.
+    """
     start, settings = time.monotonic(), options or {}
     routes = choices(loader, backend, device)
     request = Request(options=settings, source=source)
@@ -108,10 +130,20 @@ def tune(
                 search.screen(choice, stored[1] if stored and stored[0] == choice else None)
             search.race()
     rows = sorted(search.rows, key=lambda row: (not row.rounds, row.seconds))
+    gain = _fast_math(rows, search.eligible)
+    rows = [row for row in rows if not row.is_fast or (fast_math and row.status != _NOT_USED)]
     timed = [row for row in rows if row.rounds] or [row for row in rows if row in search.eligible]
     for row in rows:
         row.seconds = row.seconds if row in timed else math.inf
-    return Tuning(source.name, baseline.title, baseline.notes, rows, pick(timed, stored))
+    if stored and wants_fast_math(loader, source):
+        stored = replace(stored[0], judges_fast_math=True), stored[1]
+    return Tuning(source.name, baseline.title, baseline.notes, rows, pick(timed, stored), gain)
+
+
+def wants_fast_math(loader: Loader, source: Source) -> bool:
+    """Whether the INI already asks for it, for this model as `auto` serves it."""
+    route = next(loader.candidates(Request(source=source))).outcome
+    return isinstance(route, Route) and bool(route.options["fast_math"])
 
 
 def pick(rows: Sequence[Row], stored: tuple[Request, int | None] | None) -> Row | None:
@@ -156,6 +188,21 @@ def carried_safeguards(loader: Loader, source: Source, winner: Request) -> dict[
 def thread_counts() -> list[int]:
     cores = len(os.sched_getaffinity(0))
     return sorted({*range(1, min(cores, 8) + 1), *(n for n in (12, 16, 32) if n < cores), cores})
+
+
+def _fast_math(rows: Sequence[Row], eligible: Sequence[Row]) -> FastMath:
+    """`rows` have the fastest first."""
+    usual, fast = ([r for r in rows if r in eligible and r.is_fast == on] for on in (False, True))
+    if not (usual and fast):
+        tries = (f"{row.request}: {row.detail or row.status}" for row in rows if row.is_fast)
+        return FastMath(detail=" ".join(tries) or "No route near the fastest has any.")
+    best = fast[0]
+    agreeing, compared = sum(best.samples.values()), len(best.samples)
+    if not best.samples:
+        agreeing = best.compared if best.same_top1 is None else best.same_top1
+        compared = best.compared
+    gain, by_class = usual[0].seconds / best.seconds, best.same_top1 is not None
+    return FastMath(str(best), gain, agreeing, compared, by_class, bool(best.samples))
 
 
 def _noise(row: Row, best: Row) -> float:
@@ -227,8 +274,14 @@ class _Search:
         self._try(single := Row(choice, counts[0]))
         for threads in counts[1:] if single.status in (OK, "slower", _OVER_LIMIT) else ():
             # Not where even perfect scaling would leave it far behind.
-            if single.seconds / (threads or 1) <= _HOPELESS * self._best():
+            if single.seconds / (threads or 1) <= _HOPELESS * self._best(single):
                 self._try(Row(choice, threads))
+        if single in self._checked and single.route and not single.is_fast:
+            has_any = (
+                single.route.device in self._loader.registry.get(single.route.runtime).fast_math
+            )
+            if has_any and single.seconds / (counts[-1] or 1) <= 2 * _HOPELESS * self._best(single):
+                self.screen(replace(choice, judges_fast_math=True), stored_threads)
 
     def race(self) -> None:
         """Short batches in rotating order, so that the machine's changing speed hits all alike."""
@@ -256,8 +309,10 @@ class _Search:
             return
         self._announce(str(row))
         survey([row], self._baseline, self._load, lambda runner: self._goes_on(row, runner))
-        if row.runner and row.status in (OK, NOT_COMPARED):
-            with row.catching():
+        with row.catching():
+            if row.is_fast and row.status == NOT_COMPARED:  # An app's load has more ways to.
+                self._load(row, judged=False).close()
+            if row.runner and row.status in (OK, NOT_COMPARED):
                 self._time(row, row.runner)
         if row.status == WRONG:
             row.status = "disagrees"
@@ -266,17 +321,19 @@ class _Search:
         for each in self.rows:
             if each.status == OK and each not in self.eligible:
                 each.status = NOT_COMPARED
-            elif each.status == OK and each.seconds > _HOPELESS * self._best():
+            elif each.status == OK and each.seconds > _HOPELESS * self._best(each):
                 each.status = "slower"
             if each.status != OK:
                 each.close()
 
-    def _load(self, row: Row) -> TimedRoute:
+    def _load(self, row: Row, judged: bool = True) -> TimedRoute:
         # Loading and one run may each take half, so that together they cannot overrun.
         load_limit = run_limit = max(self._left(_RACE_SHARE) / 2, 1e-3)
         if row.request.device == "cpu":
-            run_limit = min(run_limit, max(_WARM_UP, _SLOWEST * self._best()))
-        request = replace(self._request, backend=row.request.backend, device=row.request.device)
+            run_limit = min(run_limit, max(_WARM_UP, _SLOWEST * self._best(row)))
+        options = {**self._request.options, "fast_math": row.is_fast}
+        request = replace(row.request, options=options, source=self._request.source)
+        request = replace(request, judges_fast_math=judged)
         runner = TimedRoute(self._loader, request, run_limit, load_limit, threads=row.threads)
         # Only runs on inputs of one size can be compared.
         runner.usual = next(iter(self._baseline.series)).trials[0].inputs
@@ -284,6 +341,10 @@ class _Search:
         relayed = runner.route.backend == table.MLAPI and runner.route.provider == "builtin"
         if relayed and any(each.request == direct for each in self._checked):
             row.status, row.detail = "same", f"Here this is only {direct.backend} in a worker."
+        if row.is_fast and not runner.route.fast_math:
+            found = (each for each in runner.route.reasons if each.startswith(NO_FAST_MATH))
+            why = next(found, "the INI locks `fast math`.")
+            row.status, row.detail = _NOT_USED, why.removeprefix(NO_FAST_MATH)
         return runner
 
     def _goes_on(self, row: Row, runner: TimedRoute) -> bool:
@@ -292,7 +353,7 @@ class _Search:
         if row.status != OK or row.seconds == math.inf:
             return row.status == OK
         # The first run says little: it may have compiled kernels.
-        if runner.runs > 1 and row.seconds > max(_SLOWEST * self._best(), BATCH_SECONDS):
+        if runner.runs > 1 and row.seconds > max(_SLOWEST * self._best(row), BATCH_SECONDS):
             row.status = "slower"
         elif row.seconds > self._left(_RACE_SHARE):
             row.status, row.detail = _OUT_OF_TIME
@@ -308,8 +369,10 @@ class _Search:
         _hold_to_limits(row, runner)
         self._checked += [row] if row.status == OK else []
 
-    def _best(self) -> float:
-        return min((row.seconds for row in self.eligible), default=math.inf)
+    def _best(self, row: Row) -> float:
+        """The time that it has to beat. Fast math puts no route without it out of the race."""
+        rivals = (each for each in self.eligible if row.is_fast or not each.is_fast)
+        return min((each.seconds for each in rivals), default=math.inf)
 
     def _left(self, kept: float = 0.0) -> float:
         return self._start + self._budget * (1 - kept) - time.monotonic()

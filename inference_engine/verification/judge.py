@@ -9,12 +9,15 @@ zeros and the answer to another input, would have failed the same test by a wide
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
 from inference_engine._util.text import listing
+from inference_engine.contract import dequantize, quantize
 from inference_engine.errors import InferenceEngineError
+from inference_engine.inputs.patterns import picture_geometry
 from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_refusal
@@ -76,9 +79,31 @@ class Judge:
     def run_all(self, every: Iterable[Series], goes_on: Callable[[], bool] = lambda: True) -> Self:
         """Up to the first series that it gets wrong."""
         for series in every:
-            if not self.fault:
-                self.run(series, goes_on)
+            if not self.fault and (suited := self.suited(series)):
+                self.run(suited, goes_on)
         return self
+
+    def suited(self, series: Series) -> Series | None:
+        """A series as it is fair to this runner, or None where it is no test of it.
+
+        A file that was quantised when it was compiled is right only on inputs like the real ones.
+        """
+        compiled, oracle = self._tolerance.compiled, self._oracle
+        if series.largest > self._tolerance.largest:
+            return None
+        if compiled is None or oracle is None or series.origin != GENERATED:
+            return series
+        if self.counts[REAL] and not self.uncompared:
+            return None
+        pairs = zip(self._runner.inputs, compiled.inputs, strict=True)
+        if not any(own.quantization and not shown.quantization for shown, own in pairs):
+            return series
+        trials = [
+            trial._replace(inputs=list(map(_within_range, trial.inputs, compiled.inputs)))
+            for trial in series.trials
+        ]
+        with oracle.open() as reference:
+            return replace(series, trials=trials).answered(reference)
 
     def run(self, series: Series, goes_on: Callable[[], bool] = lambda: True) -> list[list[Array]]:
         """Its answers, which are graded. After the first, it gets a trial only if it `goes_on`."""
@@ -140,12 +165,14 @@ class Judge:
             if noise is None:
                 return fixed_faults
             self._noisy |= positions
-            test.allow(noise.gaps(number, FEW_ROUNDS))
-            if not test.fails_on_most():
-                if test.faults():
-                    test.allow(noise.gaps(number, _MANY_ROUNDS))
-                if origin == KNOWN and not test.refuses_zeros():
-                    return fixed_faults  # The runner's own noise is no excuse for any answer.
+            for level in noise.levels():
+                test.allow(level.gaps(number, FEW_ROUNDS))
+                if test.faults() and not test.fails_on_most():
+                    test.allow(level.gaps(number, _MANY_ROUNDS))
+                if not test.faults():
+                    break
+            if origin == KNOWN and not test.fails_on_most() and not test.refuses_zeros():
+                return fixed_faults  # The runner's own noise is no excuse for any answer.
             if faults := test.faults():
                 return faults
             if origin != KNOWN:
@@ -233,6 +260,17 @@ class _Test:
         measure = int(failing.argmax())
         how, allowed = Gap._fields[measure], self._allowed[trial, measure]
         return self.part.explain(self._wanted[trial], self._answers[trial], how, allowed)
+
+
+def _within_range(array: Array, spec: TensorSpec) -> Array:
+    """Floats spread over what a quantised tensor holds. But for pixels, its ends are outliers."""
+    if array.dtype.kind != "f" or spec.quantization is None:
+        return array
+    if array.size and np.ptp(array):
+        limits = np.iinfo(spec.dtype)
+        steps = np.interp(array, (array.min(), array.max()), (limits.min, limits.max))
+        array = dequantize(steps, spec) / (1 if picture_geometry(spec, array.shape) else 3)
+    return dequantize(quantize(array, spec), spec)
 
 
 def _is_fixed_at_one(spec: TensorSpec, array: Array) -> bool:

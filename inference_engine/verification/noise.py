@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,8 +15,8 @@ from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_refusal
 from inference_engine.verification.parts import Answer, Part
-from inference_engine.verification.tolerance import Tolerance, peak
-from inference_engine.verification.trials import Oracle, Series
+from inference_engine.verification.tolerance import QUANTIZED, Tolerance, peak
+from inference_engine.verification.trials import Nudged, Oracle, Series
 
 #: The rounds that are always made. Further ones stop after some seconds.
 FEW_ROUNDS, _SECONDS = 4, 3.0
@@ -28,7 +28,7 @@ _SLIPS = {"C": "with red and blue swapped", "W": "mirrored", "H": "upside down"}
 
 
 class Noise:
-    """Measured on the oracle, as far as it is asked for."""
+    """Measured on the oracle, as far as it is asked for, by moving the inputs."""
 
     def __init__(
         self, series: Series, parts: Sequence[Part], tolerance: Tolerance, oracle: Oracle
@@ -37,6 +37,7 @@ class Noise:
         self._random = np.random.default_rng(0)
         self._rounds: list[Array] = []
         self._asked = 0
+        self._nudged: Nudged | None = None
 
     def gaps(self, part: int, rounds: int) -> Array:
         """A part's Gap for each round and each trial."""
@@ -46,6 +47,18 @@ class Noise:
             self._measure(rounds)
             self._asked = rounds
         return np.array([each[part] for each in self._rounds[:rounds]])
+
+    def levels(self) -> Iterator[Noise]:
+        """Itself, and then what costs more to measure: that with the weights moved too."""
+        yield self
+        if self._oracle.open_nudged and self._tolerance.jitter == QUANTIZED.jitter:
+            yield self._with_weights
+
+    @functools.cached_property
+    def _with_weights(self) -> Noise:
+        noise = Noise(self._series, self._parts, self._tolerance, self._oracle)
+        noise._nudged = self._oracle.open_nudged
+        return noise
 
     @functools.cached_property
     def slips(self) -> dict[str, list[Answer]]:
@@ -57,7 +70,7 @@ class Noise:
             }
 
     def _measure(self, rounds: int) -> None:
-        deadline, nudged = time.monotonic() + _SECONDS, self._oracle.open_nudged
+        deadline, nudged = time.monotonic() + _SECONDS, self._nudged
         with self._oracle.open() as runner:
             # Anew, since a stored answer differs from this runner's by more than its noise.
             plain = self._answers(runner, lambda spec, array: array)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from inference_engine._util.text import listing
-from inference_engine.contract import dequantize
+from inference_engine.contract import dequantize, quantize
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.tolerance import UNLIKE, Gap, Tolerance, explain, measure
 from inference_engine.verification.trials import Trial
@@ -26,13 +26,20 @@ class Part:
         self.specs, self.tolerance, self.positions = specs, tolerance, positions
 
     def gap(self, wanted: Answer, given: Answer) -> Gap:
-        (n,) = self.positions
-        return measure(self.specs[n], wanted[n], given[n], self.tolerance)
+        return measure(*self._compared(wanted, given), self.tolerance)
 
     def explain(self, wanted: Answer, given: Answer, how: str, allowed: float) -> str:
-        (n,) = self.positions
-        difference = explain(self.specs[n], wanted[n], given[n], self.tolerance, how, allowed)
-        return f'output "{self.specs[n].name}" {difference}'
+        difference = explain(*self._compared(wanted, given), self.tolerance, how, allowed)
+        return f'output "{self.specs[self.positions[0]].name}" {difference}'
+
+    def _compared(self, wanted: Answer, given: Answer) -> tuple[TensorSpec, Array, Array]:
+        """In steps, where a compiled file has quantised what the app sees as floats."""
+        (n,), compiled = self.positions, self.tolerance.compiled
+        if compiled and compiled.outputs[n].quantization and wanted[n].dtype.kind == "f":
+            spec = compiled.outputs[n]
+            right, other = (quantize(np.nan_to_num(each[n]), spec) for each in (wanted, given))
+            return spec, right, other
+        return self.specs[n], wanted[n], given[n]
 
 
 class Rows(Part):

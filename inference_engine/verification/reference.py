@@ -7,10 +7,7 @@ import copy
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from inference_engine.config.reader import Config
 from inference_engine.config.registry import Registry
@@ -24,24 +21,25 @@ from inference_engine.errors import (
 )
 from inference_engine.isolation.binding import NOT_INSTALLED, Binding
 from inference_engine.models.files import check_fits
+from inference_engine.routing.builds import foreign_kernels
 from inference_engine.routing.request import Request
 from inference_engine.routing.route import Route
 from inference_engine.routing.router import Router
 from inference_engine.runner import Model, Runner
 from inference_engine.tensors import Array, Signature, TensorSpec
 from inference_engine.verification.faults import DAMAGED, is_passing, is_refusal, lifetime
+from inference_engine.verification.nudging import has_float_weights, nudged
 from inference_engine.verification.samples import Samples, with_lead_in
 from inference_engine.verification.search import NO_TRIAL, generate
-from inference_engine.verification.tolerance import QUANTIZED, Tolerance
+from inference_engine.verification.tolerance import Tolerance
 from inference_engine.verification.trials import Oracle, Series
+from inference_engine.verification.wrapper import Wrapper
 
 #: A model whose trials would take the reference longer gets fewer.
 _USUAL_SECONDS = 30.0
 #: Of the inputs and outputs, in the app, the workers and the memory between them.
 _COPIES = 4
 _KEPT_KEYS = ("python", "environment", "cache")
-#: An ONNX tensor's `data_type = FLOAT`, as protobuf writes it.
-_FLOAT_TYPE = b"\x10\x01"
 
 
 class Exam(NamedTuple):
@@ -54,6 +52,8 @@ class Exam(NamedTuple):
     no_valid_input: bool = False
     #: For how many seconds what follows from it may be reused.
     lifetime: float = math.inf
+    #: Whether the route under test is the reference itself.
+    is_own: bool = False
 
 
 def answer_all(
@@ -121,6 +121,16 @@ class Reference:
             self._bindings[format] = binding
         return self._bindings[format]
 
+    def is_route(self, route: Route, format: str) -> bool:
+        """Whether the route computes just as the reference does, so that it cannot be compared."""
+        if self.name(format) != route.label or route.provider == "platform":
+            return False
+        binding = self.binding(format)
+        if binding is None or route.options["python"] != binding.route.options["python"]:
+            return False
+        is_changed = route.fast_math or route.half_precision or route.compiled_tensors
+        return not (is_changed or foreign_kernels(binding.backend, route.options))
+
     def identity(self, format: str) -> Any:
         """What a cached verdict depends on."""
         binding = self.binding(format)
@@ -152,19 +162,17 @@ class Reference:
             with self.open(model) as runner:
                 limited, seconds = UnderLoadTimeout(runner, limit), min(limit / 2, _USUAL_SECONDS)
                 series = answer_all(limited, samples, tolerance, tensors.inputs, seconds)
-            return Exam(series, self.oracle(model, tolerance))
+            return Exam(series, self.oracle(model))
         except ConfigError:
             raise
         except InferenceEngineError as error:
             excuse, (known, _) = self.excuse(model, error), samples.read(tensors)
             return Exam(with_lead_in(known), None, excuse, error.code == NO_TRIAL, lifetime(error))
 
-    def oracle(self, model: Model, tolerance: Tolerance, opened: Runner | None = None) -> Oracle:
+    def oracle(self, model: Model, opened: Runner | None = None) -> Oracle:
         oracle = Oracle.of(opened) if opened else Oracle(lambda: self._again(model))
-        inputs = model.signature.inputs if model.signature else ()
-        takes_only_ids = all(s.dtype.kind != "f" and s.dtype.itemsize > 1 for s in inputs)
-        if model.format == "onnx" and tolerance == QUANTIZED and takes_only_ids:
-            return Oracle(oracle.open, lambda random: self._again(_nudged(model, random)))
+        if has_float_weights(model):
+            return Oracle(oracle.open, lambda random: self._again(nudged(model, random)))
         return oracle
 
     @contextlib.contextmanager
@@ -199,23 +207,6 @@ class Reference:
         return why
 
 
-def _nudged(model: Model, random: np.random.Generator) -> Model:
-    """An ONNX model with each float weight moved by up to one part in 256."""
-    from inference_engine.models.onnx.wire import Message, read_model
-
-    def nudge(tensor: Message) -> list[Any]:
-        data = b"".join(tensor.raw("raw_data"))
-        # A few values are settings, such as an exponent or a resize's scales.
-        if len(data) < 64 or len(data) % 4 or _FLOAT_TYPE not in tensor.replaced(raw_data=[]):
-            return tensor.replaced()
-        weights = np.frombuffer(data, "<f4")
-        factors = 1 + random.integers(-1, 2, len(weights), np.int8) * np.float32(QUANTIZED.jitter)
-        with np.errstate(all="ignore"):
-            return tensor.replaced(raw_data=[[(weights * factors).astype("<f4").tobytes()]])
-
-    return replace(model, data=b"".join(read_model(model.buffer).packed(nudge)))
-
-
 def check_room(model: Model, specs: Sequence[TensorSpec]) -> None:
     """Refuse at once what could run, but whose trial would have the kernel kill the app."""
     needed = _COPIES * sum(spec.nbytes for spec in specs)
@@ -235,17 +226,14 @@ def error_like(cause: InferenceEngineError, reason: str, advice: str) -> ModelEr
     return ModelError(reason, **fields)
 
 
-class UnderLoadTimeout(Runner):
+class UnderLoadTimeout(Wrapper):
     """Trials are part of loading, so all of them come under one limit, and not under `timeout`."""
 
-    def __init__(self, runner: Runner, seconds: float) -> None:
-        self._runner, self._deadline = runner, time.monotonic() + seconds
-        self.inputs, self.outputs, self.stateful = runner.inputs, runner.outputs, runner.stateful
+    def __init__(self, inner: Runner, seconds: float) -> None:
+        super().__init__(inner)
+        self._deadline = time.monotonic() + seconds
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
         if time.monotonic() > self._deadline:
             raise InferenceTimeoutError("The time for trial runs is up.", limit="load timeout")
-        return self._runner.run_until(self._deadline, inputs, out, "load timeout")
-
-    def reset(self) -> None:
-        self._runner.reset()
+        return self.inner.run_until(self._deadline, inputs, out, "load timeout")

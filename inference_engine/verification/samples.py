@@ -124,7 +124,8 @@ class Samples:
         inside = self.path and files[0].startswith(os.path.join(self.path, ""))
         name = os.path.relpath(files[0], self.path) if inside else os.path.basename(files[0])
         whole = len(files) == 1 and os.path.exists(files[0])
-        return Trial(name, arrays, read_known_answer(files[0], model) if whole else None), notes
+        known = read_known_answer(files[0], model) if whole else None
+        return Trial(name, arrays, known, is_sample=True), notes
 
 
 def in_series(trials: Iterable[Trial], origin: str) -> Iterator[Series]:

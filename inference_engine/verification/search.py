@@ -11,7 +11,7 @@ import itertools
 import math
 import time
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -114,28 +114,27 @@ class _Search:
         found.sort(key=lambda each: not each.responsive)
         usual, *others = found
         pictures = self._pictures(usual.recipes[0], pixel_spans)
-        # It takes many trials to tell a fault from the noise of quantised kernels.
-        many = self._tolerance == QUANTIZED and not pictures
+        # It takes many trials to tell a fault from the noise of coarse arithmetic.
+        many = self._tolerance.jitter == QUANTIZED.jitter and not pictures
         chosen = _most_telling(usual, self._affordable(SERIES_LENGTH if many else _PATTERNS))
         extreme = self._extreme(chosen[0]) if len(chosen) > 1 else []
         return [
             *self._series(pictures),
-            *self._series(chosen[: len(chosen) - len(extreme)], usual.responsive),
-            *self._series(extreme, optional=True),
+            *self._series(chosen[: len(chosen) - len(extreme)], responsive=usual.responsive),
+            *self._series(extreme, optional=True, largest=self._tolerance.largest),
             *(
                 series
                 for each in others
                 if each.responsive or each.recipes[0].size == Size()
-                for series in self._series(_most_telling(each, 1), each.responsive, optional=True)
+                for series in self._series(
+                    _most_telling(each, 1), responsive=each.responsive, optional=True
+                )
             ),
         ]
 
-    def _series(
-        self, recipes: list[_Recipe], responsive: set[int] | None = None, optional: bool = False
-    ) -> list[Series]:
+    def _series(self, recipes: list[_Recipe], **fields: Any) -> list[Series]:
         trials = [Trial(f"trial input {next(self._numbers)}", self._inputs(r)) for r in recipes]
-        series = Series(trials, optional=optional, responsive=responsive or ())
-        return [series.answered(self._reference)] if trials else []
+        return [Series(trials, **fields).answered(self._reference)] if trials else []
 
     def _inputs(self, recipe: _Recipe) -> list[Array]:
         random, shapes = np.random.default_rng(recipe.seed), recipe.size.shapes(self._specs)

@@ -22,8 +22,9 @@ from inference_engine.verification.faults import is_refusal, lifetime
 from inference_engine.verification.judge import Judge
 from inference_engine.verification.kept import keep_disagreement
 from inference_engine.verification.reference import Reference
-from inference_engine.verification.trials import REAL, Series, Trial
-from inference_engine.verification.verify import route_tolerance
+from inference_engine.verification.tolerance import tolerance_for
+from inference_engine.verification.trials import REAL, Oracle, Series, Trial
+from inference_engine.verification.wrapper import Wrapper
 
 _Call = tuple[list[Array], list[Array]]
 _LOWEST_PRIORITY = 19
@@ -67,12 +68,13 @@ class _Checker:
         #: Its failures are the disagreements that have not expired.
         self.health = Health(route.label, route.options["give_up_after"], retry_after=None)
         self._model, self._route, self._reference = model, route, reference
-        self._tolerance = route_tolerance(route, model)
+        self._tolerance = tolerance_for([model], route)
         #: Whether each of the latest checks was a disagreement.
         window = _CHECKS_A_DISAGREEMENT * route.options["give_up_after"]
         self._recent: collections.deque[bool] = collections.deque(maxlen=window)
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._runner: Runner | None = None
+        self._oracle: Oracle | None = None
         self._answered = self._stopped = self._warned = False
         self._thread = threading.Thread(
             target=self._serve, name="inference-engine-spot-checks", daemon=True
@@ -130,8 +132,8 @@ class _Checker:
         runner = self._runner = self._runner or self._reference.open(self._model)
         if self._stopped:
             return
-        oracle = self._reference.oracle(self._model, self._tolerance, runner)
-        judge = Judge(runner, self._tolerance, oracle)
+        self._oracle = self._oracle or self._reference.oracle(self._model, runner)
+        judge = Judge(runner, self._tolerance, self._oracle)
         try:
             series = Series([Trial("a call", inputs)], REAL).answered(runner)
             self._answered = True
@@ -161,12 +163,11 @@ class _Checker:
             self.reporter(event, cause)
 
 
-class _Watched(Runner):
-    def __init__(self, runner: Runner, checker: _Checker, every: int) -> None:
-        self._runner, self._run, self._checker = runner, runner.run, checker
+class _Watched(Wrapper):
+    def __init__(self, inner: Runner, checker: _Checker, every: int) -> None:
+        super().__init__(inner)
+        self._run, self._checker = inner.run, checker
         self._every = self._left = every
-        self.inputs, self.outputs = runner.inputs, runner.outputs
-        self.info, self.isolated = runner.info, runner.isolated
         self._stop = weakref.finalize(self, checker.stop)
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
@@ -184,35 +185,14 @@ class _Watched(Runner):
     def run_entry(self, name: str, inputs: Sequence[Array]) -> list[Array]:
         if self._checker.health.given_up:
             raise self._checker.refusal()
-        return self._runner.run_entry(name, inputs)
-
-    def ready(self) -> None:
-        self._runner.ready()
-
-    def reset(self) -> None:
-        self._runner.reset()
-
-    def interrupt(self) -> None:
-        self._runner.interrupt()
+        return self.inner.run_entry(name, inputs)
 
     def close(self) -> None:
         self._stop()
         try:
-            self._runner.close()
+            self.inner.close()
         finally:
             self._checker.join()
-
-    @property
-    def pids(self) -> tuple[int, ...]:  # type: ignore[override]
-        return self._runner.pids
-
-    @property
-    def observer(self) -> Callable[[str, float, float], object] | None:
-        return self._runner.observer
-
-    @observer.setter
-    def observer(self, observer: Callable[[str, float, float], object] | None) -> None:
-        self._runner.observer = observer
 
     @property
     def reporter(self) -> Callable[[str, str], object] | None:
@@ -220,4 +200,4 @@ class _Watched(Runner):
 
     @reporter.setter
     def reporter(self, reporter: Callable[[str, str], object] | None) -> None:
-        self._runner.reporter = self._checker.reporter = reporter
+        self.inner.reporter = self._checker.reporter = reporter

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from inference_engine.models.tflite.read import read_outline
+from inference_engine.routing.route import Route
 from inference_engine.runner import Model
-from inference_engine.tensors import Array, TensorSpec, describe
+from inference_engine.tensors import Array, Signature, TensorSpec, describe
 
 #: Quantised values may differ by this many steps in 256: at any one value, and on average.
 _STEPS, _OFFSET_STEPS = 8, 1.5
@@ -21,14 +22,17 @@ _CHUNK = 1 << 18
 class Tolerance(NamedTuple):
     #: For floats, as a share of the output's largest magnitude.
     relative: float = 2e-4
-    #: The rounding inside the model, as a share of a float input's range.
+    #: The rounding inside the model, as a share of a float input's range and of each weight.
     jitter: float = 1e-6
     #: The magnitude of the largest trial inputs. Half precision overflows sooner.
     largest: float = 1000.0
+    #: A compiled file's own tensors. It is as exact as their quantisation, and has its range.
+    compiled: Signature | None = None
 
 
 QUANTIZED = Tolerance(relative=_STEPS / 256, jitter=1 / 256)
-HALF_PRECISION = Tolerance(relative=3e-2, jitter=1e-3, largest=100.0)
+#: bfloat16 has eight significant bits too.
+HALF_PRECISION = QUANTIZED._replace(largest=100.0)
 
 
 class Gap(NamedTuple):
@@ -45,15 +49,15 @@ class Gap(NamedTuple):
 UNLIKE = Gap(*[np.inf] * len(Gap._fields))
 
 
-def allows_fp16(device: str, options: Mapping[str, Any]) -> bool:
-    return device != "cpu" and bool(options.get("allow_fp16"))
-
-
-def tolerance_for(models: Iterable[Model], *, fp16: bool = False) -> Tolerance:
-    """A float output is only as exact as the coarsest arithmetic inside these models."""
+def tolerance_for(models: Iterable[Model], *routes: Route) -> Tolerance:
+    """A float output is only as exact as the coarsest arithmetic of these models and routes."""
+    for route in routes:
+        if route.compiled_tensors:  # A compiler may quantise, and most halve the weights.
+            return HALF_PRECISION._replace(compiled=Signature.from_dict(route.compiled_tensors))
     if any(map(_is_quantized, models)):
         return QUANTIZED
-    return HALF_PRECISION if fp16 else Tolerance()
+    is_coarse = any(route.half_precision or route.fast_math for route in routes)
+    return HALF_PRECISION if is_coarse else Tolerance()
 
 
 def _is_quantized(model: Model) -> bool:

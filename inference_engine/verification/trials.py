@@ -16,6 +16,7 @@ from inference_engine.tensors import Array
 GENERATED, REAL, KNOWN = "generated", "real", "known"
 #: How many pictures are judged together.
 SERIES_LENGTH = 12
+Nudged = Callable[[np.random.Generator], AbstractContextManager[Runner]]
 
 
 class Trial(NamedTuple):
@@ -24,6 +25,8 @@ class Trial(NamedTuple):
     name: str
     inputs: list[Array]
     expected: list[Array] | None = None
+    #: Whether it is one of the user's files, unchanged.
+    is_sample: bool = False
 
 
 @dataclass
@@ -34,6 +37,8 @@ class Series:
     origin: str = GENERATED
     #: A route may refuse this size or these values with an error. It may not get them wrong.
     optional: bool = False
+    #: Where it tries large values, the `Tolerance.largest` that they were made for.
+    largest: float = 0.0
     #: For a single generated trial, the outputs that other inputs of its size were seen to change.
     responsive: Collection[int] = ()
     #: The reference's Noise under each tolerance, kept for the next route that needs it.
@@ -55,8 +60,8 @@ class Oracle(NamedTuple):
     """Opens again what gave the right answers. That is only needed where there is a doubt."""
 
     open: Callable[[], AbstractContextManager[Runner]]
-    #: The same with its weights moved by a rounding error, for inputs that cannot be: token ids.
-    open_nudged: Callable[[np.random.Generator], AbstractContextManager[Runner]] | None = None
+    #: The same with its weights moved by a rounding error.
+    open_nudged: Nudged | None = None
 
     @classmethod
     def of(cls, runner: Runner) -> Oracle:

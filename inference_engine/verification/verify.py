@@ -6,6 +6,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from inference_engine._util.log import warn
@@ -21,24 +22,34 @@ from inference_engine.errors import (
 )
 from inference_engine.isolation import software
 from inference_engine.isolation.binding import Binding
+from inference_engine.models.source import Source
 from inference_engine.routing.route import Route
-from inference_engine.runner import Model, Runner
+from inference_engine.runner import Model, Runner, RunnerSpec
 from inference_engine.verification.faults import is_passing, lifetime, retried
 from inference_engine.verification.judge import Judge
-from inference_engine.verification.reference import Exam, Reference, UnderLoadTimeout, error_like
-from inference_engine.verification.samples import Samples
+from inference_engine.verification.reference import (
+    Exam,
+    Reference,
+    UnderLoadTimeout,
+    check_room,
+    error_like,
+)
+from inference_engine.verification.samples import Samples, with_lead_in
 from inference_engine.verification.smoke import smoke_test
-from inference_engine.verification.tolerance import Tolerance, allows_fp16, tolerance_for
+from inference_engine.verification.tolerance import Tolerance, tolerance_for
 from inference_engine.verification.trials import GENERATED, KNOWN, REAL
+from inference_engine.verification.wrapper import StandIn, tensors_of
 
 #: After so many seconds, a slow route gets only the first trial of each series.
 _PATIENCE = 30.0
+#: The `code` of the error for a route that fails its trials.
+FAILED = "failed-verification"
 
 
 class Standard(NamedTuple):
     """What a route is held to: the reference's answers for `model`, and the known answers.
 
-    The route may run another file, such as a compiled one, as long as it has the same tensors.
+    The route may run another file, such as a compiled one, as long as a StandIn can be made of it.
     """
 
     reference: Reference
@@ -59,35 +70,33 @@ class Finding(NamedTuple):
     text: str
     passed: bool = True
     compared: bool = False
+    #: Whether it is the reference's own computation, of which nothing more can be asked.
+    is_reference: bool = False
 
     def admit(self, model: Model, label: str, strict: bool) -> None:
         """Refuse what failed. What was not compared is logged, or if `strict` refused."""
         if not self.passed:
-            raise ModelError(
-                f"{label} cannot run {model.name} correctly: {self.text}",
-                advice="Ask for another backend, or declare a fallback."
-                if model.format not in ("tflite", "circle")
-                else "Ask for another backend, declare a fallback, or move only the faulty "
-                f"operators with {table.OP_FALLBACK_HINT}.",
-            )
-        if not self.compared and strict:
+            advice = "Ask for another backend, or declare a fallback."
+            if model.format in ("tflite", "circle"):
+                advice += f" To move only the faulty operators, set {table.OP_FALLBACK_HINT}."
+            reason = f"{label} cannot run {model.name} correctly: {self.text}"
+            raise ModelError(reason, advice=advice, code=FAILED)
+        if self.compared or self.is_reference:
+            return
+        if strict:
             raise ModelError(
                 f"verify = strict refuses {model.name} on {label}. {self.text}",
                 advice="To accept it unverified, set verify = yes.",
             )
-        if not self.compared:
-            warn(f"{model.name} is not verified on {label}. {self.text}")
+        warn(f"{model.name} is not verified on {label}. {self.text}")
 
 
 def open_verified(binding: Binding, model: Model, standard: Standard) -> tuple[Runner, Finding]:
     """Open the model if it passes its trials. Else ModelError."""
     standard = standard._replace(reference=standard.reference.beside(binding.route))
-    runner, finding = retried(lambda: _verified(binding, model, standard))
-    return runner or binding.open(model), finding
-
-
-def route_tolerance(route: Route, *models: Model) -> Tolerance:
-    return tolerance_for(models, fp16=allows_fp16(route.device, route.options))
+    spec = binding.spec(model)
+    runner, finding = retried(lambda: _verified(binding, model, spec, standard))
+    return runner or binding.open(spec), finding
 
 
 def within_patience() -> Callable[[], bool]:
@@ -96,8 +105,11 @@ def within_patience() -> Callable[[], bool]:
     return lambda: time.monotonic() < deadline
 
 
-def finding_of(judge: Judge, reference: str | None, excuse: str | None = None) -> Finding:
+def finding_of(
+    judge: Judge, reference: str | None, excuse: str | None = None, is_reference: bool = False
+) -> Finding:
     """What it says of a route, that it passed. `excuse` is why the reference gave no answers."""
+    excuse = f"{reference} is itself the reference" if is_reference else excuse
     counts = judge.counts
     if judge.uncompared:
         why = f"on {reference}, no trial input changes its outputs"
@@ -106,7 +118,8 @@ def finding_of(judge: Judge, reference: str | None, excuse: str | None = None) -
         remedy = "real inputs with their outputs" if excuse else "real inputs"
         return Finding(
             f"It passed a trial run, but was not compared: {excuse or why}. To compare "
-            f"{judge.uncompared}, name {'more ' * bool(counts[REAL])}{remedy} in `samples`."
+            f"{judge.uncompared}, name {'more ' * bool(counts[REAL])}{remedy} in `samples`.",
+            is_reference=is_reference,
         )
     claims = []
     if not excuse and (count := counts[GENERATED] + counts[REAL]):
@@ -121,10 +134,11 @@ def finding_of(judge: Judge, reference: str | None, excuse: str | None = None) -
     return Finding(f"Verified: it {', and '.join(claims)}.", compared=True)
 
 
-def _verified(binding: Binding, model: Model, standard: Standard) -> tuple[Runner | None, Finding]:
+def _verified(
+    binding: Binding, model: Model, spec: RunnerSpec, standard: Standard
+) -> tuple[Runner | None, Finding]:
     """With the runner, where the route wants one in a worker."""
-    route, spec = binding.route, binding.spec(model)
-    in_worker, cache = route.isolation == "process", binding.cache
+    in_worker, cache = binding.route.isolation == "process", binding.cache
     with contextlib.ExitStack() as stack:
         runner, identity, files = None, None, binding.files()
         if in_worker or binding.probe.version is None:
@@ -138,42 +152,59 @@ def _verified(binding: Binding, model: Model, standard: Standard) -> tuple[Runne
         else:
             runner = runner or stack.enter_context(binding.worker().open(spec, owner=True))
             files |= software.libraries(runner.pids)  # Now too, in case a trial ends the worker.
-            tolerance = route_tolerance(route, model, standard.model)
-            exam = standard.reference.exam(standard.model, standard.samples, tolerance, runner)
-            finding, seconds = _examine(runner, route, standard, exam, tolerance)
+            finding, seconds = _tried(runner, binding.route, model, standard)
+            if binding.route.fast_math and finding.passed and not finding.compared:
+                finding = _by_its_scores(binding, model, standard) or finding
             files = software.with_links(files | software.libraries(runner.pids))
             rests_on = [*files, *standard.samples.files]
-            findings.write(cache, "verdicts", name, finding, min(seconds, exam.lifetime), rests_on)
-        finding.admit(model, binding.label, route.options["verify"] == "strict")
+            findings.write(cache, "verdicts", name, finding, seconds, rests_on)
+        _admit(finding, binding.route, model, standard)
         if in_worker:
             stack.pop_all()
     return runner if in_worker else None, finding
 
 
-def _examine(
-    runner: Runner, route: Route, standard: Standard, exam: Exam, tolerance: Tolerance
-) -> tuple[Finding, float]:
-    """It leaves the runner reset. With the finding comes for how long that holds."""
-    model, name = standard.model, standard.reference.name(standard.model.format)
-    limited = UnderLoadTimeout(runner, route.options["load_timeout"] or math.inf)
+def _by_its_scores(binding: Binding, model: Model, standard: Standard) -> Finding | None:
+    """A segmenter finds only background in generated pictures, but its scores do vary."""
+    from inference_engine.models.tflite.cut import without_arg_max
+
+    scores = model.format == "tflite" and model is standard.model and without_arg_max(model)
+    if not scores:
+        return None
+    standard = Standard(standard.reference, scores, Samples(Source(model.name, (scores,))))
+    with binding.worker().open(binding.spec(scores), owner=True) as runner:
+        finding, _ = _tried(runner, binding.route, scores, standard)
+    return finding._replace(text=f"{finding.text} That is of the scores behind its ARG_MAX.")
+
+
+def _admit(finding: Finding, route: Route, model: Model, standard: Standard) -> None:
+    if route.fast_math and not finding.compared:
+        raise ModelError(finding.text)
+    if model is not standard.model and not finding.passed:
+        original = standard.model.name
+        advice = f"Compile it again from {original}."
+        if standard.samples.path is None:
+            advice += " If it was, and that quantised it, name real inputs in `samples`."
+        reason = f"{model.name} on {route.label} does not compute {original}: {finding.text}"
+        raise ModelError(reason, advice=advice, code=FAILED)
+    finding.admit(model, route.label, route.options["verify"] == "strict")
+
+
+def _tried(runner: Runner, route: Route, model: Model, standard: Standard) -> tuple[Finding, float]:
+    """With the finding comes for how many seconds it holds."""
+    reference, original, samples = standard
+    route = replace(route, provider=runner.info.get("provider"))
+    if model is not original:
+        route = replace(route, compiled_tensors=tensors_of(runner))
+        runner = StandIn(runner, model.name, original)
+    tolerance = tolerance_for([original], route)
+    if reference.is_route(route, original.format):
+        check_room(original, (*runner.inputs, *runner.outputs))
+        exam = Exam(with_lead_in(samples.read(runner)[0]), no_valid_input=True, is_own=True)
+    else:
+        exam = reference.exam(original, samples, tolerance, runner)
     try:
-        judge = Judge(limited, tolerance, exam.oracle).run_all(exam.series, within_patience())
-        if judge.suspect:
-            source = "the known answer" if judge.counts[KNOWN] else name
-            text = f"it disagrees with {source} on {judge.suspect.name}, where {judge.fault}."
-            return Finding(text, passed=False), math.inf
-        finding = finding_of(judge, name, exam.excuse)
-        if not exam.series:
-            _, real = standard.samples.read(runner)
-            if refusal := smoke_test(limited, real[0].trials[0].inputs if real else None):
-                # Only where the reference too refuses them all may the inputs be at fault.
-                if not exam.no_valid_input:
-                    raise refusal
-                finding = Finding(
-                    f"It was not tried, and so not compared: {name} too refuses every trial input. "
-                    f"To compare {judge.uncompared}, name real inputs in `samples`."
-                )
-        runner.reset()
+        return _examine(runner, route, standard, exam, tolerance), exam.lifetime
     except (InferenceError, InputError, ModelError) as error:
         late = isinstance(error, InferenceTimeoutError)
         text = f"its trial run failed. {error.reason}"
@@ -184,5 +215,30 @@ def _examine(
             raise error_like(error, reason, "Raise that." if late else "Load it again.") from None
         if isinstance(error, BackendCrashError) and error.printed:  # Only this explains a crash.
             text += f" {' '.join(error.printed.split()).rstrip('.')}."
-        return Finding(text, passed=False), lifetime(error)
-    return finding, math.inf
+        return Finding(text, passed=False), min(lifetime(error), exam.lifetime)
+
+
+def _examine(
+    runner: Runner, route: Route, standard: Standard, exam: Exam, tolerance: Tolerance
+) -> Finding:
+    """It leaves the runner reset."""
+    name = standard.reference.name(standard.model.format)
+    limited = UnderLoadTimeout(runner, route.options["load_timeout"] or math.inf)
+    judge = Judge(limited, tolerance, exam.oracle).run_all(exam.series, within_patience())
+    if judge.suspect:
+        source = "the known answer" if judge.counts[KNOWN] else name
+        text = f"it disagrees with {source} on {judge.suspect.name}, where {judge.fault}."
+        return Finding(text, passed=False)
+    finding = finding_of(judge, name, exam.excuse, exam.is_own)
+    if not exam.series:
+        _, real = standard.samples.read(runner)
+        if refusal := smoke_test(limited, real[0].trials[0].inputs if real else None):
+            # Only where the reference too refuses them all may the inputs be at fault.
+            if not exam.no_valid_input:
+                raise refusal
+            finding = finding._replace(
+                text=f"It was not tried, and so not compared: {name} too refuses every trial "
+                f"input. To compare {judge.uncompared}, name real inputs in `samples`."
+            )
+    runner.reset()
+    return finding

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from inference_engine.plugin import Backend, Option, Probe, hookimpl, probe_module
+from inference_engine.plugin import HALVES, Backend, Option, Probe, hookimpl, probe_module
 from inference_engine.runner import Model
 
 
@@ -55,5 +55,6 @@ def inference_engine_backends() -> list[Backend]:
             probe=_probe,
             prepare=_prepare,
             auto_rank=40,
+            fast_math={"gpu": HALVES},
         )
     ]

@@ -38,7 +38,8 @@ def load(net: Any, model: Model) -> None:
         raise ModelError(
             f"ncnn's files state no shapes, and {model.name} has no metadata.yaml from Ultralytics "
             "beside it that gives `imgsz: [HEIGHT, WIDTH]`.",
-            advice="Name the model in a descriptor that has `inputs` and `outputs`.",
+            advice="Name the model in a descriptor that has `inputs` and `outputs`, or load the "
+            "model that it was converted from, with this one as `compiled` in the INI.",
         )
     if any(spec.dtype != np.float32 for spec in model.signature.inputs + model.signature.outputs):
         raise ModelError(f"ncnn takes and gives only float32, unlike {model.name}'s signature.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from inference_engine.plugin import Backend, Format, Option, hookimpl, probe_module
+from inference_engine.plugin import HALVES, Backend, Format, Option, hookimpl, probe_module
 from inference_engine.runner import Model
 from inference_engine.tensors import Signature, TensorSpec
 
@@ -53,5 +53,7 @@ def inference_engine_backends() -> list[Backend]:
             probe=lambda options: probe_module("ncnn"),
             prepare=_prepare,
             reference_for={"ncnn"},
+            needs_signature=True,
+            fast_math={"cpu": HALVES, "gpu": HALVES},
         )
     ]

@@ -28,7 +28,7 @@ class NcnnRunner(Runner):
         super().__init__(model, device, options)
         notes: list[str] = []
         net = self._net = ncnn.Net()
-        may_halve = bool(options.get("allow_fp16") or options.get("fast_math"))
+        may_halve = bool(options.get("allow_fp16"))
         net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = may_halve
         cores = min(net.opt.num_threads, len(os.sched_getaffinity(0)))
         net.opt.num_threads = options["threads"] or cores
@@ -42,7 +42,7 @@ class NcnnRunner(Runner):
         if layout == "auto" and any(layer.type.startswith(_PER_SAMPLE) for layer in layers):
             layout = "dropped"
         elif layout == "auto" and device == "gpu":  # There, a wrong layout need not fail.
-            layout = NcnnRunner(model, "cpu", options).layout
+            layout = NcnnRunner(model, "cpu", {**options, "fast_math": False}).layout
         if layout == "dropped":
             check_channels(model, dict(zip(self._input_blobs, self.inputs, strict=True)))
         may_try = layout == "auto" or not any(spec.dynamic for spec in self.inputs)
@@ -52,6 +52,8 @@ class NcnnRunner(Runner):
         can_halve = device == "gpu" or any(layer.support_fp16_storage for layer in layers)
         halved = can_halve and (net.opt.use_fp16_storage or net.opt.use_fp16_packed)
         notes.insert(0, f"ncnn computes on {place}, in {'float16' if halved else 'float32'}.")
+        if options.get("fast_math") and not halved:
+            raise ModelError("ncnn has no 16-bit floats for this processor.")
         if may_halve and not halved:
             notes.append("16-bit floats are allowed, but ncnn has none for this processor.")
         self.info = {"version": f"ncnn {ncnn.__version__}", "notes": notes, "shares": shares}

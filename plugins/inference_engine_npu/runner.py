@@ -91,6 +91,7 @@ def _driver(row: Row, model: Model, options: Mapping[str, Any]) -> Driver:
         raise ModelError(
             f"{row.name} cannot run {model.name} here: {fault}.",
             advice=f"Use an .onnx model, or install that: {row.install}.",
+            code="not-installed",
         )
     raise BackendUnavailableError(f"{row.name} is unavailable: {stack.not_installed(row, [fault])}")
 

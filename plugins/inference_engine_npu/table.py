@@ -65,7 +65,7 @@ EDGETPU = Row(
     driver="apex",
     markers=("edgetpu-custom-op",),
     compiled_only=True,
-    takes="Compile a quantised model with edgetpu_compiler, and use its output.",
+    takes="Compile a quantised model with edgetpu_compiler, and name the result as `compiled`.",
     errors=(
         Known(
             "did not start",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from inference_engine.errors import BackendUnavailableError
-from inference_engine.plugin import Backend, Option, Probe, hookimpl
+from inference_engine.plugin import HALVES, Backend, Option, Probe, hookimpl
 from inference_engine.runner import Model
 
 
@@ -44,5 +44,6 @@ def inference_engine_backends() -> list[Backend]:
             prepare=_prepare,
             auto_rank=20,
             framework="mlapi",
+            fast_math={"gpu": HALVES},
         )
     ]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from inference_engine.errors import ModelError
-from inference_engine.plugin import Backend, Format, Option, hookimpl, probe_module
+from inference_engine.plugin import HALVES, Backend, Format, Option, hookimpl, probe_module
 from inference_engine.runner import Model
 
 _XML_NET = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>)?\s*<net\s")
@@ -58,5 +58,6 @@ def inference_engine_backends() -> list[Backend]:
             # After other people's plugins too, so that installing OpenVINO changes no route.
             auto_rank=200,
             reference_for={"openvino"},
+            fast_math={"cpu": HALVES, "gpu": HALVES},
         )
     ]

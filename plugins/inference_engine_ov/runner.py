@@ -38,8 +38,10 @@ class OpenVinoRunner(Runner):
 
         self._name = model.name
         core, target = openvino.Core(), device.upper()
-        may_halve = bool(options.get("allow_fp16") or options.get("fast_math"))
+        may_halve = bool(options.get("allow_fp16"))
         _check_device(core, target, may_halve)
+        if options.get("fast_math") and not _has_halves(core, target):
+            raise ModelError(f"OpenVINO has no 16-bit kernels for this {target}.")
         if self.stateful:
             raise _refusal(model, "it does not keep a .tflite model's state")
         try:
@@ -62,6 +64,8 @@ class OpenVinoRunner(Runner):
         name = core.get_property(target, "FULL_DEVICE_NAME").strip()
         half = _half_precision(compiled, target) if may_halve else None
         notes = [f"OpenVINO computes on {name}, in {half or 'float32'}."]
+        if options.get("fast_math") and not half:
+            raise ModelError("OpenVINO would compute none of its operators in 16-bit floats.")
         if may_halve and not half:
             notes.append("16-bit floats are allowed, but OpenVINO has no use for them here.")
         version = openvino.get_version().partition("-")[0]
@@ -106,6 +110,11 @@ def _check_device(core: Any, target: str, may_halve: bool) -> None:
             "Intel's NPU computes only in half precision.",
             advice="To accept that, set `allow fp16 = yes` under [NPU backend].",
         )
+
+
+def _has_halves(core: Any, target: str) -> bool:
+    """Asked first, to spare a compilation."""
+    return not {"BF16", "FP16"}.isdisjoint(core.get_property(target, "OPTIMIZATION_CAPABILITIES"))
 
 
 def _settings(target: str, may_halve: bool, options: Mapping[str, Any]) -> dict[str, Any]:

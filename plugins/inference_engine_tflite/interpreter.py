@@ -170,6 +170,8 @@ class TFLiteRunner(Runner):
                 self._xnnpack = False
                 self._build()
                 note = f"XNNPACK refuses this model, so {_OWN_KERNELS}."
+        if self._options.get("fast_math") and not self._xnnpack and not self._delegate:
+            raise ModelError("XNNPACK does not take its signed form.")
         if note:
             self.info = {**self.info, "notes": [*self.info.get("notes", ()), note]}
 

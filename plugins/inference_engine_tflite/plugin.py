@@ -1,11 +1,10 @@
 """Declares the TFLITE backend: LiteRT, or tflite_runtime where that is what a board has."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Any
 
-from inference_engine.plugin import Backend, Option, Probe, hookimpl, probe_module
+from inference_engine.plugin import HALVES, Backend, Option, Probe, hookimpl, pairs, probe_module
 from inference_engine.runner import Model
 
 
@@ -17,9 +16,15 @@ def _probe(options: Mapping[str, Any]) -> Probe:
 
 
 def _prepare(model: Model, device: str, options: Mapping[str, Any]) -> Model:
+    if device == "cpu" and options.get("fast_math"):
+        from inference_engine_tflite.signed import signed
+
+        return signed(model, options)
+    return _for_gpu(model) if device == "gpu" and not options.get("delegate") else model
+
+
+def _for_gpu(model: Model) -> Model:
     """CompiledModel finds tensors by name, and in a SignatureDef's order where there is one."""
-    if device != "gpu" or options.get("delegate"):
-        return model
     from inference_engine.models.schema import pack, unpack
 
     tree = unpack(model.buffer, "tflite")
@@ -31,13 +36,6 @@ def _prepare(model: Model, device: str, options: Mapping[str, Any]) -> Model:
     for index, tensor in enumerate(() if distinct else tensors):
         tensor.name = b"%d:%s" % (index, tensor.name or b"")
     return dataclasses.replace(model, data=pack(tree, "tflite"))
-
-
-def _pairs(text: str) -> dict[str, str]:
-    pairs = [re.split(r"\s*[=:]\s*", item.strip(), maxsplit=1) for item in text.split(",")]
-    if not all(len(pair) == 2 and pair[0] for pair in pairs):
-        raise ValueError("is not a list such as key:value, key:value")
-    return dict(pairs)
 
 
 @hookimpl
@@ -55,7 +53,7 @@ def inference_engine_backends() -> list[Backend]:
                     help="an external delegate's library",
                     replaces_kernels=True,
                 ),
-                Option(name="delegate_options", type=_pairs, help="key:value, key:value"),
+                Option(name="delegate_options", type=pairs, help="key:value, key:value"),
                 Option(name="allow_fp16", type=bool, default=False, help="let the GPU use fp16"),
                 Option(
                     name="weight_cache",
@@ -75,5 +73,6 @@ def inference_engine_backends() -> list[Backend]:
             prepare=_prepare,
             auto_rank=10,
             reference_for={"tflite", "circle"},
+            fast_math={"cpu": "its uint8 operators run on XNNPACK's signed kernels", "gpu": HALVES},
         )
     ]

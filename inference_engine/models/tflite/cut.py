@@ -69,6 +69,16 @@ def convert(model: Model, formats: Collection[str]) -> Model:
     return replace(whole, paths=model.paths)
 
 
+def without_arg_max(model: Model) -> Model | None:
+    """With the scores in place of each output that ARG_MAX makes of them, if it has any."""
+    graph = Graph(model)
+    scores = {op.outputs[0]: op.inputs[0] for op in graph.operations if op.type == "ARG_MAX"}
+    if scores.keys().isdisjoint(graph.outputs):
+        return None
+    outputs = [scores.get(index, index) for index in graph.outputs]
+    return write_part(graph, range(len(graph.operations)), graph.inputs, outputs)
+
+
 class _Writer:
     def __init__(
         self, graph: Graph, shapes: Mapping[int, tuple[int, ...]], constants: Mapping[int, Array]
