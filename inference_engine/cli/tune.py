@@ -151,7 +151,7 @@ def _print(report: Tuning) -> None:
 
 def _fast_math(found: FastMath, allowed: bool) -> str:
     if found.gain is None:
-        return f"Fast math gains nothing. {found.detail}"
+        return f"Fast math does not help. {found.detail}"
     agreement = "The best class is the same" if found.by_class else "The answers agree"
     inputs = "samples" if found.on_samples else "generated inputs; for real ones, name a folder"
     text = f"Fast math: {found.gain:.2f} times as fast ({found.route}). "

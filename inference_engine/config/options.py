@@ -199,7 +199,7 @@ def core_options(backends: Collection[str]) -> dict[str, Option]:
         routing(name="fallback", type=entries, default=()),
         routing(name="op_fallback", type=entries, default=()),
         routing(name="op_backends", type=pins, default=()),
-        Option(name="compiled", type=_model_files, path=True, client_may_set=False),
+        Option(name="compiled", type=_model_files, path=True, holds_for_fallback=True),
         Option(name="fast_math", type=bool, default=False),
         running(name="threads", type=count),
         running(name="timeout", type=duration, needs_worker=True, strictness=_shorter_is_stricter),

@@ -135,8 +135,8 @@ def doctor(
     report.failures = list(_failures(report, source, strict))
     report.failures += loader.config.near_misses
     for section in () if lint else loader.config.sections.values():
-        if (named := section.get("compiled")) and not all(map(os.path.exists, named.value)):
-            report.failures.append(f"{named.citation}, which is missing.")
+        if (files := section.get("compiled")) and not all(map(os.path.exists, files.value)):
+            report.failures.append(f"{files.citation}, which is missing.")
     if folders and not paths:
         report.failures.append(f"There is no model in {listing(folders, 'or')}.")
     return report

@@ -111,7 +111,8 @@ def _detections(
 ) -> Rows | None:
     """The outputs of a model of pictures that hold rows, with the best score first."""
     answers = [trial.expected for trial in trials if trial.expected]
-    if not answers or not any(array.ndim >= 3 for array in trials[0].inputs):
+    batches = {len(array) for array in trials[0].inputs if array.ndim >= 3}
+    if not answers or not batches:
         return None
     fullest = max(answers, key=lambda answer: sum(array.size for array in answer))
     shapes = {n: _as_rows(a).shape for n, a in enumerate(fullest) if a.dtype.kind in "iuf"}
@@ -119,7 +120,8 @@ def _detections(
     positions = [n for n, shape in shapes.items() if len(shape) == 2 and shape[0] == count]
     rows = Rows(specs, tolerance, *positions)
     rows.width = sum(shapes[n][1] for n in positions)
-    if not 1 < count <= _MOST_ROWS or rows.width < _FEWEST_COLUMNS:
+    is_batch = count in batches and all(fullest[n].ndim <= 2 for n in positions)
+    if is_batch or not 1 < count <= _MOST_ROWS or rows.width < _FEWEST_COLUMNS:
         return None
     tables = [table for table in map(rows.table, answers) if len(table)]
     steps = np.vstack([np.diff(table, axis=0) for table in tables])

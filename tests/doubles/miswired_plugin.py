@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from inference_engine.plugin import Backend, Option, hookimpl
+from inference_engine.plugin import HALVES, Backend, Option, hookimpl
 from inference_engine.runner import Runner, RunnerSpec, deliver, open_runner
 
 ON_INPUT = {"channels": "C", "mirrored": "W", "upside down": "H"}
@@ -102,10 +102,15 @@ def inference_engine_backends():
             name="miswired",
             runner=f"{__name__}:Miswired",
             formats=["tflite", "onnx"],
-            options=[Option(name="fault"), Option(name="kernels")],
+            options=[
+                Option(name="fault"),
+                Option(name="kernels"),
+                Option(name="allow_fp16", type=bool),
+            ],
             wants_worker=True,
             wants_verify=True,
             takes_irregular_graphs=True,
             auto_rank=None,
+            fast_math={"cpu": HALVES},
         )
     ]

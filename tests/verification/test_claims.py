@@ -14,6 +14,7 @@ from inference_engine.isolation import software
 from inference_engine.testing import GraphBuilder
 from inference_engine.tools.doctor import doctor
 from tests.doubles.delegate import build_delegate
+from tests.onnx_models import over
 from tests.service.helpers import Service
 from tests.support import DOUBLES, cli, compile_library, shared
 
@@ -23,11 +24,21 @@ BOTH = pytest.mark.parametrize("how", [{}, pytest.param({"op_backends": "0:tflit
 
 
 def test_a_route_is_verified_only_where_it_was_compared(add):
-    for options, verified in (({}, False), ({"verify": "yes"}, True), ({"verify": "yes"}, True)):
-        with ie.load(add, "tflite", **options) as session:
+    for verify, verified in ("no", False), ("yes", True), ("yes", True):
+        with ie.load(add, "miswired", verify=verify) as session:
             assert session.route.verified is session.route.to_dict()["verified"] is verified
     with ie.load(add, "miswired", op_fallback="tflite") as session:
         assert session.route.verified
+
+
+@pytest.mark.parametrize("options", [{}, {"op_fallback": "miswired"}, {"allow_fp16": True}])
+@pytest.mark.parametrize("backend", ["tflite", "mlapi", "onnxruntime"])
+def test_the_reference_is_not_compared_with_itself_nor_refused(add, backend, options, caplog):
+    model = over("y = Add(a, a)", [np.float32([[1, 2]])]) if backend == "onnxruntime" else add
+    with ie.load(model, backend, verify="strict", **options) as session:
+        assert not session.route.verified
+        assert "is itself the reference" in session.route.reasons[-1]
+    assert not caplog.records
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import os
 import time
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from inference_engine.runner import Model, Runner
 from inference_engine.session.loader import Loader
 from inference_engine.tensors import Quantization, TensorSpec
 from inference_engine.testing import GraphBuilder
-from inference_engine.verification import reference, verify
+from inference_engine.verification import reference
 from inference_engine.verification.judge import Judge
 from inference_engine.verification.reference import Reference
 from inference_engine.verification.samples import Samples
@@ -214,10 +213,13 @@ def test_an_output_that_cannot_be_checked_is_named(tmp_path):
         assert 'To compare "dead", name real inputs in `samples`' in session.route.reasons[-1]
 
 
-@pytest.mark.parametrize(("device", "relative"), [("cpu", 2e-4), ("gpu", 0.03), ("npu", 0.03)])
-def test_allow_fp16_loosens_the_check_of_any_route_but_the_cpus(device, relative):
-    route = replace(ie.route("tflite"), device=device, options={"allow_fp16": True})
-    assert verify.route_tolerance(route, Model(format="onnx")).relative == relative
+@pytest.mark.parametrize(
+    ("backend", "device", "relative"),
+    [("tflite", "cpu", 2e-4), ("tflite", "gpu", 1 / 32), ("openvino", "cpu", 1 / 32)],
+)
+def test_allow_fp16_loosens_the_check_only_where_it_has_an_effect(backend, device, relative):
+    route = ie.route(backend, device, allow_fp16=True)
+    assert tolerance_for([Model(format="onnx")], route).relative == relative
 
 
 def test_a_failure_is_remembered_too(add):

@@ -71,6 +71,15 @@ def test_the_real_runtimes_are_verified(backend, model):
     assert outcome(model, backend) == "verified"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", CLASSIFIERS[2:4])
+def test_16_bit_floats_pass_and_no_fault_hides_in_their_tolerance(model):
+    require("openvino")
+    assert outcome(model, "openvino", allow_fp16=True) == "verified"
+    for fault in ("channels", "mirrored", "shifted", "zeros"):
+        assert outcome(model, fault=fault, allow_fp16=True) == "refused", fault
+
+
 @pytest.mark.parametrize(("model", "fault"), [(SSD, "swapped"), (MOBILENET, "channels")])
 def test_a_wrong_detector_or_classifier_is_refused(model, fault):
     assert outcome(model, fault=fault, verify="strict") == "refused"

@@ -56,6 +56,30 @@ def test_a_descriptor_names_the_param_and_gives_the_tensors(param):
         assert "ncnn computes on the CPU, in float32." in route.reasons
 
 
+@pytest.mark.parametrize("files", ["m.ncnn.param", "m.ncnn.param, m.ncnn.bin", None])
+def test_the_apps_own_onnx_gives_the_tensors_and_is_the_reference(original, param, ini, files):
+    app = shutil.copy(original.with_name("m.onnx"), param.parent)
+    config = ini(f"[model m.onnx]\nbackend = NCNN\ncompiled = {files}")
+    if files is None:
+        app = param.with_name("both.yaml")
+        app.write_text("model: [m.onnx, m.ncnn.param]")
+    with ie.load(app, "auto" if files else "ncnn", config=config, fast_math=True) as session:
+        assert (session.inputs, session.outputs) == ((X,), (Y,))
+        np.testing.assert_allclose(session.infer({"x": PICTURE})["y"], RIGHT, atol=1e-2)
+        route = session.route
+    assert (route.runtime, route.file, route.verified) == ("ncnn", "m.ncnn.param", True)
+    assert route.fast_math != any("has no 16-bit floats" in reason for reason in route.reasons)
+
+
+def test_a_published_model_as_the_converter_writes_it_by_default(tmp_path):
+    app = shutil.copy(shared("models/mnist.onnx"), tmp_path)
+    known = np.load(shared("inputs/mnist_test_data_0.npz"))
+    with ie.load(app, "ncnn", compiled=convert(app, "fp16=1")) as session:
+        (scores,) = session.run(known["inputs"][None])
+        assert session.route.verified
+    np.testing.assert_allclose(scores, known["outputs"], atol=3e-3 * np.abs(scores).max())
+
+
 @pytest.mark.parametrize("named", ["folder", "param", "both"])
 def test_ultralytics_metadata_gives_the_tensors(param, named):
     (param.parent / "metadata.yaml").write_text(METADATA)

@@ -4,6 +4,7 @@ import importlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 
 import numpy as np
 import pytest
@@ -213,3 +214,47 @@ def test_two_apps_share_one_worker_through_the_service(model):
                 daemon.load(model, device="npu", **option)
     finally:
         daemon.close()
+
+
+def test_doctor_checks_it_without_a_model(config):
+    done = cli("doctor", "--device", "npu", "--config", config)
+    assert done.returncode == 0, done.stdout
+    assert "a float convolution: right answer" in done.stdout
+
+
+def test_the_boards_build_serves_a_session_a_pool_and_the_service(ini, tmp_path):
+    app, known = shared("models/mnist.onnx"), np.load(shared("inputs/mnist_test_data_0.npz"))
+    x, right = known["inputs"][None], known["outputs"]
+    compiled = compile_ahead(app, tmp_path / "mnist_ctx.onnx")
+    text = f"{HALF_PRECISION_CHIP}\n[model mnist.onnx]\ncompiled = {compiled}\n"
+    daemon = Service(text)
+    try:
+        with (
+            ie.load(app, device="npu", config=ini(text)) as session,
+            ie.Pool(app, device="npu", config=ini(text), size=2) as pool,
+            daemon.start().load(app, device="npu") as served,
+        ):
+            for (scores,) in session.run(x), *pool.map([x, x]), served.run(x):
+                np.testing.assert_allclose(scores, right, atol=3e-3 * np.abs(right).max())
+            for route in session.route, *pool.routes, served.route:
+                assert (route.file, route.verified) == ("mnist_ctx.onnx", True)
+            assert served.digest == session.digest == sha256(app.read_bytes()).hexdigest()
+        with pytest.raises(ie.ConfigError, match="An app cannot set"):
+            daemon.load(app, device="npu", compiled=tmp_path / "other.onnx")
+    finally:
+        daemon.close()
+
+
+def test_a_build_of_another_version_is_refused(model, config, tmp_path):
+    compiled = compile_ahead(model, tmp_path / "gain_ctx.onnx")
+    model.write_bytes(over("y = Mul(a, k)", [X], k=1.15 * GAIN))
+    with pytest.raises(ie.ModelError, match=r"gain_ctx.onnx on qnn/npu does not compute gain.onnx"):
+        ie.load(model, device="npu", config=config, compiled=compiled)
+
+
+def test_a_descriptors_next_file_serves_where_the_delegate_is_missing(model, config, add):
+    described = model.with_suffix(".yaml")
+    described.write_text(f"model: [{add}, {model}]")
+    with ie.load(described, device="npu", config=config) as session:
+        assert session.route.file == "gain.onnx"
+        assert_half_precision(session.infer({"a": X})["y"], X)

@@ -51,15 +51,29 @@ def test_by_default_it_is_verified_float32_in_a_worker(dense):
 
 
 @pytest.mark.parametrize("key", ["allow_fp16", "fast_math"])
-def test_the_notes_say_whether_16_bit_floats_are_really_used(dense, key):
-    from inference_engine.models.reader import read_source
-    from inference_engine_ov.runner import OpenVinoRunner
+def test_the_route_says_whether_16_bit_floats_are_really_used(dense, key):
+    with ie.load(dense, "openvino", **{key: True}) as session:
+        error, route = error_of(session), session.route
+    assert error < 0.5 and route.verified
+    assert any(reason.endswith("float16.") for reason in route.reasons) == (error > 1e-4)
+    assert route.fast_math == (key == "fast_math" and error > 1e-4)
 
-    options = {"performance_hint": "latency", "threads": 1, key: True}
-    runner = OpenVinoRunner(read_source(dense).forms[0], "cpu", options)
-    error = np.abs(runner.run([ROWS])[0] - RIGHT).max()
-    assert error < 0.5
-    assert runner.info["notes"][0].endswith("float16.") == (error > 1e-4)
+
+def test_an_ir_is_compared_only_with_the_model_that_it_was_made_from(ir, dense):
+    with ie.load(ir) as session:
+        assert not session.route.verified
+        assert "openvino is itself the reference" in session.route.reasons[-1]
+    described = ir.with_name("d.yaml")
+    described.write_text("model: [dense.xml, dense.onnx]")
+    with ie.load(described, "openvino") as session:
+        assert (session.route.file, session.route.verified) == ("dense.xml", True)
+    assert (
+        cli("doctor", "--strict", "-b", "openvino", "-d", "cpu", "--models", ir.parent).returncode
+        == 0
+    )
+    dense.write_bytes(over("y = MatMul(a, w)", [ROWS], w=WEIGHTS.T.copy()))
+    with pytest.raises(ie.ModelError, match=r"dense.xml on openvino does not compute dense.onnx"):
+        ie.load(described, "openvino")
 
 
 def test_auto_chooses_it_only_for_its_own_format(dense, ir, add):
