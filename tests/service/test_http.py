@@ -202,7 +202,7 @@ def test_an_export_with_its_own_preprocessing_answers_as_in_python(service):
 def test_shapes_that_only_the_runtime_finds_wrong_are_the_requests_fault(daemon):
     pair = [tensor(np.ones((2, 4)), name="a"), tensor(np.ones((3, 4)), name="b")]
     status, reply = daemon.http("POST", "/v2/models/pair/infer", {"inputs": pair})
-    assert (status, "Check the inputs' shapes" in reply["error"]) == (400, True), reply
+    assert (status, "broadcast" in reply["error"]) == (400, True), reply
 
 
 def test_each_request_to_a_stateful_model_starts_afresh(daemon):

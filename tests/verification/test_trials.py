@@ -245,7 +245,7 @@ def test_a_244_mib_input_is_verified_in_proportion(faulty, cache, large, tmp_pat
 @pytest.mark.parametrize("how", [{"verify": "yes"}, {"op_fallback": "tflite"}], ids=repr)
 def test_a_trial_that_cannot_fit_is_not_begun(faulty, cache, large, tmp_path, monkeypatch, how):
     (limit := tmp_path / "memory.max").write_text(str(1 << 30))
-    monkeypatch.setattr("inference_engine.models.files._CGROUP_LIMITS", [limit])
+    monkeypatch.setattr("inference_engine._util.memory_file._CGROUP_LIMITS", [limit])
     with pytest.raises(ie.ModelError, match="a trial would take about 1,953 MiB"):
         ie.load(large, "faulty", **how)
     ie.load(large, "faulty", verify="no").close()
