@@ -18,10 +18,21 @@ from typing import Any
 
 import pluggy
 
+from inference_engine._util.libraries import needed_for
 from inference_engine.runner import Model
 from inference_engine.tensors import Signature
 
-__all__ = ["HALVES", "Backend", "Format", "Option", "Probe", "hookimpl", "pairs", "probe_module"]
+__all__ = [
+    "HALVES",
+    "Backend",
+    "Format",
+    "Option",
+    "Probe",
+    "hookimpl",
+    "needed_for",
+    "pairs",
+    "probe_module",
+]
 
 #: In `Backend.fast_math`, for a device where fast math is the backend's own option `allow_fp16`.
 HALVES = "floats may be computed in 16 bits"

@@ -64,3 +64,5 @@ def test_an_installed_copy_classifies_the_picture(tmp_path, way):
         arguments = [DIGITS / "digits.yaml", DIGITS / "seven.png", "--backend", backend]
         assert "seven" in installed("inference-engine", "run", *arguments).splitlines()[0]
     assert "[NPU backend]" in installed("inference-engine", "explain", "--template")
+    for name, file in (("coral", "coral.ini"), ("service", "inference-engine.service")):
+        assert installed("inference-engine", "template", name) == (ROOT / "etc" / file).read_text()

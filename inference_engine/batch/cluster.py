@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from inference_engine._util.libraries import needed_for
 from inference_engine._util.version import VERSION
 from inference_engine.batch.node import Node
 from inference_engine.batch.rows import Recipe, Row, content_stamp
@@ -58,12 +59,8 @@ def rows_from_cluster(
 def _connect(address: str) -> Any:
     if not isinstance(address, str) or not address.strip():  # Dask would start a cluster.
         raise ConfigError(f"scheduler must be an address such as tcp://host:8786, not {address!r}.")
-    try:
+    with needed_for("A cluster"):
         import distributed
-    except ImportError:
-        raise BackendUnavailableError(
-            'A cluster needs Dask. To install it: pip install "dask[distributed]"'
-        ) from None
     try:
         return distributed.Client(address, timeout=_TIME_TO_CONNECT, set_as_default=False)
     except Exception as error:

@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from inference_engine._util.json_data import plain
+from inference_engine._util.libraries import needed_for
 from inference_engine._util.text import listing, normal_key
 from inference_engine.cache import WORTH_CACHING
 from inference_engine.config import options as opts
@@ -223,6 +224,7 @@ def print_json(data: Any) -> None:
     print(json.dumps(plain(data), indent=2))
 
 
+@needed_for("A table")
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Columns that wrap in a terminal, and keep a row on one line in a pipe or a log."""
     from rich.console import Console

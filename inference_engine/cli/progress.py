@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from inference_engine._util.libraries import needed_for
 from inference_engine.cli import common
 from inference_engine.errors import printable
 
@@ -33,8 +34,9 @@ def progress(*, rows_on_stdout: bool = False) -> contextlib.AbstractContextManag
 
 @contextlib.contextmanager
 def _bar() -> Iterator[Show]:
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+    with needed_for("A progress bar"):
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
     columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn()
     console = Console(stderr=True)

@@ -13,6 +13,7 @@ import tokenize
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from inference_engine._util.libraries import needed_for
 from inference_engine._util.text import listing
 from inference_engine.errors import ModelError
 
@@ -298,10 +299,8 @@ def _from_yaml(text: str, name: str) -> Names:
 
 def _from_pbtxt(text: str, name: str) -> Names:
     """The label map of TensorFlow's Object Detection API."""
-    try:
+    with needed_for(name):
         from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
-    except ImportError:
-        raise ModelError(f"{name} needs protobuf to be read. Run: pip install protobuf") from None
 
     file = descriptor_pb2.FileDescriptorProto(name="labels.proto")
     item, kinds = file.message_type.add(name="Item"), descriptor_pb2.FieldDescriptorProto

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from inference_engine._util.libraries import needed_for
 from inference_engine._util.log import warn
 from inference_engine.errors import ModelError
 from inference_engine.models.formats import ULTRALYTICS_METADATA
@@ -117,6 +118,7 @@ def read_metadata(model: Model | Package) -> Metadata:
     return Metadata()
 
 
+@needed_for("Ultralytics' metadata")
 def _exported_settings(data: bytes) -> dict[str, str]:
     """Ultralytics' metadata.yaml, in the form that its ONNX files have."""
     import yaml

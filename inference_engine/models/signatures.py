@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+from inference_engine._util.libraries import needed_for
 from inference_engine._util.text import did_you_mean, listing
 from inference_engine.errors import InputError, ModelError
 from inference_engine.models.files import derived
@@ -71,7 +72,8 @@ def _choose(form: Model | Package, name: str | None, title: str) -> Model | Pack
         return form
     if entry.graph == 0:
         return replace(form, signature=replace(form.signature, entry=name))
-    from inference_engine.models.tflite.promote import promote
+    with needed_for("Choosing a signature"):
+        from inference_engine.models.tflite.promote import promote
 
     data = derived(form, f"graph{entry.graph}", partial(promote, form.buffer, entry.graph))
     try:

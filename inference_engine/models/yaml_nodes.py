@@ -10,8 +10,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-import yaml
-
+from inference_engine._util.libraries import needed_for
 from inference_engine._util.text import (
     UNDECODED,
     decode,
@@ -21,6 +20,9 @@ from inference_engine._util.text import (
     unquote,
 )
 from inference_engine.errors import ModelError
+
+with needed_for("A descriptor, or any other YAML file,"):
+    import yaml
 
 MAX_BYTES = 1 << 20
 _MAX_NODES = 200_000

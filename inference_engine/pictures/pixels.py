@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from inference_engine._util.libraries import needed_for
 from inference_engine.errors import BackendUnavailableError, InputError
 from inference_engine.pictures.fitting import Placement, Size
 from inference_engine.pictures.frames import YUV
@@ -38,7 +39,7 @@ def optional_opencv() -> Any:
 def opencv() -> Any:
     if (cv2 := optional_opencv()) is None:
         raise BackendUnavailableError(
-            "This needs OpenCV, which cannot be imported.",
+            "This needs OpenCV (opencv-python-headless), which cannot be imported.",
             advice='To install it: pip install "inference-engine[vision]"',
         )
     return cv2
@@ -100,6 +101,7 @@ def _conversion(name: str) -> Any:
     return getattr(opencv(), "COLOR_" + name.upper().replace("GREY", "GRAY"))
 
 
+@needed_for("A picture")
 def _image(pixels: Any) -> Any:
     from PIL import Image
 
@@ -109,6 +111,7 @@ def _image(pixels: Any) -> Any:
     return Image.frombytes(mode, pixels.shape[1::-1], np.ascontiguousarray(pixels).data)
 
 
+@needed_for("A picture")
 def _antialiased(pixels: Any, width: float, height: float, size: Size) -> Array:
     """Pillow's bilinear filter, to within a few levels. On a whole frame that is slow."""
     from PIL.Image import Resampling

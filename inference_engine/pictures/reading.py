@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from inference_engine._util.libraries import needed_for
 from inference_engine.errors import InputError
 from inference_engine.tensors import Array
 
@@ -40,6 +41,7 @@ class Picture(NamedTuple):
         return "grey" if self.image.mode == "L" else self.image.mode.lower()
 
 
+@needed_for("A picture")
 def read_picture(
     picture: Any,
     keeps_alpha: bool = False,
@@ -84,6 +86,7 @@ def read_picture(
         raise InputError(f"{name} cannot be read: {reason}.") from None
 
 
+@needed_for("A picture")
 def is_picture(path: str) -> bool:
     """Whether Pillow knows the file by its first bytes."""
     from PIL import Image, UnidentifiedImageError
@@ -97,6 +100,7 @@ def is_picture(path: str) -> bool:
         return True
 
 
+@needed_for("A picture")
 def on_white(pixels: Array) -> Array:
     """Pixels with alpha as the fourth channel, laid on white."""
     from PIL import Image

@@ -20,11 +20,12 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from inference_engine._util.libraries import needed_for
 from inference_engine._util.version import VERSION
 from inference_engine.config.options import spelled
 from inference_engine.config.reader import ENVIRONMENT_VARIABLE, SYSTEM_PATH, Config, read_config
 from inference_engine.config.service import ServiceSettings, service_settings
-from inference_engine.errors import BackendUnavailableError, ConfigError, InferenceEngineError
+from inference_engine.errors import ConfigError, InferenceEngineError
 from inference_engine.service.calls import append
 from inference_engine.service.connections import Listener
 from inference_engine.service.leases import Copy
@@ -321,11 +322,6 @@ def _open_log(path: str) -> None:
 
 
 def _web(store: Store, repository: Repository, token: bytes | None) -> Web:
-    try:
+    with needed_for("[service] http", extra="serve"):
         from inference_engine.service.web import Web
-    except ImportError as error:
-        raise BackendUnavailableError(
-            f"[service] http needs {error.name}, which is not installed.",
-            advice='Install it with: pip install "inference-engine[serve]"',
-        ) from None
     return Web(store, repository, token)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from inference_engine._util.libraries import needed_for
 from inference_engine._util.text import listing
 from inference_engine.errors import InferenceTimeoutError, InputError
 from inference_engine.isolation.supervisor import Worker
@@ -113,7 +114,8 @@ class _Decoder(Runner):
     """In the worker: a picture and how to fit it go in, and the model's input comes out."""
 
     def __init__(self, argument: bytes) -> None:
-        from PIL import Image
+        with needed_for("A picture"):
+            from PIL import Image
 
         Image.preinit()  # Now, or the first picture's timeout would have to cover the imports.
         opencv()

@@ -25,9 +25,8 @@ from inference_engine.routing.route import Route, with_reasons
 from inference_engine.session.failover import Opened
 from inference_engine.tensors import Array
 from inference_engine.verification.faults import is_refusal
-from inference_engine.verification.tolerance import largest_difference, measure
+from inference_engine.verification.tolerance import largest_difference, measure, tolerance_for
 from inference_engine.verification.trials import shapes_of
-from inference_engine.verification.verify import route_tolerance
 
 #: The inputs of each call, or the outputs.
 Calls = Sequence[Sequence[Array]]
@@ -122,7 +121,7 @@ class Batcher:
     def _try(self, opened: Opened) -> None:
         """A ModelError says why calls may not be joined."""
         _check_model(opened)
-        runner, tolerance = opened.runner, route_tolerance(opened.route, *models_of(opened.form))
+        runner, tolerance = opened.runner, tolerance_for(models_of(opened.form), opened.route)
         rows, seconds = _rows_alone(opened)
         self._seconds_a_byte = seconds / sum(array.nbytes for array in rows[0].inputs)
         if (size := self._room(rows[0].inputs)) == 1:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from inference_engine._util.libraries import needed_for
 from inference_engine._util.text import listing
 from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
 from inference_engine.isolation.supervisor import Worker
@@ -63,7 +64,8 @@ def find_models(folder: str, loader: Loader) -> Iterator[str]:
 
 def _holds_model(path: str, loader: Loader) -> bool:
     if path.lower().endswith((".yaml", ".yml")) and os.path.isfile(path):
-        import yaml
+        with needed_for("A descriptor"):
+            import yaml
 
         try:  # A file of labels is YAML too.
             with open(path, "rb") as file:

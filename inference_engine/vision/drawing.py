@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from inference_engine._util.libraries import needed_for
 from inference_engine.errors import InputError, printable
 from inference_engine.pictures.fitting import Size
 from inference_engine.pictures.frames import frame_color, read_frame
@@ -107,6 +108,7 @@ class Canvas:
         return height
 
 
+@needed_for("Saving a picture")
 def encoded(pixels: Array, name: str) -> bytes:
     """RGB pixels as a file of the kind that this name says."""
     from PIL import Image
@@ -117,6 +119,7 @@ def encoded(pixels: Array, name: str) -> bytes:
     return file.getvalue()
 
 
+@needed_for("Saving a picture")
 def mask_png(mask: Array) -> bytes:
     """Its values are the class ids. A palette makes them visible, up to 256 classes."""
     from PIL import Image

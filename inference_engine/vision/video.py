@@ -17,9 +17,10 @@ from typing import Any
 
 import numpy as np
 
+from inference_engine._util.libraries import needed_for
 from inference_engine._util.log import warn
 from inference_engine._util.text import listing
-from inference_engine.errors import BackendUnavailableError, InferenceEngineError, InputError
+from inference_engine.errors import InferenceEngineError, InputError
 from inference_engine.pictures.pixels import converted, opencv
 from inference_engine.pictures.reading import check_size
 from inference_engine.tensors import Array
@@ -366,13 +367,8 @@ def _believable(rate: float) -> float:
 
 
 def _pyav() -> Any:
-    try:
+    with needed_for("A video file or stream", extra="vision"):
         import av
-    except ImportError:
-        raise BackendUnavailableError(
-            "A video file or stream needs PyAV, which cannot be imported.",
-            advice='To install it: pip install "inference-engine[vision]"',
-        ) from None
     if av.logging.get_level() is None:
         av.logging.set_level(av.logging.PANIC)  # From then on it counts errors, and prints none.
     av.logging.set_skip_repeated(False)

@@ -6,6 +6,7 @@ import contextlib
 from typing import NamedTuple
 
 from inference_engine.models import schema
+from inference_engine.plugin import needed_for
 from inference_engine.vision import Facts, operator_types
 
 _FLATBUFFERS = ("tflite", "circle")
@@ -26,11 +27,12 @@ class PostProcess(NamedTuple):
 def post_process(facts: Facts) -> PostProcess | None:
     if facts.model is None or facts.model.format not in _FLATBUFFERS:
         return None
-    from flatbuffers import flexbuffers
-
     main = schema.read_outline(facts.model.buffer)[0]
     for operator in main.operators:
         if operator.custom == "TFLite_Detection_PostProcess":
+            with needed_for("Decoding this detector"):
+                from flatbuffers import flexbuffers
+
             classes = None
             with contextlib.suppress(Exception):  # It is the runtime that judges the options.
                 options = flexbuffers.GetRoot(operator.custom_options)

@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from inference_engine.plugin import HALVES, Backend, Format, Option, hookimpl, probe_module
+from inference_engine.plugin import (
+    HALVES,
+    Backend,
+    Format,
+    Option,
+    hookimpl,
+    needed_for,
+    probe_module,
+)
 from inference_engine.runner import Model
 from inference_engine.tensors import Signature, TensorSpec
 
@@ -20,7 +28,8 @@ def _prepare(model: Model, device: str, options: Mapping[str, Any]) -> Model:
     """Ultralytics' metadata gives the input. The runner then finds the outputs by a run."""
     if model.signature is not None:
         return model
-    import yaml
+    with needed_for("Ultralytics' metadata"):
+        import yaml
 
     try:
         stated = yaml.safe_load(model.external["metadata.yaml"][:])

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from inference_engine._util.libraries import needed_for
 from inference_engine.errors import ModelError
 from inference_engine.models.tflite.flatbuffer import Bytes
 
@@ -23,6 +24,7 @@ _COPIED_ONCE_FROM = 1 << 20
 
 
 @functools.cache
+@needed_for("Rewriting or splitting a model")
 def schema(format: str) -> Any:
     """The generated classes for `tflite` or `circle`: ModelT, BuiltinOperator and so on."""
     package = importlib.util.find_spec("ai_edge_litert") if format == "tflite" else None
@@ -48,8 +50,9 @@ def schema(format: str) -> Any:
 
 def unpack(data: Bytes, format: str) -> Any:
     """The model as a tree of editable objects (the schema's ModelT)."""
+    classes = schema(format)
     try:
-        tree = schema(format).ModelT.InitFromPackedBuf(data, 0)
+        tree = classes.ModelT.InitFromPackedBuf(data, 0)
     except Exception as error:  # The generated code checks nothing, so it can fail in any way.
         raise ModelError(f"The model is damaged ({error}). Copy or export it again.") from error
     for buffer in tree.buffers or ():
@@ -59,6 +62,7 @@ def unpack(data: Bytes, format: str) -> Any:
     return tree
 
 
+@needed_for("Rewriting or splitting a model")
 def pack(tree: Any, format: str) -> bytes:
     """The bytes of a ModelT, with its weights aligned as the runtimes' kernels expect."""
     import flatbuffers

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from inference_engine.errors import ModelError
+from inference_engine.errors import BackendUnavailableError, ModelError
 from inference_engine.models.tflite import slots
 from inference_engine.models.tflite.edit import Editor, integers
 from inference_engine.models.tflite.flatbuffer import Table, TruncatedError
@@ -41,12 +41,11 @@ def mended(model: Model, *, zeroes_rows: bool = False) -> tuple[Model, list[Coun
         return model, counted
     try:
         main = Editor.open(model.buffer, model.format)
-    except ImportError as error:
-        raise ModelError(
+    except BackendUnavailableError as error:
+        raise error.reworded(
             f"{model.name} has a FULLY_CONNECTED from int8 to int16, a bias from an older "
-            f"converter or a {_DETECTOR} inside its graph, "
-            f"which TFLite computes wrongly and this Python cannot rewrite ({error}).",
-            advice="Install ai-edge-litert there.",
+            f"converter or a {_DETECTOR} inside its graph, which TFLite computes wrongly. "
+            f"{error.reason}"
         ) from None
     for editor in main.subgraphs():
         for tensor in editor.tensors:
