@@ -181,7 +181,7 @@ def test_each_key_has_a_row_of_its_own():
 
     core = {*options.CORE, *options.SELECTORS} - {"float_io"}
     assert rows(ROOT / "docs/ini.md") == core
-    assert rows(ROOT / "docs/service.md") >= set(service.OPTIONS)
+    assert rows(ROOT / "docs/service.md") >= {option.name for option in service.OPTIONS}
     registry = discover()
     for name, point in registry.entry_points.items():
         if point.dist.name == "inference-engine":

@@ -9,7 +9,7 @@ from tests.support import DIGITS, ROOT, cli, quantized_model
 
 COMMANDS = [
     *("run", "predict", "explain", "inspect", "bench", "doctor"),
-    *("compare", "plan", "tune", "serve", "status", "cache"),
+    *("compare", "plan", "tune", "serve", "status", "cache", "template"),
 ]
 
 
