@@ -15,13 +15,15 @@ pytestmark = pytest.mark.skipif(platform.machine() != "aarch64", reason="run by 
 
 
 def test_doctor_finds_every_cpu_route_right_and_nothing_crashes():
-    require("one", "opencv", "armnn")
+    require("one", "opencv", "armnn", "ncnn")
     result = cli("doctor", "--json")
     assert result.returncode == 0, result.stdout + result.stderr
     status = {check["request"]: check["status"] for check in json.loads(result.stdout)["checks"]}
     cpu = {request: each for request, each in status.items() if request.endswith("/cpu")}
+    # OpenVINO is not installed there, and `doctor` can build no model for ncnn.
+    assert (cpu.pop("openvino/cpu"), cpu.pop("ncnn/cpu")) == ("unavailable", "answered")
     assert cpu == dict.fromkeys(cpu, "ok") and len(cpu) >= 6
-    assert set(status.values()) <= {"ok", "unavailable"}, status
+    assert set(status.values()) <= {"ok", "answered", "unavailable"}, status
 
 
 @pytest.mark.parametrize("backend", ["mlapi", "one", "armnn"])
