@@ -9,7 +9,7 @@ import logging
 import re
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -46,12 +46,17 @@ from inference_engine.session.session import Session
 #: JSON and strings grow tenfold as Python objects, so large ones are converted one at a time.
 _LIGHT = 1 << 16
 _AT_ONCE = contextlib.nullcontext()
+#: While calls come from one connection alone, the event loop waits this many seconds for each. That
+#: is quicker than being woken for it.
+_SHORT_CALL = 0.002
 _JSON_LENGTH = b"inference-header-content-length"
 #: The library's advice may name a call or an argument in Python, or a flag of the command.
 _NOT_FOR_HTTP = re.compile(r"\b(session|ie|np|predict)\.\w|\w\(| \w+=|--\w|Load the model")
 #: One that also names a descriptor's key applies over HTTP too.
 _FOR_ALL = re.compile(r"descriptor|`(preprocess|decode):")
 _HTTP_ADVICE = "GET /v2/models/NAME describes its tensors. Its settings belong in its descriptor."
+
+_Work = Callable[[Call, Request, bytes], Response]
 
 
 class _LargeResponse(Response):
@@ -81,6 +86,7 @@ class Endpoints:
         self._store, self._repository = store, repository
         self._bodies, self._converting = bodies.Bodies(), threading.Lock()
         self._threads = ThreadPoolExecutor(threads, "http-call")
+        self._last_caller: object = None
         routes = [
             Route(f"/v2/models/{{name}}{version}{path}", endpoint, methods=[method])
             for version in ("", "/versions/1")
@@ -177,9 +183,7 @@ class Endpoints:
             raise HTTPException(415, "Send the picture as the whole body: curl --data-binary @FILE")
         return await self._call(request, self._run_picture)
 
-    async def _call(
-        self, request: Request, run: Callable[[Call, Request, bytes], Response]
-    ) -> Response:
+    async def _call(self, request: Request, run: _Work) -> Response:
         store, lease, connection = self._store, self._lease(request), request.scope["connection"]
         room = store.settings.max_request_size
         with Call(store, lease, connection.client, connection, Deadline()) as call:
@@ -197,19 +201,14 @@ class Endpoints:
             self._bodies.hold(len(response.body), room)
             return _LargeResponse(response, self._bodies)
 
-    def _on_thread(self, work: Callable[..., Response], *arguments: Any) -> Awaitable[Response]:
-        """`run_in_executor` chains two futures, which takes a tenth of a small request's time."""
-        loop = asyncio.get_running_loop()
-        done = loop.create_future()
-
-        def run() -> None:
-            try:
-                loop.call_soon_threadsafe(done.set_result, work(*arguments))
-            except Exception as error:
-                loop.call_soon_threadsafe(done.set_exception, error)
-
-        self._threads.submit(run)
-        return done
+    async def _on_thread(self, work: _Work, call: Call, request: Request, body: bytes) -> Response:
+        future = self._threads.submit(work, call, request, body)
+        connection = request.scope["connection"]
+        is_sole_caller, self._last_caller = connection is self._last_caller, connection
+        if is_sole_caller:
+            with contextlib.suppress(TimeoutError):
+                return future.result(_SHORT_CALL)
+        return await asyncio.wrap_future(future)
 
     def _run_tensors(self, call: Call, request: Request, body: bytes) -> Response:
         copy, room = call.copy, self._store.settings.max_request_size
