@@ -8,6 +8,7 @@ QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 UNDECODED = "\ufffd"
 #: The likeness of two words that are a slip of the finger apart.
 NEAR = 0.72
+_SCHEME = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
 
 
 def decode(data: bytes, errors: str) -> str:
@@ -48,3 +49,19 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
     """A sentence, with a space before it, that names the nearest of `known`, if any is near."""
     near = nearest(typed, known, 0.55)
     return f" Did you mean {near}?" if near else ""
+
+
+def is_url(source: str) -> bool:
+    return bool(_SCHEME.match(source))
+
+
+def without_secrets(source: str) -> str:
+    """Of a URL, even a mistyped one, only the host. Cameras take passwords in its path too."""
+    if not (is_url(source) or re.search(r"^[^/]*:.*[@=]", source)):
+        return source
+    scheme = match[0] if (match := _SCHEME.match(source)) else ""
+    user, _, rest = source.removeprefix(scheme).rpartition("@")
+    host = re.match(r"(\[[\w:.]+]|[\w.-]+)(:\d{1,5})?(?=[/?#]|$)", rest)
+    # In a path or a query, the "@" may be within a password, and then so is what follows it.
+    is_past_the_host = re.search(r"(?<!:)/|[?=]", user)
+    return scheme + (host[0] if host and not is_past_the_host else "...")

@@ -197,6 +197,21 @@ def check_targets(
             taken.append(target)
 
 
+def check_holds_no_rows(output: str | None) -> None:
+    """A folder's results may have taken hours, and only a folder run adds to them."""
+    if output and os.path.isfile(output):
+        from inference_engine.batch.results import holds_rows
+
+        if holds_rows(output):
+            raise typer.BadParameter(f"{output} holds a folder's results.", param_hint="--output")
+
+
+def check_scheduler(scheduler: str | None, config: str | None) -> None:
+    if scheduler is not None and config is not None:
+        message = "On a cluster each machine routes by its own INI."
+        raise typer.BadParameter(message, param_hint="--config")
+
+
 def check_extension(flag: str, path: str | None, extensions: Sequence[str]) -> None:
     """A file's name must not promise another format than it gets. "" allows no extension."""
     if path and os.path.splitext(path)[1].lower() not in extensions:

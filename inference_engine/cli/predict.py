@@ -13,6 +13,7 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
+from inference_engine._util.text import is_url, without_secrets
 from inference_engine.batch.predictions import Predictions
 from inference_engine.cli import common
 from inference_engine.cli.progress import progress
@@ -29,7 +30,7 @@ from inference_engine.session.session import Session
 from inference_engine.vision import Classification, Detections, Keypoints, Predictor, Segmentation
 from inference_engine.vision.drawing import encoded, mask_png
 from inference_engine.vision.stream import Stream
-from inference_engine.vision.video import CODECS, TIMEOUT, Recorder, is_url, without_secrets
+from inference_engine.vision.video import CODECS, TIMEOUT, Recorder
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 
@@ -129,13 +130,12 @@ def command(
 
         return follow(recipe, given, output, loader.config, scheduler)
     if output:
-        from inference_engine.batch.results import LINE_EXTENSIONS, holds_rows
+        from inference_engine.batch.results import LINE_EXTENSIONS
 
         # One line of JSON is a JSON file too.
         extensions = (".json", *LINE_EXTENSIONS) if nature == "picture" else LINE_EXTENSIONS
         common.check_extension("--output", output, extensions)
-        if holds_rows(output):
-            raise typer.BadParameter(f"{output} holds a folder's results.", param_hint="--output")
+        common.check_holds_no_rows(output)
 
     if not (source.descriptor and source.descriptor.samples):
         source = source._replace(descriptor=None)  # The recipe has what it said.
@@ -196,14 +196,18 @@ def _check_flags(
 ) -> None:
     if scheduler is not None and nature != "folder":
         raise typer.BadParameter("It needs a folder.", param_hint="--scheduler")
-    if scheduler is not None and config:
-        raise typer.BadParameter("On a cluster each machine has its INI.", param_hint="--config")
+    common.check_scheduler(scheduler, config)
     if frames and nature != "video":
         raise typer.BadParameter("It needs a video or a camera.", param_hint="--frames")
     if nature != "folder":
         common.check_extension("--draw", draw, _PICTURES if nature == "picture" else [*CODECS])
     if nature == "picture":
         common.check_extension("--masks", masks, [".png"])
+        return
+    folders = {"--masks": masks, "--draw": draw if nature == "folder" else None}
+    for flag, path in folders.items():
+        if path and path.lower().endswith((*EXTENSIONS, *CODECS)) and not os.path.isdir(path):
+            raise typer.BadParameter(f"For a {nature} it names a folder.", param_hint=flag)
 
 
 def _picture(

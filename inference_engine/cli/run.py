@@ -92,6 +92,7 @@ def command(
         run_folder.follow(recipe, folder, output, loader.config, scheduler)
         return
     common.check_extension("--output", output, (".npz", ".npy", ""))
+    common.check_holds_no_rows(output)
     with loader.load(request.on(source)) as session:
         specs = session.outputs
         if output and output.lower().endswith(".npy") and len(specs) != 1:
@@ -144,10 +145,7 @@ def _folder(
             "Give one folder and no other input; --jobs and --scheduler need one.",
             param_hint="INPUT",
         )
-    if scheduler is not None and config is not None:
-        raise typer.BadParameter(
-            "On a cluster each machine routes by its own INI.", param_hint="--config"
-        )
+    common.check_scheduler(scheduler, config)
     return inputs[0]
 
 

@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from inference_engine._util.frozen import FrozenDict
-from inference_engine._util.text import did_you_mean, listing
+from inference_engine._util.text import did_you_mean, listing, without_secrets
 from inference_engine.contract import check_inputs, dequantize, output_names, quantize
 from inference_engine.errors import InputError, ModelError
+from inference_engine.inputs import tables
 from inference_engine.inputs.patterns import seeded_inputs
-from inference_engine.inputs.tables import plain_name, read_columns, read_numbers, read_strings
 from inference_engine.models.files import check_fits
 from inference_engine.models.info import ModelInfo
 from inference_engine.models.signatures import check_chosen
@@ -26,6 +25,8 @@ from inference_engine.tensors import Array, TensorSpec, describe
 
 _RAW = (".raw", ".bin")
 _TEXT = (".csv", ".tsv", ".txt")
+#: What TensorFlow puts around the name that an input was given, as in serving_default_left:0.
+_EXPORTERS_AFFIXES = re.compile(r"^serving_default_|^.*/|:\d+$")
 _ZIP = b"PK\x03\x04"
 #: Kinds that could pass for raw values by their size alone: their extensions and magic numbers.
 _NOT_READ = {
@@ -80,18 +81,18 @@ def read_inputs(
 
     optional: dict[str, Array] = {}
     kind = _kind(files[0]) if len(files) == 1 and os.path.exists(files[0]) else None
+    columns = None
+    if kind == "text" and len(specs) > 1:
+        columns = tables.read_columns(files[0], specs, _positions(specs, titles))
     if kind == "npz":
         loaded = _from_npz(files[0], specs, titles)
         optional = _optional_arrays(files[0], model)
         files *= len(specs)
-    elif kind == "text" and (columns := read_columns(files[0], specs, titles)):
+    elif columns:
         loaded, files = columns, files * len(specs)
     elif len(files) == len(specs):
         files = _in_order(files, specs, titles)
-        loaded = [
-            _from_file(path, specs[i], titles[i], partial(_picture, model, i, preprocess))
-            for i, path in enumerate(files)
-        ]
+        loaded = [_from_file(path, model, i, titles[i], preprocess) for i, path in enumerate(files)]
     else:
         wanted = listing(f'"{title}" {spec}' for title, spec in zip(titles, specs, strict=True))
         raise InputError(
@@ -127,9 +128,8 @@ def _picture(
     array, origin = fitter(path)
     given = steps or model.source.preprocess
     from_metadata = fitter.steps.is_normalizing and not given.is_normalizing
-    return array, fitter.explain(origin) + (
-        ", as the model's metadata says" if from_metadata else ""
-    )
+    source = ", as the model's metadata says" if from_metadata else ""
+    return array, fitter.explain(origin) + source
 
 
 def _optional_arrays(path: str, model: ModelInfo) -> dict[str, Array]:
@@ -166,8 +166,11 @@ def read_known_answer(path: str, model: ModelInfo) -> list[Array] | None:
 def _array_names(path: str) -> list[str]:
     import zipfile
 
-    with zipfile.ZipFile(path) as archive:
-        return [name.removesuffix(".npy") for name in archive.namelist()]
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return [name.removesuffix(".npy") for name in archive.namelist()]
+    except Exception as error:
+        raise InputError(f"{path} is not a sound .npz file of numbers: {error}") from None
 
 
 def split_argument(argument: str) -> tuple[str | None, str]:
@@ -180,7 +183,7 @@ def split_argument(argument: str) -> tuple[str | None, str]:
 def _in_order(files: list[str], specs: Sequence[TensorSpec], titles: list[str]) -> list[str]:
     pairs = list(map(split_argument, files))
     if all(name is None for name, _ in pairs):
-        return _by_stem(files, specs, titles)
+        return _by_own_names(files, _positions(specs, titles))
     positions = {spec.name: i for i, spec in enumerate(specs)}
     positions |= {title: i for i, title in enumerate(titles)}
     ordered = {}
@@ -197,20 +200,38 @@ def _in_order(files: list[str], specs: Sequence[TensorSpec], titles: list[str]) 
     return [ordered[position] for position in range(len(specs))]
 
 
-def _by_stem(files: list[str], specs: Sequence[TensorSpec], titles: list[str]) -> list[str]:
+def _positions(specs: Sequence[TensorSpec], titles: Sequence[str]) -> dict[str, int]:
+    """The input that each plain name stands for. The signature's meaning wins."""
+    own = [spec.name for spec in specs]
+    positions: dict[str, int] = {}
+    for names in ([_EXPORTERS_AFFIXES.sub("", name) for name in own], own, titles):
+        plain = list(map(tables.plain_name, names))
+        positions |= {name: i for i, name in enumerate(plain) if name and plain.count(name) == 1}
+    return positions
+
+
+def _by_own_names(files: list[str], positions: Mapping[str, int]) -> list[str]:
     """A file that is named for an input goes to that one. The others fill the rest in order."""
     if len(files) == 1:
         return files
-    stems = [plain_name(os.path.splitext(os.path.basename(file))[0]) for file in files]
-    positions: dict[str, int] = {}
-    for names in ([spec.name for spec in specs], titles):  # The signature's meaning wins.
-        plain = list(map(plain_name, names))
-        positions |= {name: i for i, name in enumerate(plain) if plain.count(name) == 1}
-    wanted = [positions.get(stem) for stem in stems]
+    wanted = []
+    for file in files:
+        names = map(tables.plain_name, _own_names(file))
+        wanted.append(next((positions[name] for name in names if name in positions), None))
     named = {p: file for p, file in zip(wanted, files, strict=True) if wanted.count(p) == 1}
     named.pop(None, None)
     others = (file for p, file in zip(wanted, files, strict=True) if p not in named)
-    return [named.get(position) or next(others) for position in range(len(specs))]
+    return [named.get(position) or next(others) for position in range(len(files))]
+
+
+def _own_names(path: str) -> Iterator[str]:
+    """That of the file, then that of its only array or column."""
+    yield os.path.splitext(os.path.basename(path))[0]
+    kind = _kind(path)
+    if kind == "npz" and len(names := _array_names(path)) == 1:
+        yield names[0]
+    elif kind == "text" and not path.lower().endswith(".txt"):
+        yield tables.lone_title(path)
 
 
 def _checked(path: str, array: Array, spec: TensorSpec) -> Array:
@@ -228,7 +249,7 @@ def _kind(path: str, strings: bool = False) -> str:
         with open(path, "rb") as file:
             head = file.read(512)
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+        raise InputError(f"{without_secrets(path)} cannot be read: {error.strerror}.") from None
     extension = os.path.splitext(path)[1].lower()
     if extension in _RAW:
         return "raw"
@@ -255,8 +276,9 @@ def _kind(path: str, strings: bool = False) -> str:
 
 
 def _from_file(
-    path: str, spec: TensorSpec, title: str, picture: Callable[[str], tuple[Array, str]]
+    path: str, model: ModelInfo, index: int, title: str, steps: Preprocess | None
 ) -> tuple[Array, str]:
+    spec = model.inputs[index]
     kind = _kind(path, spec.is_string)
     if kind == "npz":
         return _from_npz(path, [spec], [title])[0]
@@ -264,9 +286,11 @@ def _from_file(
         with open(path, "rb") as file:
             return _read_array(path, file, spec, ".npy"), "as stored"
     if kind == "picture":
-        return picture(path)
+        return _picture(model, index, steps, path)
     if kind == "text":
-        return read_strings(path, spec) if spec.is_string else read_numbers(path, spec)
+        if columns := tables.read_columns(path, [spec], _positions([spec], [title])):
+            return columns[0]
+        return (tables.read_strings if spec.is_string else tables.read_numbers)(path, spec)
     if kind == "raw":
         return _from_raw(path, spec)
     raise InputError(

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import csv
-import io
 import itertools
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -21,6 +20,15 @@ _WIDEST = 100
 _ROOM_FOR_TITLES = 1 << 16
 #: How many lines are searched for a header that names the inputs.
 _MOST_TITLES = 10
+#: A float64 holds every integer below this.
+_EXACT_BELOW = 2**53
+#: A spreadsheet's #N/A or #DIV/0! starts no comment.
+_COMMENT = re.compile(r"[ \t]*(#(?!N/A|[A-Z/0]+[!?])|//|sep=)")
+_UNREADABLE = re.compile(
+    r"(?i)#?n/?a|null|none|missing|\?|true|false|#[A-Z/0]+[!?]|0x[\da-f]+|\W{0,2}\d[\d., ]*(f|\W)?"
+)
+#: What pandas and R call the column of a table's row names.
+_ROW_NAMES = ("", "Unnamed: 0")
 _Row = tuple[int, list[str]]
 
 
@@ -29,68 +37,80 @@ def read_numbers(path: str, spec: TensorSpec) -> tuple[Array, str]:
     size, count = os.path.getsize(path), math.prod(spec.smallest_shape)
     if not spec.dynamic and size > count * _WIDEST + _ROOM_FOR_TITLES:
         raise InputError(f"{path} has {size:,} bytes, far more than {_input(spec)} can take.")
-    # A spreadsheet's #N/A or #DIV/0! starts no comment.
-    text = re.sub(r"(?m)^[ \t]*(#(?!N/A|[A-Z/0]+[!?])|//|sep=).*", "", _text(path))
-    last = next((line for line in reversed(text.split("\n")) if re.search(r"\d", line)), "")
+    lines = ["" if _COMMENT.match(line) else line for line in _lines(path)]
+    last = next((line for line in reversed(lines) if re.search(r"\d", line)), "")
     delimiter = next((each for each in ";\t|," if each in last), " ")
-    rows = _rows(path, text, delimiter)
-    titled = next((i for i, (_, cells) in enumerate(rows) if _is_sample(cells)), len(rows))
-    if titled < len(rows) - 1 and _is_counted_header(rows[titled][1]):
-        titled += 1
-    header, rows = rows[titled - 1][1] if titled else None, rows[titled:]
-    if not rows:
+    header, first = _header(path, lines, delimiter)
+    if not (opening := list(itertools.islice(_rows(path, lines, delimiter, first), 2))):
         raise InputError(f"{path} holds no numbers, which {_input(spec)} needs.")
+    if spec.dynamic:
+        _check_is_no_header(path, opening)
     # Columns go by position, so the header is shown for the user to check.
     how = "numbers as text" + (f' below "{", ".join(header)[:80]}"' if header else "")
-    if header and not header[0] and len(header) == len(rows[0][1]):  # As pandas and R save them.
-        rows, how = [(line, cells[1:]) for line, cells in rows], f"{how}, without the row names"
-    margin = min(next((i for i, cell in enumerate(cells) if cell), 0) for _, cells in rows)
-    rows = [(line, cells[margin:]) for line, cells in rows]
-    _check_plain(path, rows, spec)
-    if spec.dynamic:  # Else the number of values shows it.
-        _check_gaps(path, text, rows)
-    comma = any("," in cell for _, cells in rows for cell in cells)
-    if comma:
-        _check_decimal_commas(path, rows)
-    array = _shaped(path, _array(path, rows, spec), spec)
-    one_sample = header and len(rows) == 1 and len(header) > 1
+    has_row_names = len(header) == len(opening[0][1]) and header[0] in _ROW_NAMES
+    how += ", without the row names" if has_row_names else ""
+    if (table := _clean_table(lines[first - 1 :], delimiter)) is not None:
+        table = table[:, 1:] if has_row_names else table
+    else:
+        rows = list(_rows(path, lines, delimiter, first))
+        if has_row_names:
+            rows = [(line, cells[1:]) for line, cells in rows]
+        margin = min(next((i for i, cell in enumerate(cells) if cell), 0) for _, cells in rows)
+        rows = [(line, cells[margin:]) for line, cells in rows]
+        _check_even(path, rows)
+        if spec.dynamic:  # Else the number of values shows it.
+            _check_gaps(path, lines, rows)
+        how += ", with decimal commas" if _has_decimal_commas(path, rows) else ""
+        table = _numbers(path, rows, spec)
+    array = _shaped(path, table, spec)
+    one_sample = len(header) > 1 and len(table) == 1
     if one_sample and spec.shape[:1] == (-1,) and array.ndim > 1 and len(array) > 1:
         raise InputError(f"{path} has {array.size} columns, too many for one of {_input(spec)}.")
-    return array, how + ", with decimal commas" * comma
+    return array, how
 
 
 def read_columns(
-    path: str, specs: Sequence[TensorSpec], names: Sequence[str]
+    path: str, specs: Sequence[TensorSpec], positions: Mapping[str, int]
 ) -> list[tuple[Array, str]] | None:
-    """Each input from the column of its name. None unless a header names them all."""
-    wanted = list(map(plain_name, names))
-    one_a_row = all(math.prod(spec.smallest_shape[1:]) == 1 for spec in specs)
-    if not one_a_row or not all(wanted) or len(set(wanted)) < len(wanted):
+    """Each input from the column of its name. None unless a header names them all.
+
+    `positions` has the input that each plain name stands for.
+    """
+    if any(math.prod(spec.smallest_shape[1:]) != 1 for spec in specs):
         return None
     most = max(math.inf if spec.dynamic else math.prod(spec.shape) for spec in specs)
     if os.path.getsize(path) > (most + 1) * _ROOM_FOR_TITLES:
         return None
-    text = _text(path)
-    lines = text.split("\n", _MOST_TITLES)[:_MOST_TITLES]
-    for (number, line), delimiter in itertools.product(enumerate(lines), ",;\t|"):
-        header = [plain_name(cell) for _, cells in _rows(path, line, delimiter) for cell in cells]
-        if set(wanted) <= set(header):
-            rows = [row for row in _rows(path, text, delimiter) if row[0] > number + 1]
-            if rows:
-                return [
-                    _column(path, header, rows, *pair) for pair in zip(specs, names, strict=True)
-                ]
+    lines = _lines(path)
+    for (number, line), delimiter in itertools.product(enumerate(lines[:_MOST_TITLES]), ",;\t|"):
+        header = [cell for _, cells in _rows(path, [line], delimiter) for cell in cells]
+        inputs = [positions.get(plain_name(title)) for title in header]
+        if set(inputs) >= set(range(len(specs))) and any(_rows(path, lines, delimiter, number + 2)):
+            columns = [inputs.index(position) for position in range(len(specs))]
+            if twice := next((header[c] for c in columns if inputs.count(inputs[c]) > 1), None):
+                raise InputError(f'{path} has two columns named "{twice}". Remove one.')
+            tables = _columns(path, lines, delimiter, number + 2, len(header), columns, specs)
+            return [
+                (_shaped(path, table, spec), f'column "{header[column]}"')
+                for table, spec, column in zip(tables, specs, columns, strict=True)
+            ]
     return None
+
+
+def lone_title(path: str) -> str:
+    """The first line of a text, which in a table of one column is its header."""
+    with open(path, "rb") as file:
+        return decode(file.read(_WIDEST * _MOST_TITLES), "replace").lstrip().partition("\n")[0]
 
 
 def read_table(path: str) -> list[_Row]:
     """The cells of each row that has any, with its line."""
     if not os.path.isfile(path):
         raise InputError(f"{path} is not a file.")
-    text = re.sub(r"(?m)^(#|sep=).*", "", _text(path))
-    lines = [line for line in text.split("\n") if line.strip()]
-    usual = (each for each in ";\t|," if 2 * sum(each in line for line in lines) >= len(lines))
-    return _rows(path, text, next(usual, " "))
+    lines = ["" if line.startswith(("#", "sep=")) else line for line in _lines(path)]
+    filled = [line for line in lines if line.strip()]
+    usual = (each for each in ";\t|," if 2 * sum(each in line for line in filled) >= len(filled))
+    return list(_rows(path, lines, next(usual, " ")))
 
 
 def plain_name(name: str) -> str:
@@ -98,29 +118,12 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.lower())
 
 
-def _column(
-    path: str, header: list[str], rows: list[_Row], spec: TensorSpec, name: str
-) -> tuple[Array, str]:
-    if header.count(plain_name(name)) > 1:
-        raise InputError(f'{path} has two columns named "{name}". Remove one.')
-    if long := next((line for line, cells in rows if len(cells) > len(header)), None):
-        raise InputError(f"{path}:{long} has more values than titles. Quote those with a comma.")
-    position = header.index(plain_name(name))
-    column = [(line, cells[position : position + 1] or [""]) for line, cells in rows]
-    if spec.is_string:
-        table = np.array([cells for _, cells in column], STRING)
-    else:
-        if any("," in cell for _, (cell,) in column):
-            _check_decimal_commas(path, column)
-        table = _array(path, column, spec, first_column=position + 1)
-    return _shaped(path, table, spec), f'column "{name}"'
-
-
 def read_strings(path: str, spec: TensorSpec) -> tuple[Array, str]:
     """The cells of a .csv or .tsv, else the lines of a file, or all of it for one string."""
-    text, extension = _text(path).rstrip("\n"), os.path.splitext(path)[1].lower()
+    text, extension = "\n".join(_lines(path)).rstrip("\n"), os.path.splitext(path)[1].lower()
     if extension in (".csv", ".tsv"):
-        rows = _rows(path, text, "," if extension == ".csv" else "\t", strings=True)
+        delimiter = "," if extension == ".csv" else "\t"
+        rows = list(_rows(path, text.split("\n"), delimiter, strings=True))
         _check_even(path, rows)
         cells, how = [cells for _, cells in rows], "a string a cell"
     elif not spec.dynamic and math.prod(spec.shape) == 1:
@@ -130,40 +133,87 @@ def read_strings(path: str, spec: TensorSpec) -> tuple[Array, str]:
     return _shaped(path, np.array(cells, STRING, ndmin=2), spec), how
 
 
+def _columns(
+    path: str,
+    lines: list[str],
+    delimiter: str,
+    first: int,
+    width: int,
+    columns: Sequence[int],
+    specs: Sequence[TensorSpec],
+) -> Iterator[Array]:
+    """A table of one column for each input, from the line `first` on."""
+    has_strings = any(spec.is_string for spec in specs)
+    table = None if has_strings else _clean_table(lines[first - 1 :], delimiter)
+    if table is not None and table.shape[1] == width:
+        yield from (table[:, [column]] for column in columns)
+        return
+    rows = list(_rows(path, lines, delimiter, first))
+    if long := next((line for line, cells in rows if len(cells) > width), None):
+        raise InputError(f"{path}:{long} has more values than titles. Quote those with a comma.")
+    for column, spec in zip(columns, specs, strict=True):
+        own = [(line, cells[column : column + 1] or [""]) for line, cells in rows]
+        if spec.is_string:
+            yield np.array([cells for _, cells in own], STRING)
+        else:
+            _has_decimal_commas(path, own)
+            yield _numbers(path, own, spec, first_column=column + 1)
+
+
 def _input(spec: TensorSpec) -> str:
     return f'input "{spec.name}" {spec}'
 
 
-def _text(path: str) -> str:
+def _lines(path: str) -> list[str]:
     try:
         with open(path, "rb") as file:
-            text = re.sub(r"\r+\n|\r", "\n", decode(file.read(), "strict"))
+            text = decode(file.read(), "strict")
     except UnicodeError:
         text = "\0"
     if "\0" in text:
         raise InputError(
             f"{path} is not UTF-8 text. Save it as UTF-8, or name it .raw if it holds raw values."
         )
-    return text
+    return re.split(r"\r*\n|\r", text) if "\r" in text else text.split("\n")
 
 
-def _rows(path: str, text: str, delimiter: str, *, strings: bool = False) -> list[_Row]:
-    """Each row that is not empty, with its line and without empty cells at its end."""
-    lines = text.split("\n")
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strings
-    )
-    rows = []
+def _rows(
+    path: str, lines: list[str], delimiter: str, first: int = 1, *, strings: bool = False
+) -> Iterator[_Row]:
+    """Each row from the line `first` on that is not empty, without empty cells at its end."""
+    ended = (f"{line}\n" for line in lines[first - 1 :])
+    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=strings)
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            line, cells = first - 1 + reader.line_num, [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells or (strings and lines[reader.line_num - 1] == '""'):
-                rows.append((reader.line_num, cells or [""]))
+            if cells or (strings and lines[line - 1] == '""'):
+                yield line, cells or [""]
     except csv.Error as error:
-        raise InputError(f"{path}:{reader.line_num}: {error}.") from None
-    return rows
+        raise InputError(f"{path}:{first - 1 + reader.line_num}: {error}.") from None
+
+
+def _header(path: str, lines: list[str], delimiter: str) -> tuple[list[str], int]:
+    """The last row of titles, if there is one, and the line after it."""
+    header: list[str] = []
+    last = 0
+    for line, cells in _rows(path, lines, delimiter):
+        # As pandas saves a table whose columns have no names.
+        is_counted = len(cells) > 1 and cells == ["", *map(str, range(len(cells) - 1))]
+        if _is_sample(cells) and not is_counted:
+            break
+        header, last = cells, line
+    return header, last + 1
+
+
+def _clean_table(lines: list[str], delimiter: str) -> Array | None:
+    """NumPy reads even rows of plain numbers twenty times as fast. None for any others."""
+    try:
+        table = np.loadtxt(lines, delimiter=delimiter, comments=None, ndmin=2)
+    except ValueError:
+        return None
+    return None if (abs(table) >= _EXACT_BELOW).any() else table
 
 
 def _is_number(cell: str) -> bool:
@@ -172,12 +222,7 @@ def _is_number(cell: str) -> bool:
 
 def _is_sample(cells: list[str]) -> bool:
     """Values that cannot be read, such as 10% or N/A, are no titles to be passed over."""
-    value = r"(?i)#?n/?a|null|true|false|#[A-Z/0]+[!?]|\W{0,2}\d[\d., ]*(f|\W)?"
-    return any(map(_is_number, cells)) or all(re.fullmatch(value, cell) for cell in cells)
-
-
-def _is_counted_header(cells: list[str]) -> bool:
-    return len(cells) > 1 and cells == ["", *map(str, range(len(cells) - 1))]
+    return any(map(_is_number, cells)) or all(map(_UNREADABLE.fullmatch, cells))
 
 
 def _check_even(path: str, rows: list[_Row]) -> None:
@@ -189,27 +234,27 @@ def _check_even(path: str, rows: list[_Row]) -> None:
             )
 
 
-def _check_plain(path: str, rows: list[_Row], spec: TensorSpec) -> None:
-    _check_even(path, rows)
-    line, first = rows[0]
+def _check_is_no_header(path: str, opening: list[_Row]) -> None:
+    line, first = opening[0]
     counts = len(first) > 1 and first == list(map(str, range(len(first))))
-    if spec.dynamic and counts and any("." in cell for _, cells in rows[1:2] for cell in cells):
+    if counts and any("." in cell for _, cells in opening[1:] for cell in cells):
         raise InputError(
             f"{path}:{line} counts from 0, so it could be a header or a sample. "
             "Remove it, or write its numbers with a decimal point."
         )
 
 
-def _check_gaps(path: str, text: str, rows: list[_Row]) -> None:
+def _check_gaps(path: str, lines: list[str], rows: list[_Row]) -> None:
     """Empty cells between samples are missing values. Leaving them out would shift the rest."""
-    lines = text.split("\n")
     for line in sorted({*range(rows[0][0], rows[-1][0])} - {line for line, _ in rows}):
         if re.fullmatch(r'[\s,;"]*[,;"]\s*', lines[line - 1][:1000]):
             raise InputError(f"{path}:{line} has only empty cells. Fill them, or remove the row.")
 
 
-def _check_decimal_commas(path: str, rows: list[_Row]) -> None:
-    """1,234 may be a thousand, unless another number shows that a comma is the decimal mark."""
+def _has_decimal_commas(path: str, rows: list[_Row]) -> bool:
+    """1,234 may be a thousand, and is refused unless another number shows what a comma is."""
+    if not any("," in cell for _, cells in rows for cell in cells):
+        return False
     marked = [(line, cell) for line, cells in rows for cell in cells if {".", ","} & {*cell}]
     unclear = [(line, cell) for line, cell in marked if "." in cell]
     if all(re.fullmatch(r"\D?[1-9]\d{0,2}(,\d{3})+", cell) for _, cell in marked):
@@ -220,11 +265,12 @@ def _check_decimal_commas(path: str, rows: list[_Row]) -> None:
             f'{path}:{line}: "{cell[:40]}" is ambiguous in a file with commas in its numbers. '
             "Write decimal points, and no separator of thousands."
         )
+    return True
 
 
-def _array(path: str, rows: list[_Row], spec: TensorSpec, first_column: int = 1) -> Array:
+def _numbers(path: str, rows: list[_Row], spec: TensorSpec, first_column: int = 1) -> Array:
     values: list[int | float] = []
-    whole = spec.dtype.kind in "biu"
+    whole = spec.dtype.kind in "iu"
     for line, cells in rows:
         for column, cell in enumerate(cells, first_column):
             typed = cell.replace(",", ".").replace("\u2212", "-")
@@ -236,13 +282,17 @@ def _array(path: str, rows: list[_Row], spec: TensorSpec, first_column: int = 1)
                 problem = f'"{cell[:40]}", which is not a number' if cell else "empty"
                 raise InputError(f"{path}:{line}: column {column} is {problem}.") from None
             values.append(value)
-    table = np.array(values).reshape(len(rows), -1)
-    return table.astype(bool) if spec.dtype.kind == "b" and {*values} <= {0, 1} else table
+    return np.array(values).reshape(len(rows), -1)
 
 
 def _shaped(path: str, table: Array, spec: TensorSpec) -> Array:
     """One row or column is taken in order. A wider table's rows must be whole trailing axes."""
     height, width = table.shape
+    if spec.dtype.kind == "b" and np.isin(table, (0, 1)).all():
+        table = table.astype(bool)
+    elif spec.dtype.kind in "iu" and table.dtype.kind == "f":
+        is_whole = (table == table.round()) & (abs(table) < _EXACT_BELOW)
+        table = table.astype(np.int64) if is_whole.all() else table
     if spec.accepts(table.shape):
         return table
     if spec.accepts(padded := (1,) * (len(spec.shape) - 2) + table.shape):

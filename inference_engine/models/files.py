@@ -14,7 +14,7 @@ from inference_engine._util.contents import (
     sealed_file,
 )
 from inference_engine._util.memory_file import total_memory
-from inference_engine._util.text import did_you_mean
+from inference_engine._util.text import did_you_mean, without_secrets
 from inference_engine._util.version import VERSION
 from inference_engine.cache import WORTH_CACHING, Cache
 from inference_engine.errors import ModelError
@@ -173,6 +173,7 @@ def _explained(path: str) -> Iterator[None]:
     except FileNotFoundError:
         directory, name = os.path.split(path)
         near = os.listdir(directory or ".") if os.access(directory or ".", os.R_OK) else []
-        raise ModelError(f"{path} does not exist.{did_you_mean(name, near[:2000])}") from None
+        hint = did_you_mean(name, near[:2000])
+        raise ModelError(f"{without_secrets(path)} does not exist.{hint}") from None
     except (OSError, ValueError) as error:
         raise ModelError(f"{path} cannot be read: {getattr(error, 'strerror', error)}.") from None

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from inference_engine._util.libraries import needed_for
+from inference_engine._util.text import without_secrets
 from inference_engine.errors import InputError
 from inference_engine.tensors import Array
 
@@ -62,6 +63,8 @@ def read_picture(
             if image is not picture:
                 _check_still(image, name)
                 full_size = _reduce(image, name, reduction, notes)
+            if _netpbm_white(image) not in (None, 65535):
+                bits = 16  # Pillow scales by that white. 65535 is written for any depth.
             if _has_deep_colours(image):
                 image = _from_deep_colours(image, picture, bits, name, notes)
             image.load()  # First, as some releases of Pillow turn a TIFF upright while loading it.
@@ -83,7 +86,7 @@ def read_picture(
         ) from None
     except Exception as error:  # Each of Pillow's decoders has its own ways to fail.
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise InputError(f"{name} cannot be read: {reason}.") from None
+        raise InputError(f"{without_secrets(name)} cannot be read: {reason}.") from None
 
 
 @needed_for("A picture")
@@ -119,13 +122,24 @@ def _opened(picture: Any) -> contextlib.AbstractContextManager[Image]:
         image = Image.open(io.BytesIO(picture))
         if image.format == "EPS":  # Bytes may be a stranger's, and Pillow would start Ghostscript.
             raise ValueError("it is a PostScript program")
-        return image
-    if isinstance(picture, str | os.PathLike) or hasattr(picture, "read"):
-        return Image.open(picture)
-    raise InputError(
-        "A picture is a path, encoded bytes, a PIL image or a NumPy array of uint8 pixels, "
-        f"not {'None' if picture is None else type(picture).__name__}."
-    )
+    elif isinstance(picture, str | os.PathLike) or hasattr(picture, "read"):
+        image = Image.open(picture)
+    else:
+        raise InputError(
+            "A picture is a path, encoded bytes, a PIL image or a NumPy array of uint8 pixels, "
+            f"not {'None' if picture is None else type(picture).__name__}."
+        )
+    if image.mode == "RGB" and _netpbm_white(image) == 65535 and image.tile[0][0] == "ppm":
+        # Pillow would scale each value in Python, which takes seconds and loses the low bytes.
+        image.tile = [_retiled(image.tile[0], "raw", "RGB;16B")]
+    return image
+
+
+def _netpbm_white(image: Image) -> int | None:
+    """What the header of a PGM or PPM says, where Pillow has to scale by it."""
+    tiles = getattr(image, "tile", None)
+    is_scaled = tiles and tiles[0][0] in ("ppm", "ppm_plain") and image.mode != "1"
+    return int(tiles[0][3][-1]) if tiles and is_scaled else None
 
 
 def _check_still(image: Image, name: str) -> None:
@@ -193,11 +207,10 @@ def _in_8_bits(values: Array, white: int, notes: list[str]) -> Array:
 def _white(image: Image, values: Array, bits: int | None, name: str) -> int:
     """The value that stands for white."""
     low, high = values.min(), values.max()
-    if bits is None and image.format == "PPM" and image.mode != "F":
-        return 65535  # Its header states its white, which Pillow has scaled to this.
     if bits is None and getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (12,):
         return 4095
-    if bits is None and not image.mode.startswith("I;16") and low >= 0:
+    has_16_bits = image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")
+    if bits is None and not has_16_bits and low >= 0:
         if high <= 1:
             return 1
         if 16 <= high <= 255:  # Under 16 of 255, the picture would pass for black.
@@ -250,9 +263,10 @@ def _from_deep_colours(
         raise InputError(f"{name} has 16-bit colours.", advice="Give its path or its bytes.")
     with _opened(picture) as again:
         again.tile = list(map(_with_bytes_swapped, again.tile))  # type: ignore[attr-defined]
-        values = (high[..., :3].astype(np.uint16) << 8) | np.asarray(again)[..., :3]
-    colours = _in_8_bits(values, _white_of_depth(values.max(), bits, name), notes)
-    scaled = Image.fromarray(np.dstack([colours, high[..., 3:]]))
+        values = (high.astype(np.uint16) << 8) | np.asarray(again)
+    white = _white_of_depth(values[..., :3].max(), bits, name)
+    # Alpha may be as deep as the colours, or use all 16 bits.
+    scaled = Image.fromarray(_in_8_bits(values.clip(max=white), white, notes))
     scaled.info = image.info
     return scaled
 
@@ -262,4 +276,10 @@ def _with_bytes_swapped(tile: Any) -> Any:
     mode = _raw_mode(tile)
     swapped = mode[:-1] + ("L" if mode.endswith("B") else "B")
     arguments = (swapped, *tile[3][1:]) if isinstance(tile[3], tuple) else swapped
-    return tile._replace(args=arguments) if hasattr(tile, "_replace") else (*tile[:3], arguments)
+    return _retiled(tile, tile[0], arguments)
+
+
+def _retiled(tile: Any, decoder: str, arguments: Any) -> Any:
+    """A tile is a named tuple from Pillow 11 on, and a plain one before."""
+    parts = decoder, tile[1], tile[2], arguments
+    return tile._make(parts) if hasattr(tile, "_make") else parts

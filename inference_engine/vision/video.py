@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import numbers
 import os
-import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +18,7 @@ import numpy as np
 
 from inference_engine._util.libraries import needed_for
 from inference_engine._util.log import warn
-from inference_engine._util.text import listing
+from inference_engine._util.text import is_url, listing, without_secrets
 from inference_engine.errors import InferenceEngineError, InputError
 from inference_engine.pictures.pixels import converted, opencv
 from inference_engine.pictures.reading import check_size
@@ -32,7 +31,6 @@ CODECS = dict.fromkeys((".mp4", ".mov", ".mkv"), ("mpeg4", "yuv420p")) | {
 #: For how many seconds a URL may give no frame, by default.
 TIMEOUT = 15.0
 _USUAL_RATE = 30.0
-_URL = re.compile(r"[a-z][a-z0-9]+://", re.IGNORECASE)
 _NETWORK_OPTIONS = {
     # A server must not lead to a file of this machine.
     "protocol_whitelist": "http,https,httpproxy,tcp,tls,udp,rtp,rtmp,rtmps,srt,crypto",
@@ -96,21 +94,6 @@ def open_video(source: Any, color: str = "bgr", timeout: float = TIMEOUT) -> Vid
     if not os.path.exists(source):
         raise InputError(f"{without_secrets(source)} does not exist.")
     return _File(source, color) if os.path.isfile(source) else _Camera(source, color)
-
-
-def is_url(source: str) -> bool:
-    return bool(_URL.match(source))
-
-
-def without_secrets(source: str) -> str:
-    """Of a URL, even a mistyped one, only the host. Cameras take passwords in its path too."""
-    if not (is_url(source) or re.search(r":.*[@=]", source)):
-        return source
-    scheme = match[0] if (match := _URL.match(source)) else ""
-    user, _, rest = source.removeprefix(scheme).rpartition("@")
-    host = re.match(r"(\[[\w:.]+]|[\w.-]+)(:\d{1,5})?(?=[/?#]|$)", rest)
-    # After a "=", the "@" may be within a password, and then so is what follows it.
-    return scheme + (host[0] if host and "=" not in user else "...")
 
 
 class _OwnFrames(Video):
@@ -224,25 +207,39 @@ class _File(Video):
         return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
     def _decoded(self) -> Iterator[Any]:
-        """Gaps in time say nothing, as the rate may vary. So it goes by what FFmpeg reports."""
+        """A gap in time may be a varying rate. So it goes by what FFmpeg reports."""
         packets, format = 0, self._container.format.name
+        latest, has_gap, has_complaint = None, False, False
         for packet in self._container.demux(self._stream):
-            count, last = self._av.logging.get_last_error()
-            if count != self._errors_seen and last[1] == format:
+            if self._complainer() == format:
                 raise _LossError("a part of it cannot be read")
             if packet.is_corrupt:  # The file has ended in the middle of it.
                 raise _CutShortError if self.length else _LossError("a frame is incomplete")
             if packet.size:
                 # An AVI repeats a frame by an empty packet, which only its successor's time shows.
                 packets = packet.dts + 1 if format == "avi" else packets + 1
-            for frame in packet.decode():
+            frames = packet.decode()
+            has_complaint |= self._complainer() is not None and latest is not None
+            for frame in frames:
                 if frame.is_corrupt:
                     raise _LossError("a frame is incomplete")
+                if latest is not None and frame.time is not None:
+                    has_gap |= frame.time - latest > 1.5 / self.rate
+                # Such a stream passes over damage in silence, and only the decoder misses it.
+                if format in ("mpegts", "mpeg") and has_gap and has_complaint:
+                    raise _LossError("frames are missing")
+                latest = frame.time
                 yield frame
-            self._errors_seen = self._av.logging.get_last_error()[0]
+            self._complainer()  # What the app logged meanwhile is not about this video.
         # An MP4 counts frames that were trimmed away, and reports a missing one by itself.
         if format == "avi" and packets < (self.length or 0) - 2:
             raise _CutShortError
+
+    def _complainer(self) -> str | None:
+        """The part of FFmpeg that has logged an error since the last call, if any has."""
+        count, last = self._av.logging.get_last_error()
+        is_new, self._errors_seen = count != self._errors_seen, count
+        return str(last[1]) if is_new else None
 
 
 class _Url(_File):

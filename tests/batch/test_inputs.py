@@ -32,6 +32,7 @@ def read(tmp_path):
         ("x.csv", '\ufeffMy data\r\n\r\na,b,c,d,,\r\n"1.5", -2, 3e0, +4,,\r\n,,,\r\n'),
         ("x.csv", "a;b;c;d\n1,5;\u22122;3;4"),
         ("x.csv", ",0,1,2,3\n7,1.5,-2,3,4"),
+        ("x.csv", "Unnamed: 0,a,b,c,d\n7,1.5,-2,3,4"),
         ("x.tsv", "1.5\t-2\t3\t4"),
         ("x.txt", "# saved by NumPy\n1.5e+00  -2 3 4\n"),
         ("x.txt", "1.5\n-2\n3\n4\n"),
@@ -60,6 +61,7 @@ def test_rows_fill_the_inputs_shape(read):
         ("1,234;2;3;4", "ambiguous"),
         ("0,1,2,3\n1.5,2,3,4", "a header or a sample"),
         ("NA,NA,NA,NA\n1,2,3,4", 'x.csv:1: column 1 is "NA"'),
+        ("a,b,c,d\n?,?,None,?\n1,2,3,4", 'x.csv:2: column 1 is "?"'),
         ("10%,20%,30%,40%\n1,2,3,4", 'column 1 is "10%"'),
         ("1,2,3,4\n,,,\n5,6,7,8", "x.csv:2 has only empty cells"),
         ("a,b,c,d,e,f,g,h\n1,2,3,4,5,6,7,8", "8 columns, too many"),
@@ -149,3 +151,26 @@ def test_columns_go_to_the_inputs_of_their_names(tmp_path, text):
     specs = ie.TensorSpec("site", (-1, 1), "string"), ie.TensorSpec("width__cm_", (-1,), "float32")
     arrays = read_inputs([tmp_path / "t.csv"], described(*specs)).arrays
     assert [array.tolist() for array in arrays] == [[["a"], ["b"]], [1.5, 2]]
+
+
+@pytest.mark.parametrize("form", ["{}", "{}:0", "serving_default_{}:0", "model/{}"])
+@pytest.mark.parametrize(
+    "files", [["left.npy", "right.npy"], ["a.npz", "b.npz"], ["a.csv", "b.csv"], ["both.csv"]]
+)
+def test_a_name_binds_wherever_a_file_has_it(tmp_path, form, files):
+    model = described(*(ie.TensorSpec(form.format(n), (1,), "int32") for n in ("right", "left")))
+    for stem, name, value in ("a", "left", 5), ("b", "right", 2):
+        np.save(tmp_path / f"{name}.npy", np.int32([value]))
+        np.savez(tmp_path / f"{stem}.npz", **{name: np.int32([value])})
+        (tmp_path / f"{stem}.csv").write_text(f"{name}\r\n{value}\r\n")
+    (tmp_path / "both.csv").write_text("left,right\n5,2\n")
+    arrays = read_inputs([tmp_path / name for name in files], model).arrays
+    assert [array.item() for array in arrays] == [2, 5]
+
+
+def test_a_header_is_no_string_where_each_input_has_its_own_file(tmp_path):
+    model = described(*(ie.TensorSpec(name, (-1,), "string") for name in ("city", "land")))
+    (tmp_path / "a.csv").write_text("land\nItaly\n")
+    (tmp_path / "b.csv").write_text("id,city\n7,Rome\n")
+    arrays = read_inputs([tmp_path / "a.csv", tmp_path / "b.csv"], model).arrays
+    assert [array.tolist() for array in arrays] == [["Rome"], ["Italy"]]

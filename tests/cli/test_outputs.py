@@ -90,3 +90,18 @@ def test_the_published_tabular_models():
 )
 def test_lint_fails_on_a_near_miss(ini, text, status):
     assert cli("doctor", "--lint", "-c", ini(text)).returncode == status
+
+
+def test_one_run_does_not_replace_a_folders_rows(add, tmp_path):
+    (folder := tmp_path / "samples").mkdir()
+    np.save(folder / "x.npy", np.float32([[1, 2, 3, 4]]))
+    rows = tmp_path / "rows"
+    assert cli("run", add, folder, "-o", rows).returncode == 0
+    before = rows.read_bytes()
+    assert cli("run", add, folder / "x.npy", "-o", rows).returncode == 2
+    assert rows.read_bytes() == before
+
+
+def test_no_folder_is_made_under_a_pictures_name(tmp_path):
+    result = cli("predict", DIGITS / "digits.yaml", DIGITS, "--draw", tmp_path / "out.png")
+    assert (result.returncode, "names a folder" in result.stderr) == (2, True)

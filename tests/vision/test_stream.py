@@ -19,9 +19,10 @@ import numpy as np
 import pytest
 
 import inference_engine as ie
+from inference_engine._util.text import without_secrets
 from inference_engine.vision import Predictor
 from inference_engine.vision.drawing import encoded
-from inference_engine.vision.video import Recorder, without_secrets
+from inference_engine.vision.video import Recorder
 from tests.support import cli, eventually
 from tests.vision.models import mean_color, plain
 
@@ -207,7 +208,11 @@ def test_a_servers_certificate_must_be_trusted(alone, tmp_path, monkeypatch):
     ("url", "shown"),
     [
         ("rtsp://me:hunter2@door:554/live", "rtsp://door:554"),
-        ("rtsp://me:hun/te#r@2@[::1]/live", "rtsp://[::1]"),
+        ("rtsp://me:hunte#r@2@[::1]/live", "rtsp://[::1]"),
+        ("rtsp://me:hun/ter2@door/live", "rtsp://..."),
+        ("rtsp://door/me_hun@ter2/live", "rtsp://..."),
+        ("rtsp+tcp://door/hunter2", "rtsp+tcp://door"),
+        ("runs/12:00/lr=0.1.onnx", "runs/12:00/lr=0.1.onnx"),
         ("rtsp://door/user=me_password=hunter2", "rtsp://door"),
         ("http://door/video?pwd=me@hunter2", "http://..."),
         ("rtsp://me:hunter2", "rtsp://..."),
@@ -293,3 +298,12 @@ def test_h264_over_rtsp_outlives_a_restart_of_its_camera(alone, tmp_path):
                 list(levels)
         finally:
             server.terminate()
+
+
+def test_a_url_in_place_of_a_file_keeps_its_password_too(predict, tmp_path):
+    url = f"rtsp://me:{SECRET}@door/live"
+    for call in (predict, ie.load):
+        with pytest.raises(ie.InferenceEngineError, match=r"^rtsp://door (cannot be|does not)"):
+            call(url)
+    done = cli("run", tmp_path / "m.tflite", url)
+    assert "rtsp://door cannot be read" in done.stderr

@@ -43,6 +43,26 @@ def test_lost_frames_are_an_error(tmp_path, kind, damage):
         list(open_video(str(path)))
 
 
+def test_frames_that_a_transport_stream_loses_in_silence_are_an_error(tmp_path):
+    with av.open(str(path := tmp_path / "v.ts"), "w") as container:
+        stream = container.add_stream("libx264", 30, {"g": "15"}, width=64, height=48)
+        for shift in range(120):
+            pixels = np.roll(noise(1)[0] // 8, shift, 1)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="bgr24")))
+        container.mux(stream.encode(None))
+    data = path.read_bytes()
+    assert len(list(open_video(str(path)))) == 120
+    # The counter in a packet's header has four bits, so it misses a loss of 16 packets of video.
+    packets = [data[start : start + 188] for start in range(0, len(data), 188)]
+    video = [number for number, packet in enumerate(packets) if packet[1:3] in (b"A\0", b"\1\0")]
+    starts = [place for place, number in enumerate(video) if packets[number][1] == ord("A")]
+    first = next(place for place in starts[25:] if place + 16 in starts)
+    lost = video[first : first + 16]
+    path.write_bytes(b"".join(each for number, each in enumerate(packets) if number not in lost))
+    with pytest.raises(ie.InputError, match="frames are missing"):
+        list(open_video(str(path)))
+
+
 @pytest.mark.parametrize("kind", ["mkv", "mp4", "avi"])
 def test_a_full_disk_is_an_error(tmp_path, kind):
     (path := tmp_path / f"v.{kind}").symlink_to("/dev/full")
