@@ -89,10 +89,9 @@ def _checked(name: str, value: Any) -> object:
     return tuple(item if isinstance(item, str) else _whole(name, item, 0) for item in items)
 
 
-def _whole(name: str, value: object, lowest: int) -> int:
+def _whole(name: str, value: Any, lowest: int) -> int:
     # background=False would be class 0, the opposite of what it says.
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    number = float(value) if is_number else float("nan")  # type: ignore[arg-type]
-    if number.is_integer() and number >= lowest:
-        return int(number)
+    if is_number and lowest <= value < 2**63 and value == int(value):
+        return int(value)
     raise InputError(f"{name}={value!r} is not valid. Give a whole number from {lowest}.")

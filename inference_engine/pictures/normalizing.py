@@ -10,6 +10,11 @@ from inference_engine.errors import InputError, ModelError
 from inference_engine.pictures.preprocess import SETTINGS, Preprocess
 from inference_engine.tensors import Array, TensorSpec
 
+#: The share of pixel values that may lie beyond what a quantised input holds.
+_MOST_CLIPPED = 0.9
+#: No data set varies so little, but 1/255 and 1/127.5 are common factors.
+_LIKELY_A_FACTOR = 0.02
+
 
 def value_table(steps: Preprocess, spec: TensorSpec, channels: int) -> tuple[Array, str]:
     """The input's value for each pixel value, as [256, 1, channels], and the formula in words."""
@@ -34,6 +39,15 @@ def value_table(steps: Preprocess, spec: TensorSpec, channels: int) -> tuple[Arr
             code=SETTINGS,
         )
     quantised = spec.quantization.quantize(real, spec.dtype)
+    limits = np.iinfo(spec.dtype)
+    if np.isin(quantised, (limits.min, limits.max)).mean() > _MOST_CLIPPED:
+        held = spec.quantization.dequantize(quantised)
+        raise InputError(
+            f'{formula} gives {real.min():.3g} to {real.max():.3g}, but input "{spec.name}" would '
+            f"clip that to {held.min():.3g} to {held.max():.3g}.",
+            advice="Give the model's own mean and std. Leave them out if it takes plain pixels.",
+            code=SETTINGS,
+        )
     return quantised, f"{formula}, quantised ({spec.quantization})"
 
 
@@ -71,9 +85,13 @@ def _check_numbers(
     fractional_mean = 0 < max(map(abs, mean)) < 1 and set(std) == {1}
     if min(map(abs, std)) < 1 or fractional_mean:
         scaled_mean, scaled_std = ([255 * value for value in each] for each in (mean, std))
+        advice = f"Give them times 255: mean {shown(scaled_mean)} and std {shown(scaled_std)}."
+        if max(map(abs, std)) < _LIKELY_A_FACTOR:
+            inverse = shown([1 / value for value in std])
+            advice += f" If std is a factor to multiply by, give its inverse: std {inverse}."
         raise InputError(
             f"mean {shown(mean)} and std {shown(std)} are for pixels of 0 to 1, but pixels here "
             "run from 0 to 255.",
-            advice=f"Give them times 255: mean {shown(scaled_mean)} and std {shown(scaled_std)}.",
+            advice=advice,
             code=SETTINGS,
         )

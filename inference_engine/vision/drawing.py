@@ -115,7 +115,9 @@ def encoded(pixels: Array, name: str) -> bytes:
 
     file = io.BytesIO()
     file.name = name
-    Image.fromarray(pixels).save(file, quality=90)
+    Image.fromarray(pixels).save(
+        file, quality=90, compress_level=1
+    )  # Higher takes 4 times as long.
     return file.getvalue()
 
 

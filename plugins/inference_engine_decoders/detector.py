@@ -123,9 +123,7 @@ class Detector(Decoder):
             # To OpenCV, a box that ends before it begins overlaps every other.
             found = found.at(_sound(corners))
             found = found.at(self._unsuppressed(found))
-        x, y, width, height = origin.placement.target
-        corners = np.maximum(found.corners, (x, y), out=found.corners)
-        np.minimum(corners, (x + width, y + height), out=corners)
+        corners = within_picture(found.corners, origin)
         # A box that lay wholly in a letterbox's bar has no area left.
         return found.at(_sound(corners)[: self._top])
 
@@ -154,6 +152,13 @@ class Detector(Decoder):
         groups = np.int32(found.class_ids * (not self.across_classes))
         kept = self._cv2.dnn.NMSBoxesBatched(rectangles, found.scores, groups, 0, self._overlap)
         return np.sort(np.asarray(kept, np.intp).ravel())
+
+
+def within_picture(points: Array, origin: Origin) -> Array:
+    """Points in the input's pixels, moved in place to the part that the picture fills."""
+    x, y, width, height = origin.placement.target
+    np.maximum(points, (x, y), out=points)
+    return np.asarray(np.minimum(points, (x + width, y + height), out=points))
 
 
 def _sound(corners: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from inference_engine.models import schema
 from inference_engine.plugin import needed_for
-from inference_engine.vision import Facts, operator_types
+from inference_engine.vision import Facts
 
 _FLATBUFFERS = ("tflite", "circle")
 #: Its code in the TFLite schema.
@@ -47,5 +47,5 @@ def ends_in_softmax(facts: Facts) -> bool:
     if facts.model.format in _FLATBUFFERS:
         last = schema.read_outline(facts.model.buffer)[0].operators[-_LAST_FEW:]
         return any(operator.code == _SOFTMAX for operator in last)
-    is_onnx = facts.model.format == "onnx"
-    return is_onnx and "Softmax" in operator_types(facts.model.buffer)[-_LAST_FEW:]
+    nodes = list(schema.onnx_nodes(facts.model.buffer)) if facts.model.format == "onnx" else []
+    return any(node.text("op_type") == "Softmax" for node in nodes[-_LAST_FEW:])

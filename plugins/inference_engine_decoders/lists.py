@@ -124,15 +124,26 @@ class _Listed(TableDetector):
         order, anchor, units = _stated_format(facts) or (_Y_FIRST, "corners", None)
         if name := facts.decode.box_order:
             order, anchor = _Y_FIRST if name == "yxyx" else _X_FIRST, BOX_ORDERS[name][0]
-        self._by_order = roles.by_order
+        self._is_order_open, self._is_swapped = roles.by_order, False
         super().__init__(facts, listed_fields(roles, order, anchor), what, units)
 
     def _told_apart(self, scores: Array, class_ids: Array) -> tuple[Array, Array]:
-        """A list with fractions cannot be the classes, nor one that goes past 1 the scores."""
-        if not self._by_order or (scores % 1).any():
-            return scores, class_ids
-        are_swapped = (class_ids % 1).any() or scores.max(initial=0) > 1 + SLACK
-        return (class_ids, scores) if are_swapped else (scores, class_ids)
+        """The usual order holds until the values contradict it, and the other from then on."""
+        if self._is_order_open:
+            score, class_id = self._fields.score, self._fields.class_id
+            assert score is not None and class_id is not None
+            is_usual = _could_be(scores, class_ids, class_id.output)
+            if is_usual != _could_be(class_ids, scores, score.output):
+                self._is_swapped, self._is_order_open = not is_usual, False
+        return (class_ids, scores) if self._is_swapped else (scores, class_ids)
+
+
+def _could_be(scores: Array, class_ids: Array, holder_of_ids: Output) -> bool:
+    """No score goes past 1, and no id has a fraction beyond its quantisation's rounding."""
+    quantization = holder_of_ids.spec.quantization
+    rounding = np.max(quantization.scale) / 2 if quantization else 0
+    has_fractions = (abs(class_ids - class_ids.round()) > rounding).any()
+    return not has_fractions and scores.max(initial=0) <= 1 + SLACK
 
 
 class Ssd(_Listed):
@@ -232,4 +243,5 @@ class Boxes(_Listed):
 
 
 def _takes_a_size(facts: Facts) -> bool:
-    return any(spec.shape[-1:] == (2,) and spec.dtype.kind == "i" for spec in facts.inputs)
+    pairs = (spec for spec in facts.inputs if spec.shape[-1:] == (2,))
+    return any(spec.dtype.kind == "i" or spec.name == "orig_target_sizes" for spec in pairs)

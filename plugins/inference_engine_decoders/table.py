@@ -11,7 +11,7 @@ import numpy as np
 from inference_engine.errors import InferenceError
 from inference_engine.tensors import Array
 from inference_engine.vision import Facts, Keypoints, Origin, Output, Result
-from inference_engine_decoders.detector import CORRECT_IT, Candidates, Detector
+from inference_engine_decoders.detector import CORRECT_IT, Candidates, Detector, within_picture
 from inference_engine_decoders.scoring import SLACK
 
 #: For each `box_order`, what its first two numbers are, and the columns that it stands for.
@@ -99,7 +99,8 @@ class TableDetector(Detector):
         if np.isnan(values).any():
             field.output.broken()
         scale = origin.placement.canvas if self._units == "fractions" else 1
-        points = origin.to_source(values[..., :2] * scale)
+        # As Ultralytics does, it moves a keypoint that lies outside the picture to its edge.
+        points = origin.to_source(within_picture(values[..., :2] * scale, origin))
         # Where a keypoint has no score of its own, it has the person's.
         scores = values[..., 2] if self.keypoint_size == 3 else found.scores[:, None]
         scores = np.broadcast_to(scores, points.shape[:2]).copy()

@@ -192,7 +192,8 @@ class YoloX(_Yolo):
         if sides.max() > _LARGEST_LOGARITHM or _follows_the_grids(facts, head):
             raise facts.misfit(
                 "its boxes are already decoded",
-                "For YOLOv6, or a YOLOX that was exported so, use `decode: {kind: yolov5}`.",
+                "For YOLOv6, or a YOLOX that was exported so, use `decode: {kind: yolov5}`. YOLOX "
+                "then needs `preprocess: {color: bgr, std: 1, fit: letterbox, align: top-left}`.",
             )
         super().__init__(facts)
         self._units = "pixels"

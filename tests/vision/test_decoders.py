@@ -359,3 +359,27 @@ def test_boxes_map_back_exactly_for_every_fit_and_aspect_ratio(fit, resample, si
     outputs = SSD | {"boxes": [[[y1, x1, y2, x2]] * 3], "count": [1]}
     (box,) = predict.finish(list(map(np.float32, outputs.values())), origin).boxes
     assert box == pytest.approx((first + shares * (last - first)).ravel(), abs=0.01)
+
+
+def test_the_order_of_scores_and_classes_is_settled_once():
+    boxes = np.float32([[[0.1, 0.1, 0.5, 0.5]]])
+    predict = Predictor(giving(boxes, [[0.5]], [[0]]), box_order="xyxy")
+    # Alone, these values could as well be the class 1 with the score 0.
+    found = predict.finish([boxes, *np.float32([[[1]], [[0]]])], predict.prepare(PICTURE)[1])
+    assert (found.class_ids.tolist(), found.scores.tolist()) == ([0], [1])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_quantised_class_ids_are_not_taken_for_scores(order):
+    scores = np.uint8([[192]]), ie.Quantization(1 / 256, 0)
+    classes = np.uint8([[255]]), ie.Quantization(0.00392, 0)
+    session = giving([[[0.1, 0.1, 0.5, 0.5]]], *(scores, classes)[::order])
+    found = Predictor(session, box_order="xyxy")(PICTURE)
+    assert (found.class_ids.tolist(), found.scores.tolist()) == ([1], [0.75])
+
+
+def test_a_yolo_keypoint_outside_the_picture_moves_to_its_edge():
+    row = [8, 20, 40, 40, 0.9, 0, -5, 32, 0.5, 32, 60, 0.5]
+    session = giving([[row]])
+    found = Predictor(session, kind="yolov10", task="pose", fit="letterbox")(PICTURE)
+    assert found.points.tolist() == [[[0, 50], [100, 100]]]

@@ -134,3 +134,34 @@ def test_several_frames_are_not_one_picture_unless_a_camera_added_them(tmp_path,
     else:
         with pytest.raises(ie.InputError, match="several frames or pages"):
             fitted(ie.Preprocess(), path, BYTES)
+
+
+@pytest.mark.parametrize(("magic", "values"), [(b"P5", [2048]), (b"P6", [2048] * 3)])
+def test_a_pgm_or_ppm_states_its_depth_only_by_a_white_below_65535(magic, values):
+    def netpbm(white):
+        return b"%s 2 2 %d\n" % (magic, white) + np.array(values * 4, ">u2").tobytes()
+
+    with pytest.raises(ie.InputError, match="bits: 12"):
+        fitted(ie.Preprocess(), netpbm(65535), BYTES)
+    for white, bits in (65535, 12), (4095, None), (4095, 12):
+        assert set(fitted(ie.Preprocess(bits=bits), netpbm(white), BYTES)[0].flat) == {128}
+
+
+@pytest.mark.parametrize("opaque", [4095, 65535])
+def test_deep_alpha_is_opaque_at_the_colours_depth_too(opaque):
+    data = pytest.importorskip("cv2").imencode(".png", np.uint16([[[16, 2048, 4095, opaque]]]))[1]
+    array, _ = fitted(ie.Preprocess(bits=12), data.tobytes(), BYTES)
+    assert array[0, 0, 0].tolist() == [255, 128, 1]
+
+
+def test_a_normalisation_that_a_quantised_input_cannot_hold_is_refused():
+    spec = ie.TensorSpec("x", (1, 2, 2, 3), "uint8", ie.Quantization(1 / 128, 128))
+    grey = np.full((2, 2, 3), 64, np.uint8)
+    with pytest.raises(ie.InputError, match=r"clip that to 0 to 0\.992.*Leave them out"):
+        fitted(ie.Preprocess(std=1), grey, spec)
+    assert set(fitted(ie.Preprocess(mean=128, std=128), grey, spec)[0].flat) == {64}
+
+
+def test_a_factor_given_as_std_is_told_from_a_std_for_unit_pixels():
+    with pytest.raises(ie.InputError, match="to multiply by, give its inverse: std 255"):
+        fitted(ie.Preprocess(std=1 / 255), np.zeros((2, 2, 3), np.uint8), FLOAT)
