@@ -22,10 +22,18 @@ from inference_engine.models.onnx import operator_types
 from inference_engine.models.signatures import check_chosen
 from inference_engine.models.source import models_of
 from inference_engine.routing.route import Route, with_reasons
+from inference_engine.runner import Runner
 from inference_engine.session.failover import Opened
-from inference_engine.tensors import Array
+from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_refusal
-from inference_engine.verification.tolerance import largest_difference, measure, tolerance_for
+from inference_engine.verification.samples import Samples
+from inference_engine.verification.spot_checks import unwatched
+from inference_engine.verification.tolerance import (
+    Tolerance,
+    largest_difference,
+    measure,
+    tolerance_for,
+)
 from inference_engine.verification.trials import shapes_of
 
 #: The inputs of each call, or the outputs.
@@ -38,6 +46,8 @@ _PLANNED, _ALLOWED = 0.25, 0.5
 #: Larger inputs gain nothing by being joined, and copying them takes time and memory.
 _MOST_BYTES = 16 << 20
 _TRIAL_ROWS, _SEEDS = 4, 16
+#: Far past any real input, though its square is still finite.
+_HUGE = 1e12
 _SAMPLES = "Name real inputs in `samples`."
 
 
@@ -121,22 +131,14 @@ class Batcher:
     def _try(self, opened: Opened) -> None:
         """A ModelError says why calls may not be joined."""
         _check_model(opened)
-        runner, tolerance = opened.runner, tolerance_for(models_of(opened.form), opened.route)
-        rows, seconds = _rows_alone(opened)
+        runner = unwatched(opened.runner)
+        rows, seconds = _rows_alone(runner, opened.samples())
         self._seconds_a_byte = seconds / sum(array.nbytes for array in rows[0].inputs)
         if (size := self._room(rows[0].inputs)) == 1:
             raise ModelError("One row is too large to join, or takes too much of `timeout`.")
-        for start in range(0, len(rows), size):
-            group = rows[start : start + size]
-            together = _run_joined(runner.run, [row.inputs for row in group])
-            for place, row in enumerate(group):
-                # The same kernels run on the same shapes, so not even a last bit may differ.
-                among_copies = _run_joined(runner.run, [row.inputs] * len(group))[place]
-                if largest_difference(among_copies, together[place]):
-                    raise ModelError("In a trial, one row changed the result of another.")
-                compared = zip(runner.outputs, row.outputs, among_copies, strict=True)
-                if any(measure(*each, tolerance).largest > 1 for each in compared):
-                    raise ModelError("In a trial, a row gave another result in a batch than alone.")
+        _check_neighbours(runner, rows)
+        tolerance = tolerance_for(models_of(opened.form), opened.route)
+        _check_full_run(runner, list(itertools.islice(itertools.cycle(rows), size)), tolerance)
         for position, spec in enumerate(runner.outputs):
             first, *others = ([row.outputs[position]] for row in rows)
             if not any(largest_difference(first, other) for other in others):
@@ -144,6 +146,54 @@ class Batcher:
                     f'No trial input changes output "{spec.name}", so nothing shows that rows do '
                     f"not affect each other. {_SAMPLES}"
                 )
+
+
+def _check_neighbours(runner: Runner, rows: Sequence[_Row]) -> None:
+    """The same kernels run on the same shapes, so no neighbour may change a row's last bit."""
+    for number, row in enumerate(rows):
+        neighbours = [rows[number - 1].inputs]
+        if row is rows[0]:
+            neighbours += _outliers(row.inputs, runner.inputs)
+        among_copies = _run_joined(runner.run, [row.inputs] * 3)[1]
+        for neighbour in neighbours:
+            try:
+                among_others = _run_joined(runner.run, [neighbour, row.inputs, neighbour])[1]
+            except InferenceEngineError as error:
+                if neighbour is neighbours[0] or not is_refusal(error):
+                    raise
+                continue  # Calls that are refused together are run alone.
+            if largest_difference(among_copies, among_others):
+                raise ModelError("In a trial, one row changed the result of another.")
+
+
+def _outliers(inputs: Sequence[Array], specs: Sequence[TensorSpec]) -> list[list[Array]]:
+    """Rows that a faulty caller could send. A model may mix rows only past some threshold."""
+    extremes = list(map(_extremes, specs))
+    return [
+        [
+            np.full_like(array, values[turn]) if turn < len(values) else array
+            for array, values in zip(inputs, extremes, strict=True)
+        ]
+        for turn in range(max(map(len, extremes)))
+    ]
+
+
+def _extremes(spec: TensorSpec) -> list[float]:
+    if spec.dtype.kind == "f":
+        largest = min(_HUGE, float(np.finfo(spec.dtype).max))
+        return [largest, -largest, 0, math.nan]
+    if spec.quantization or spec.dtype == np.uint8:
+        return [np.iinfo(spec.dtype).max, np.iinfo(spec.dtype).min]
+    return []  # A wild size or index can end a runtime.
+
+
+def _check_full_run(runner: Runner, rows: Sequence[_Row], tolerance: Tolerance) -> None:
+    """A row's result may depend on its place, or on how many rows there are."""
+    together = _run_joined(runner.run, [row.inputs for row in rows])
+    for row, outputs in zip(rows, together, strict=True):
+        compared = zip(runner.outputs, row.outputs, outputs, strict=True)
+        if any(measure(*each, tolerance).largest > 1 for each in compared):
+            raise ModelError("In a trial, a row gave another result in a batch than alone.")
 
 
 def _run_joined(run: Run, calls: Calls) -> list[list[Array]]:
@@ -175,12 +225,12 @@ def _check_model(opened: Opened) -> None:
             raise ModelError("The model is dynamically quantised, so one row changes another.")
 
 
-def _rows_alone(opened: Opened) -> tuple[list[_Row], float]:
+def _rows_alone(runner: Runner, own: Samples) -> tuple[list[_Row], float]:
     """The trial's rows, and the time of the quickest.
 
     Half are from the model's samples, if it has any. Seeded ones reach ranges that those may not.
     """
-    runner, (_, real) = opened.runner, opened.samples().read(opened.runner)
+    _, real = own.read(runner)
     samples = [[array[:1] for array in each.inputs] for each in real[0].trials] if real else []
     shapes = shapes_of(samples[0]) if samples else [(1, *s.shape[1:]) for s in runner.inputs]
     specs = [replace(spec, shape=shape) for spec, shape in zip(runner.inputs, shapes, strict=True)]

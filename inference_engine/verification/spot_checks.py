@@ -8,6 +8,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -56,6 +57,11 @@ def watched(runner: Runner, model: Model | Package, route: Route, reference: Ref
         raise
     runner.info = {**runner.info, "notes": [*runner.info.get("notes", ()), note]}
     return runner
+
+
+def unwatched(runner: Runner) -> Runner:
+    """For trials of our own, whose made-up inputs must not count against the route."""
+    return runner.inner if isinstance(runner, _Watched) else runner
 
 
 class _Checker:
@@ -170,17 +176,31 @@ class _Watched(Wrapper):
         self._every = self._left = every
         self._stop = weakref.finalize(self, checker.stop)
 
-    def run(self, inputs: Sequence[Array], out: Sequence[Array] | None = None) -> list[Array]:
+    def run(
+        self,
+        inputs: Sequence[Array],
+        out: Sequence[Array] | None = None,
+        run: Callable[..., list[Array]] | None = None,
+    ) -> list[Array]:
         checker = self._checker
         if checker.health.given_up:
             raise checker.refusal()
-        outputs = self._run(inputs, out)
+        outputs = (run or self._run)(inputs, out)
         self._left -= 1
         if not self._left:
             self._left = self._every
             if checker.idle:
                 checker.submit(inputs, outputs)
         return outputs
+
+    def run_until(
+        self,
+        deadline: float,
+        inputs: Sequence[Array],
+        out: Sequence[Array] | None = None,
+        limit: str = "timeout",
+    ) -> list[Array]:
+        return self.run(inputs, out, partial(self.inner.run_until, deadline, limit=limit))
 
     def run_entry(self, name: str, inputs: Sequence[Array]) -> list[Array]:
         if self._checker.health.given_up:

@@ -12,6 +12,9 @@ from inference_engine.errors import BackendUnavailableError
 from inference_engine.plugin import Backend, Option, hookimpl
 from tests.doubles.faulty_runner import FaultyRunner
 
+#: The trial of `max batch` sends larger values, and must not be held.
+_OUTLIER = 1e9
+
 
 class GatedRunner(FaultyRunner):
     def __init__(self, model, device, options):
@@ -22,7 +25,7 @@ class GatedRunner(FaultyRunner):
 
     def run(self, inputs, out=None):
         with contextlib.suppress(FileNotFoundError):
-            while inputs[0].flat[0] >= float((self._gate / "shut").read_text()):
+            while float((self._gate / "shut").read_text()) <= inputs[0].flat[0] < _OUTLIER:
                 (self._gate / "held").touch()
                 time.sleep(0.005)
         return super().run(inputs, out)

@@ -1,7 +1,11 @@
+import time
+
 import numpy as np
 import pytest
 
 import inference_engine as ie
+from inference_engine.isolation.remote import RemoteRunner
+from inference_engine.verification import spot_checks
 from tests.batches import answers, read_rows, sums, write_samples, x
 from tests.doubles.faulty_runner import trigger
 from tests.onnx_models import bare, parse
@@ -103,6 +107,22 @@ def test_several_inputs_join_only_where_they_have_as_many_rows(tmp_path):
             "s = Shape<end = 1>(a); n = Cast<to = 1>(s); y = Mul(a, n)",
             "another result in a batch than alone",
         ),
+        # Only NaN, only a great norm, and only a great negative value reach the other rows.
+        ("s = ReduceSum(a); z = Sub(s, s); y = Add(a, z)", "changed the result of another"),
+        (
+            "k = Constant<value = float {5000}>(); s = ReduceL2(a); m = Max(s, k); y = Div(a, m)",
+            "changed the result of another",
+        ),
+        (
+            "k = Constant<value = float {-10}>(); s = ReduceMin(a); m = Min(s, k); y = Sub(a, m)",
+            "changed the result of another",
+        ),
+        (  # It drops every row after the sixth.
+            "k = Constant<value = float {6.5}>(); i = Constant<value = int64 {0}>(); s = Shape(a);"
+            "o = ConstantOfShape<value = float[1] {1}>(s); p = CumSum(o, i); l = Less(p, k);"
+            "f = Cast<to = 1>(l); y = Mul(a, f)",
+            "another result in a batch than alone",
+        ),
         ("y = ReduceMean<axes = [0]>(a)", "one row for each row"),
         ("y = ReduceSum<keepdims = 0>(a)", "one row for each row"),
         ("y = Transpose(a)", "one row for each row"),
@@ -110,8 +130,9 @@ def test_several_inputs_join_only_where_they_have_as_many_rows(tmp_path):
         (
             "k = Constant<value = float {1000}>(); m = ReduceMax<axes = [0]>(a); s = Add(a, m);"
             "d = Sub(s, k); y = Relu(d)",
-            'No trial input changes output "y"',
+            "changed the result of another",
         ),
+        ("y = Sub(a, a)", 'No trial input changes output "y"'),
     ],
 )
 def test_batching_stays_off_unless_rows_are_shown_to_be_independent(tmp_path, body, words):
@@ -122,6 +143,22 @@ def test_batching_stays_off_unless_rows_are_shown_to_be_independent(tmp_path, bo
     assert reason.startswith("Batching is off") and words in reason
     assert pool.stats.batches == 0
     np.testing.assert_array_equal(results[7], bare(str(tmp_path / "m.onnx"), [calls[7]]))
+
+
+def test_spot_checks_skip_the_trial_and_keep_a_joined_runs_limit(gated, gate, monkeypatch):
+    checked, limits, run_until = [], [], RemoteRunner.run_until
+    monkeypatch.setattr(spot_checks._Checker, "submit", lambda self, *call: checked.append(call))
+    monkeypatch.setattr(
+        RemoteRunner, "run_until", lambda *a, **k: limits.append(a[1]) or run_until(*a, **k)
+    )
+    with gated(max_batch=8, spot_check=1, timeout=100) as pool:
+        assert "are joined" in pool.routes[0].reasons[-1] and not checked
+        pool.submit(x(HELD))
+        gate.wait_until_held()
+        futures = [pool.submit(x(n)) for n in range(3)]
+        gate.open()
+        assert [first(future.result()) for future in futures] == [2, 3, 4]
+    assert len(checked) == 2 and limits[0] <= time.monotonic() + 50
 
 
 def test_a_fixed_first_axis_and_state_keep_batching_off(tmp_path):
