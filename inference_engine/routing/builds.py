@@ -71,7 +71,8 @@ def standing_in(file: Model, original: Model, backend: Backend) -> Build:
 
 def foreign_kernels(backend: Backend, options: Mapping[str, Any]) -> list[str]:
     """The keys that are set, of those that name a library to compute in the runtime's place."""
-    return [each.name for each in backend.options if each.replaces_kernels and options[each.name]]
+    keys = (each.name for each in backend.options if each.replaces_kernels)
+    return [key for key in keys if options.get(key)]
 
 
 def check_built_for(

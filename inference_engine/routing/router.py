@@ -24,7 +24,7 @@ from inference_engine.models.source import formats_of
 from inference_engine.plugin import HALVES, Backend
 from inference_engine.routing.builds import builds_among, check_built_for, foreign_kernels
 from inference_engine.routing.layers import WORKER_KEYS, Layers, from_call, is_set
-from inference_engine.routing.request import Request
+from inference_engine.routing.request import Request, reads
 from inference_engine.routing.route import Route
 
 
@@ -41,6 +41,13 @@ class Candidate(NamedTuple):
     warnings: tuple[str, ...] = ()
     #: This one alone as a request, without the model, for the service to route by its own INI.
     request: Request = Request()
+
+    def route(self) -> Route:
+        """Its route, or else its error is raised."""
+        if not isinstance(self.outcome, Route):
+            # A copy, or each attempt would add to one traceback.
+            raise self.outcome.reworded(self.outcome.reason)
+        return self.outcome
 
 
 class Router:
@@ -119,7 +126,7 @@ class Router:
             served = serving(self._config, registry, name, device)
             runtime, settings = served.name, self._layers.settings(name, served, primary=True)[0]
             options = {key: each.value for key, each in settings.items()}
-            usable = self.reads(runtime) and self._config.enabled(runtime)
+            usable = self._config.enabled(runtime) and self._has_file_for(runtime, options)
             # The service has runtimes of its own, and its client needs none.
             remote = options.get("isolation") == "service" and not self._in_service
             if usable and (remote or not registry.probe(runtime, options).unavailable):
@@ -128,6 +135,14 @@ class Router:
                 return name
         # None is installed. The platform's ML API may yet serve it; if not, its error says why.
         return next(iter(enabled or able or readers or ranked), table.DEFAULT_RUNTIME)
+
+    def _has_file_for(self, name: str, options: Mapping[str, Any]) -> bool:
+        """Of a descriptor's files, those that it reads may all be for some NPU."""
+        backend, forms = self._registry.backends.get(name), self._request.forms
+        if backend is None or len(forms) < 2 or foreign_kernels(backend, options):
+            return self.reads(name)
+        npus = built_for([form for form in forms if reads(backend, form)], self._registry.backends)
+        return self.reads(name) and (not npus or name in npus)
 
     def reads(self, name: str) -> bool:
         """Whether this backend reads the model, or the file that was compiled from it."""

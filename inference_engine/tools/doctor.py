@@ -30,7 +30,6 @@ from inference_engine.models.source import ModelPath, Source
 from inference_engine.models.tflite.irregular import GRAPH_FORMATS
 from inference_engine.plugin import Backend
 from inference_engine.routing.request import Request
-from inference_engine.routing.route import Route
 from inference_engine.runner import Model
 from inference_engine.session.loader import Loader
 from inference_engine.tools.baseline import Baseline, open_baseline, samples_of
@@ -197,9 +196,8 @@ def _own_baseline(
 def _route_only(loader: Loader, row: Row) -> None:
     """What the INI and the plugins' declarations rule out, on whichever machine."""
     with row.catching():
-        if not isinstance(outcome := next(loader.candidates(row.request)).outcome, Route):
-            raise outcome
-        row.status, row.detail, row.route = "routed", "", outcome
+        row.route = next(loader.candidates(row.request)).route()
+        row.status, row.detail = "routed", ""
 
 
 def _examine(

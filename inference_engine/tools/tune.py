@@ -20,7 +20,8 @@ from inference_engine.pictures.preprocess import Preprocess
 from inference_engine.routing.layers import from_call
 from inference_engine.routing.request import Request
 from inference_engine.routing.route import Route
-from inference_engine.session.loader import NO_FAST_MATH, Loader
+from inference_engine.session.loader import Loader
+from inference_engine.session.opening import NO_FAST_MATH
 from inference_engine.tools.baseline import Baseline, open_baseline, samples_of
 from inference_engine.tools.routes import choices
 from inference_engine.tools.survey import NOT_COMPARED, OK, WRONG, Row, survey

@@ -156,6 +156,18 @@ def test_it_serves_on_a_backend_that_does_not_read_the_apps_file(board, app, tmp
         ie.route("ncnn", model=onnx, config=config)
 
 
+def test_auto_passes_over_a_backend_that_reads_only_an_npus_file(tmp_path):
+    graph = GraphBuilder()
+    graph.save(tmp_path / "tpu.tflite", [graph.op("edgetpu-custom-op", [graph.input("x", [1, 4])])])
+    (tmp_path / "app.onnx").write_bytes(over("y = Add(a, a)", [X]))
+    (tmp_path / "app.yaml").write_text("model: [tpu.tflite, app.onnx]")
+    with ie.load(tmp_path / "app.yaml") as session:
+        assert session.route.file == "app.onnx"
+        assert session.run(X)[0].tolist() == [[2, 4, 6, 8]]
+    with pytest.raises(ie.ModelError, match="compiled for the EDGETPU"):
+        ie.load(tmp_path / "app.yaml", "tflite")
+
+
 def test_the_key_belongs_to_one_model_and_names_no_library(board, ini, app, caplog):
     with pytest.raises(ie.ConfigError, match="names a library"):
         ie.route(config=board("net.nb, libnet.so.1"))
