@@ -53,10 +53,17 @@ class Origin(NamedTuple):
         """The picture's width and height."""
         return self.placement.source
 
-    def to_source(self, points: Any) -> Array:
-        """Points of [..., 2] as x, y in the input's pixels, as places in the picture."""
+    def to_source(self, points: Any, *, clip: bool = False) -> Array:
+        """Points of [..., 2] as x, y in the input's pixels, as places in the picture.
+
+        With `clip`, one that lies outside what the model saw of the picture moves to its edge.
+        """
         scale, offset = self.placement.scale_and_offset()
-        return np.asarray(points * scale + offset, np.float32)
+        places = points * scale + offset
+        if clip:
+            start, end = self.placement.seen()
+            places = np.minimum(np.maximum(places, start), end)
+        return np.asarray(places, np.float32)
 
 
 class Fitter:

@@ -34,6 +34,12 @@ class Placement(NamedTuple):
         scale = np.divide(self.window[2:], self.target[2:])
         return scale * reduction, (self.window[:2] - scale * self.target[:2]) * reduction
 
+    @functools.lru_cache(16)  # noqa: B019
+    def seen(self) -> tuple[Array, Array]:
+        """The window's upper left and lower right, as places in the source."""
+        start, end = np.reshape(self.window, (2, 2)).cumsum(0) * self.source / self.size
+        return start, end
+
 
 def place(
     size: Size, source: Size, region: Rectangle, canvas: Size, steps: Preprocess

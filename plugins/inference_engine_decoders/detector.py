@@ -33,10 +33,7 @@ class Candidates(NamedTuple):
     class_ids: Array
 
     def at(self, positions: Array) -> Candidates:
-        rows, corners, scores, class_ids = self
-        return Candidates(
-            rows[positions], corners[positions], scores[positions], class_ids[positions]
-        )
+        return Candidates(*[each.take(positions, 0) for each in self])
 
 
 class Detector(Decoder):
@@ -47,6 +44,8 @@ class Detector(Decoder):
     activation = "none"
     #: Whether a box suppresses those of other classes too.
     across_classes: ClassVar[bool] = False
+    #: Whether one of a model's classes may stand for no object.
+    may_have_background: ClassVar[bool] = True
 
     def __init__(self, facts: Facts, boxes: Output, what: str, units: str | None = None) -> None:
         """`classes` must have been set. `units` are those of the boxes, if the file says."""
@@ -84,25 +83,33 @@ class Detector(Decoder):
                     return ("background", *names) if background == 0 else (*names, "background")
         if background is None and facts.starts_with_background:
             self._background = 0
-        return facts.names(count)
+        return self._names(facts, count)
+
+    def _names(self, facts: Facts, count: int | None) -> tuple[str, ...]:
+        try:
+            return facts.names(count)
+        except ModelError as error:
+            if count is None or self.may_have_background:
+                raise
+            # Adding one to make up the number would put every label on the wrong class.
+            advice = "Give the model's own labels, up to its last class. It has no background."
+            raise error.reworded(error.reason, advice=advice) from None
 
     def __call__(self, outputs: Sequence[Array], origin: Origin) -> Result:
         found = self._kept(outputs, origin)
-        corners = origin.to_source(found.corners)
-        boxes = np.minimum(np.maximum(corners, 0), origin.size, dtype=np.float32).reshape(-1, 4)
         return Detections(
             size=origin.size,
             class_ids=found.class_ids,
             scores=found.scores,
             labels=self.labels(found.class_ids.tolist()),
-            boxes=boxes,
+            boxes=np.asarray(found.corners, np.float32).reshape(-1, 4),
         )
 
     def _candidates(self, outputs: Sequence[Array]) -> Candidates:
         raise NotImplementedError
 
     def _kept(self, outputs: Sequence[Array], origin: Origin) -> Candidates:
-        """The results, best first and in the input's pixels."""
+        """The results, best first and in the picture's pixels."""
         found = self._candidates(outputs)
         if not len(found.rows):
             return found
@@ -121,15 +128,16 @@ class Detector(Decoder):
             corners *= origin.placement.canvas
         if self._overlap is not None and len(corners) > 1:
             # To OpenCV, a box that ends before it begins overlaps every other.
-            found = found.at(_sound(corners))
+            found = _with_area(found)
             found = found.at(self._unsuppressed(found))
-        corners = within_picture(found.corners, origin)
+        corners = origin.to_source(found.corners, clip=True)
         # A box that lay wholly in a letterbox's bar has no area left.
-        return found.at(_sound(corners)[: self._top])
+        found = _with_area(Candidates(found.rows, corners, found.scores, found.class_ids))
+        return found if self._top is None else Candidates(*[each[: self._top] for each in found])
 
     def _examine(self, corners: Array) -> None:
         """The first accepted boxes confirm the layout, and settle unstated units for good."""
-        sound = corners[_sound(corners)]
+        sound = corners[(corners[:, 1] > corners[:, 0]).all(1)]
         if not self._is_proven and (corners[:, 1] < corners[:, 0]).any(1).sum() > len(sound):
             self._output.broken("has boxes that end before they begin", CORRECT_IT)
         if len(sound):
@@ -151,17 +159,11 @@ class Detector(Decoder):
         rectangles = np.concatenate([starts - starts.min(initial=0), ends - starts], axis=1)
         groups = np.int32(found.class_ids * (not self.across_classes))
         kept = self._cv2.dnn.NMSBoxesBatched(rectangles, found.scores, groups, 0, self._overlap)
-        return np.sort(np.asarray(kept, np.intp).ravel())
+        return np.sort(np.asarray(kept, np.intp), None)
 
 
-def within_picture(points: Array, origin: Origin) -> Array:
-    """Points in the input's pixels, moved in place to the part that the picture fills."""
-    x, y, width, height = origin.placement.target
-    np.maximum(points, (x, y), out=points)
-    return np.asarray(np.minimum(points, (x + width, y + height), out=points))
-
-
-def _sound(corners: Array) -> Array:
-    """The positions of the boxes that have an area."""
-    is_beyond = corners[:, 1] > corners[:, 0]
-    return np.asarray((is_beyond[:, 0] & is_beyond[:, 1]).nonzero()[0])
+def _with_area(found: Candidates) -> Candidates:
+    is_beyond = found.corners[:, 1] > found.corners[:, 0]
+    if np.count_nonzero(is_beyond) == is_beyond.size:
+        return found
+    return found.at(np.flatnonzero(is_beyond.all(1)))

@@ -36,7 +36,8 @@ class Fomo(Detector):
         assert map is not None
         self._map, self.classes = map, map.channels
         super().__init__(facts, map.output, f"FOMO grid of {map.columns}x{map.rows}")
-        self._units, self._background = "fractions", first_given(facts.decode.background, 0)
+        self._units, self._background = "pixels", first_given(facts.decode.background, 0)
+        self._cell = np.divide(facts.canvas, (map.columns, map.rows))
         chances = self._chances(facts.trial())
         # A raw YOLO grid or a heatmap has the same shape, but is no choice among classes.
         is_choice = self._scoring.activation != "none" or np.allclose(chances.sum(2), 1, atol=0.25)
@@ -51,20 +52,19 @@ class Fomo(Detector):
 
     def _candidates(self, outputs: Sequence[Array]) -> Candidates:
         """Touching cells of one class are one object, with the best of their scores."""
-        chances = self._chances(outputs)
-        highest, objects = chances.reshape(-1, self._map.channels).max(0).tolist(), []
-        if math.isnan(sum(highest)):
+        chances, objects = self._chances(outputs), []
+        if math.isnan(chances.max()):
             self._output.broken()
-        for class_id, score in enumerate(highest):
-            if class_id != self._background and score >= self._threshold:
-                own = chances[..., class_id]
-                cells = (own >= self._threshold).view(np.uint8)
-                _, groups, bounds, _ = self._cv2.connectedComponentsWithStats(cells)
+        for class_id in range(self._map.channels):
+            if class_id == self._background:
+                continue
+            own = chances[..., class_id]
+            if np.count_nonzero(cells := own >= self._threshold):
+                _, groups, bounds, _ = self._cv2.connectedComponentsWithStats(cells.view(np.uint8))
                 for group, (x, y, width, height, _) in enumerate(bounds[1:].tolist(), 1):
-                    objects.append(
-                        (x, y, x + width, y + height, own[groups == group].max(), class_id)
-                    )
+                    best = max(own[groups == group].tolist())
+                    objects.append((x, y, x + width, y + height, best, class_id))
         table = np.array(objects, float).reshape(-1, 6)
-        corners = table[:, :4].reshape(-1, 2, 2) / (self._map.columns, self._map.rows)
+        corners = table[:, :4].reshape(-1, 2, 2) * self._cell
         scores, class_ids = table[:, 4].astype(np.float32), table[:, 5].astype(np.int64)
         return Candidates(np.arange(len(table)), corners, scores, class_ids)

@@ -148,6 +148,7 @@ def _could_be(scores: Array, class_ids: Array, holder_of_ids: Output) -> bool:
 
 class Ssd(_Listed):
     kind, threshold, overlap = "ssd", 0.4, None
+    may_have_background = False
     needs = "the four outputs of TFLite_Detection_PostProcess: boxes, classes, scores and a count"
 
     @classmethod
@@ -176,7 +177,7 @@ class Ssd(_Listed):
             return super().name_classes(facts)
         is_extra = facts.starts_with_background and not (count and facts.has_labels_for(count))
         if facts.labels_start_at_one or is_extra:
-            names = facts.names(count and count + 1)[1:]
+            names = self._names(facts, count and count + 1)[1:]
         else:
             names = super().name_classes(facts)
         return ("", *names) if self._from_one else names

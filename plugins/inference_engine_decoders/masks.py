@@ -91,8 +91,7 @@ class Mask(Decoder):
     def _on_the_picture(self, ids: Array, origin: Origin) -> Array:
         """What the model did not see is class 0."""
         cv2, placement = self._cv2, origin.placement
-        x, y, width, height = placement.target
-        start, end = origin.to_source([(x, y), (x + width, y + height)]).round().astype(int)
+        start, end = np.rint(placement.seen()).astype(int)
         # The middle of each of the picture's pixels, as a place among `ids`.
         scale, offset = placement.scale_and_offset()
         step = np.divide(ids.shape[::-1], placement.canvas) / scale

@@ -11,7 +11,7 @@ import numpy as np
 from inference_engine.errors import InferenceError
 from inference_engine.tensors import Array
 from inference_engine.vision import Facts, Keypoints, Origin, Output, Result
-from inference_engine_decoders.detector import CORRECT_IT, Candidates, Detector, within_picture
+from inference_engine_decoders.detector import CORRECT_IT, Candidates, Detector
 from inference_engine_decoders.scoring import SLACK
 
 #: For each `box_order`, what its first two numbers are, and the columns that it stands for.
@@ -41,7 +41,8 @@ class Field(NamedTuple):
     def stored(self, outputs: Sequence[Array], rows: Any = _ALL) -> Array:
         array = self.output.stored(outputs)
         table = array.reshape(self.width, -1).T if self.turned else array.reshape(-1, self.width)
-        return np.asarray(table[rows][:, self.columns])
+        chosen = table[rows] if isinstance(rows, slice) or self.turned else table.take(rows, 0)
+        return np.asarray(chosen[:, self.columns])
 
     def real(self, outputs: Sequence[Array], rows: Any = _ALL) -> Array:
         return self.output.real(self.stored(outputs, rows))
@@ -100,7 +101,7 @@ class TableDetector(Detector):
             field.output.broken()
         scale = origin.placement.canvas if self._units == "fractions" else 1
         # As Ultralytics does, it moves a keypoint that lies outside the picture to its edge.
-        points = origin.to_source(within_picture(values[..., :2] * scale, origin))
+        points = origin.to_source(values[..., :2] * scale, clip=True)
         # Where a keypoint has no score of its own, it has the person's.
         scores = values[..., 2] if self.keypoint_size == 3 else found.scores[:, None]
         scores = np.broadcast_to(scores, points.shape[:2]).copy()
@@ -196,10 +197,10 @@ class TableDetector(Detector):
         return corners
 
     def _check_scores(self, scores: Array, output: Output) -> None:
-        low, high = scores.min(initial=0.5), scores.max(initial=0.5)
-        if math.isnan(low):
+        farthest = abs(scores - 0.5).max(initial=0)
+        if math.isnan(farthest):
             output.broken()
-        if low < -SLACK or high > 1 + SLACK:
+        if farthest > 0.5 + SLACK:
             span = f"{scores.min():.3g} to {scores.max():.3g}"
             output.broken(f"should have scores from 0 to 1, but they run from {span}", _FOR_LOGITS)
 

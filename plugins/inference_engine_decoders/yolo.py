@@ -96,6 +96,7 @@ class _Yolo(TableDetector):
     #: What follows the box in a row.
     columns: ClassVar[tuple[str, ...]] = ("objectness", "scores")
     usually_turned: ClassVar[bool] = False
+    may_have_background = False
 
     @classmethod
     def layouts(cls, facts: Facts) -> Iterator[Layout]:

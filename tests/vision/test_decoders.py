@@ -383,3 +383,9 @@ def test_a_yolo_keypoint_outside_the_picture_moves_to_its_edge():
     session = giving([[row]])
     found = Predictor(session, kind="yolov10", task="pose", fit="letterbox")(PICTURE)
     assert found.points.tolist() == [[[0, 50], [100, 100]]]
+
+
+def test_a_yolo_that_lacks_a_label_is_not_told_to_add_a_background():
+    session = giving(head(CELLS).transpose(0, 2, 1))
+    with pytest.raises(ie.ModelError, match=r"1 labels for 3 scores.*no background"):
+        Predictor(session, kind="yolov8", labels=["a"])
