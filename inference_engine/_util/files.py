@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 
-from inference_engine.errors import BackendUnavailableError
+from inference_engine.errors import BackendUnavailableError, InferenceEngineError
 
 _PREFIXES = ("/usr/local/lib", "/usr/lib64", "/usr/lib", "/lib64", "/lib")
 _SCRATCH = "inference-engine-scratch-"
@@ -50,6 +50,16 @@ def replacing(path: str) -> Iterator[str]:
         with contextlib.suppress(OSError):
             os.remove(draft)
         raise
+
+
+def save(path: str, content: bytes) -> None:
+    """Write a file whole or not at all, and any folders above it."""
+    try:
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        with replacing(path) as draft, open(draft, "xb") as file:
+            file.write(content)
+    except OSError as error:
+        raise InferenceEngineError(f"{path} cannot be written: {error.strerror}.") from None
 
 
 def lock(descriptor: int, *, wait: bool = True) -> bool:

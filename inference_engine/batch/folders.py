@@ -6,18 +6,15 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from inference_engine._util.files import replacing
+from inference_engine._util.files import save
 from inference_engine.batch.results import ResultsFile
-from inference_engine.batch.rows import Recipe, Row
-from inference_engine.errors import ConfigError, InferenceEngineError, InputError
+from inference_engine.batch.rows import Recipe, Row, make_recipe
+from inference_engine.errors import ConfigError, InputError
 from inference_engine.inputs.samples import samples
-from inference_engine.models.labels import given_labels
-from inference_engine.models.signatures import check_chosen
-from inference_engine.models.source import MANIFEST, ModelPath, Source, models_of
+from inference_engine.models.source import MANIFEST, ModelPath, Source
 from inference_engine.pictures.preprocess import Preprocess
 from inference_engine.routing.request import Request
 from inference_engine.session.loader import ConfigSource, Loader
@@ -75,41 +72,6 @@ def run_folder(
     return write_rows(recipe, directory, output, config, scheduler, progress)
 
 
-def make_recipe(
-    source: Source,
-    directory: str | os.PathLike[str],
-    backend: str,
-    device: str | Sequence[str] | None,
-    jobs: int,
-    preprocess: Preprocess | None,
-    top: int | None,
-    labels: Sequence[str] | str | os.PathLike[str],
-    **options: Any,
-) -> Recipe:
-    """The arguments of `run_folder`, then the descriptor, then the model's metadata."""
-    for name, count in (("jobs", jobs), ("top", 1 if top is None else top)):
-        if not isinstance(count, int) or count < 1:
-            raise ConfigError(f"{name} must be a whole number from 1, not {count!r}.")
-    check_chosen(source)
-    preprocess = source.preprocess if preprocess is None else preprocess
-    if not isinstance(preprocess, Preprocess):
-        raise ConfigError(f"preprocess must be an ie.Preprocess, not {preprocess!r}.")
-    recipe = Recipe(
-        source=source,
-        directory=os.path.realpath(directory),
-        backend=backend,
-        device=device,
-        options=options,
-        jobs=jobs,
-        preprocess=preprocess,
-        top=top,
-        labels=given_labels(labels) or (source.descriptor.labels if source.descriptor else ()),
-    )
-    if top and not recipe.labels and recipe.model:
-        return replace(recipe, labels=recipe.model.metadata.labels)
-    return recipe
-
-
 def write_rows(
     recipe: Recipe,
     directory: str | os.PathLike[str],
@@ -135,7 +97,7 @@ def write_rows(
     with contextlib.ExitStack() as stack:
         write: Callable[[str], object]
         if isinstance(output, str | os.PathLike):
-            check_not_read(output, recipe.source.paths)
+            _check_not_read(output, recipe.source.paths)
             results = stack.enter_context(ResultsFile(output, recipe))
             left = sum(1 for _ in results.missing(names())) if results.rows else total
             tally = Tally(total, total - left, 0, results.failed)
@@ -154,7 +116,7 @@ def write_rows(
             rows = rows_from_cluster(recipe, wanted, scheduler)
         for row in stack.enter_context(contextlib.closing(rows)):
             for path, content in row.files:  # First, since the row says that the sample is done.
-                check_not_read(path, [os.path.join(directory, json.loads(row.line)["file"])])
+                _check_not_read(path, [os.path.join(directory, json.loads(row.line)["file"])])
                 save(path, content)
             write(row.line)
             tally = tally._replace(written=tally.written + 1, failed=tally.failed + row.failed)
@@ -163,17 +125,7 @@ def write_rows(
     return tally
 
 
-def save(path: str, content: bytes) -> None:
-    """Write a file whole or not at all, and any folders above it."""
-    try:
-        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-        with replacing(path) as draft:
-            Path(draft).write_bytes(content)
-    except OSError as error:
-        raise InferenceEngineError(f"{path} cannot be written: {error.strerror}.") from None
-
-
-def check_not_read(target: str | os.PathLike[str], read: Iterable[str]) -> None:
+def _check_not_read(target: str | os.PathLike[str], read: Iterable[str]) -> None:
     """Refuse to write over a file that is being read, by whatever name or link."""
     for path in read:
         if os.path.exists(target) and os.path.exists(path) and os.path.samefile(target, path):
@@ -194,12 +146,9 @@ def _check_holds_no_samples(destination: str, directory: str) -> None:
 
 def _own_files(source: Source, output: object) -> Iterator[Path]:
     """The model and the output, which are no samples even where they lie among them."""
-    for form in source.forms:
-        for model in models_of(form):
-            for path in map(Path, model.paths):
-                yield path
-                # The nnpackage that holds it: a zip, or a directory.
-                yield from (p for p in path.parents if any(map(os.path.isfile, (p, p / MANIFEST))))
+    for path in map(Path, source.paths):
+        yield path
+        yield from (package for package in path.parents if (package / MANIFEST).is_file())
     if isinstance(output, str | os.PathLike):
         yield Path(output)
 

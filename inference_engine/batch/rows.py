@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from inference_engine._util.contents import digest_of, hash_file
 from inference_engine._util.json_data import plain
 from inference_engine.config.options import CORE, as_text
-from inference_engine.errors import InputError, ModelError, printable
+from inference_engine.errors import ConfigError, InputError, ModelError, printable
 from inference_engine.inputs.files import read_inputs
 from inference_engine.models.info import ModelInfo
+from inference_engine.models.labels import given_labels
 from inference_engine.models.scores import best_of
+from inference_engine.models.signatures import check_chosen
 from inference_engine.models.source import Package, Source, models_of
 from inference_engine.pictures.preprocess import SETTINGS, Preprocess
 from inference_engine.routing.request import Request
@@ -106,14 +109,15 @@ class Recipe:
         names = [field.name for field in fields(self)]
         return {name: getattr(self, name) for name in (*names, "stamp")}
 
+    @property
+    def source_to_load(self) -> Source:
+        """The recipe has what a descriptor said, but for its samples."""
+        has_samples = self.source.descriptor and self.source.descriptor.samples
+        return self.source if has_samples else self.source._replace(descriptor=None)
+
     def executor(self, config: ConfigSource) -> Executor:
-        load = Loader(config).load
-        source = self.source
-        if not (source.descriptor and source.descriptor.samples):
-            source = source._replace(descriptor=None)  # The recipe has what it said.
-        return Executor(
-            [partial(load, Request(self.backend, self.device, self.options, source))] * self.jobs
-        )
+        request = Request(self.backend, self.device, self.options, self.source_to_load)
+        return Executor([partial(Loader(config).load, request)] * self.jobs)
 
     def row(self, session: Session, sample: tuple[str, str]) -> Steps[Row]:
         """The row for a (name, path). It raises only what would be true of every sample."""
@@ -146,9 +150,8 @@ class Recipe:
         if best is not None:
             return {"top": plain(best)}, ()
         pairs = zip(session.outputs, outputs, strict=True)
-        return {
-            "outputs": [{"name": spec.name, "values": plain(array)} for spec, array in pairs]
-        }, ()
+        named = [{"name": spec.name, "values": plain(array)} for spec, array in pairs]
+        return {"outputs": named}, ()
 
     def _line(
         self, name: str, content: str | None, route: str | None, result: dict[str, Any]
@@ -156,6 +159,41 @@ class Recipe:
         # All ASCII, so that a name that is not valid UTF-8 comes back as it was.
         row = {"job": self.stamp, "file": name, "content": content, "route": route, **result}
         return json.dumps(row) + "\n"
+
+
+def make_recipe(
+    source: Source,
+    directory: str | os.PathLike[str],
+    backend: str,
+    device: str | Sequence[str] | None,
+    jobs: int,
+    preprocess: Preprocess | None,
+    top: int | None,
+    labels: Sequence[str] | str | os.PathLike[str],
+    **options: Any,
+) -> Recipe:
+    """The arguments of `run_folder`, then the descriptor, then the model's metadata."""
+    for name, count in (("jobs", jobs), ("top", 1 if top is None else top)):
+        if not isinstance(count, int) or count < 1:
+            raise ConfigError(f"{name} must be a whole number from 1, not {count!r}.")
+    check_chosen(source)
+    preprocess = source.preprocess if preprocess is None else preprocess
+    if not isinstance(preprocess, Preprocess):
+        raise ConfigError(f"preprocess must be an ie.Preprocess, not {preprocess!r}.")
+    recipe = Recipe(
+        source=source,
+        directory=os.path.realpath(directory),
+        backend=backend,
+        device=device,
+        options=options,
+        jobs=jobs,
+        preprocess=preprocess,
+        top=top,
+        labels=given_labels(labels) or (source.descriptor.labels if source.descriptor else ()),
+    )
+    if top and not recipe.labels and recipe.model:
+        return replace(recipe, labels=recipe.model.metadata.labels)
+    return recipe
 
 
 def content_stamp(path: str) -> str | None:

@@ -50,6 +50,11 @@ def _device(name: str | None) -> str | None:
         raise typer.BadParameter(f'"{name}" {error}') from None
 
 
+def option(metavar: str, text: str, *names: str, **settings: Any) -> Any:
+    """A flag that takes a value. Without `names` it is called as its parameter is."""
+    return typer.Option(*names, metavar=metavar, help=text, **settings)
+
+
 ModelArgument = Annotated[
     str,
     typer.Argument(
@@ -65,60 +70,47 @@ InputsArgument = Annotated[
         "Default: seeded values.",
     ),
 ]
-_BACKEND = typer.Option(
-    "--backend",
-    "-b",
-    callback=_backend,
-    metavar="NAME",
-    help=", ".join([*table.STANDARD_NAMES[:4], "..."]),
+_BACKEND = option(
+    "NAME", ", ".join([*table.STANDARD_NAMES[:4], "..."]), "--backend", "-b", callback=_backend
 )
 BackendOption = Annotated[str, _BACKEND]
 OptionalBackendOption = Annotated[str | None, _BACKEND]
 DeviceOption = Annotated[
     str | None,
-    typer.Option(
-        "--device",
-        "-d",
-        callback=_device,
-        metavar="NAME",
-        help="cpu, gpu or npu, or a list such as npu,cpu.",
+    option(
+        "NAME", "cpu, gpu or npu, or a list such as npu,cpu.", "--device", "-d", callback=_device
     ),
 ]
 ConfigOption = Annotated[
     str | None,
-    typer.Option(
-        "--config",
-        "-c",
-        metavar="FILE",
-        help=f"The INI. Default: ${ENVIRONMENT_VARIABLE}, else the system's.",
+    option(
+        "FILE", f"The INI. Default: ${ENVIRONMENT_VARIABLE}, else the system's.", "--config", "-c"
     ),
 ]
 SetOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", "-s", metavar="KEY=VALUE", help="Override an INI key: -s threads=2."),
+    list[str] | None, option("KEY=VALUE", "Override an INI key: -s threads=2.", "--set", "-s")
 ]
 SignatureOption = Annotated[
     str | None,
-    typer.Option(
-        "--signature", metavar="NAME", help="Which of the model's signatures; `inspect` lists them."
-    ),
+    option("NAME", "Which of the model's signatures; `inspect` lists them.", "--signature"),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 MeanOption = Annotated[
-    str | None,
-    typer.Option(metavar="M[,M,M]", help="Pictures become (pixel - mean) / std; pixels are 0-255."),
+    str | None, option("M[,M,M]", "Pictures become (pixel - mean) / std; pixels are 0-255.")
 ]
-StdOption = Annotated[str | None, typer.Option(metavar="S[,S,S]", help="See --mean.")]
-NormalizeOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A known mean and std: imagenet.")
+StdOption = Annotated[str | None, option("S[,S,S]", "See --mean.")]
+NormalizeOption = Annotated[str | None, option("NAME", "A known mean and std: imagenet.")]
+FitOption = Annotated[str | None, option("HOW", "stretch, letterbox or crop.")]
+ResampleOption = Annotated[str | None, option("FILTER", "How to resize: linear or antialias.")]
+BitsOption = Annotated[int | None, option("N", "How many bits a 16-bit picture really uses.")]
+LabelsOption = Annotated[
+    str | None, option("FILE", "The classes' names: lines, CSV, JSON, YAML or .pbtxt.")
 ]
-FitOption = Annotated[str | None, typer.Option(metavar="HOW", help="stretch, letterbox or crop.")]
-ResampleOption = Annotated[
-    str | None,
-    typer.Option(metavar="FILTER", help="How pictures are resized: linear or antialias."),
+JobsOption = Annotated[
+    int | None, option("N", "Run N samples of a folder, or frames, at once.", "--jobs", "-j", min=1)
 ]
-BitsOption = Annotated[
-    int | None, typer.Option(metavar="N", help="How many bits a 16-bit picture really uses.")
+SchedulerOption = Annotated[
+    str | None, option("ADDRESS", "For a folder: run on this Dask cluster's workers.")
 ]
 
 

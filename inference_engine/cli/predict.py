@@ -13,14 +13,16 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
+from inference_engine._util.files import save
 from inference_engine._util.text import is_url, without_secrets
 from inference_engine.batch.predictions import Predictions
+from inference_engine.batch.rows import make_recipe
 from inference_engine.cli import common
+from inference_engine.cli.common import option
 from inference_engine.cli.progress import progress
 from inference_engine.errors import InputError, printable
 from inference_engine.models.decode import Decode, task_name, typed_classes
 from inference_engine.models.labels import read_labels
-from inference_engine.models.signatures import check_chosen
 from inference_engine.models.source import models_of
 from inference_engine.pictures.reading import EXTENSIONS, is_picture
 from inference_engine.routing.request import Request
@@ -35,10 +37,6 @@ from inference_engine.vision.video import CODECS, TIMEOUT, Recorder
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 
 
-def _option(metavar: str, text: str, *names: str, **limits: Any) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, **limits)
-
-
 def command(
     model: common.ModelArgument,
     given: Annotated[
@@ -50,37 +48,33 @@ def command(
     config: common.ConfigOption = None,
     settings: common.SetOption = None,
     signature: common.SignatureOption = None,
-    task: Annotated[str | None, _option("NAME", "classify, detect, segment or pose.")] = None,
-    kind: Annotated[str | None, _option("NAME", "The outputs' layout, such as yolov8.")] = None,
+    task: Annotated[str | None, option("NAME", "classify, detect, segment or pose.")] = None,
+    kind: Annotated[str | None, option("NAME", "The outputs' layout, such as yolov8.")] = None,
     mean: common.MeanOption = None,
     std: common.StdOption = None,
     normalize: common.NormalizeOption = None,
     fit: common.FitOption = None,
     resample: common.ResampleOption = None,
     bits: common.BitsOption = None,
-    labels: Annotated[str | None, _option("FILE", "The classes' names.")] = None,
-    threshold: Annotated[float | None, _option("SCORE", "The lowest score that counts.")] = None,
-    overlap: Annotated[float | None, _option("IOU", "Drop a box that overlaps more.")] = None,
-    classes: Annotated[str | None, _option("A,B", "Keep only these labels or ids.")] = None,
-    top: Annotated[int | None, _option("K", "Give at most K results a picture.")] = None,
+    labels: common.LabelsOption = None,
+    threshold: Annotated[float | None, option("SCORE", "The lowest score that counts.")] = None,
+    overlap: Annotated[float | None, option("IOU", "Drop a box that overlaps more.")] = None,
+    classes: Annotated[str | None, option("A,B", "Keep only these labels or ids.")] = None,
+    top: Annotated[int | None, option("K", "Give at most K results a picture.")] = None,
     draw: Annotated[
-        str | None, _option("PATH", "Write the annotated picture, folder or video.")
+        str | None, option("PATH", "Write the annotated picture, folder or video.")
     ] = None,
     masks: Annotated[
-        str | None, _option("PATH", "Save a picture's mask as this PNG, or many in this folder.")
+        str | None, option("PATH", "Save a picture's mask as this PNG, or many in this folder.")
     ] = None,
     output: Annotated[
         str | None,
-        _option("FILE", "Write JSON Lines here. A folder's run resumes.", "--output", "-o"),
+        option("FILE", "Write JSON Lines here. A folder's run resumes.", "--output", "-o"),
     ] = None,
-    frames: Annotated[int | None, _option("N", "Stop a video after N frames.", min=1)] = None,
-    timeout: Annotated[float, _option("SECONDS", "Reconnect a URL for this long.")] = TIMEOUT,
-    jobs: Annotated[
-        int | None, _option("N", "Run N pictures or frames at once.", "--jobs", "-j", min=1)
-    ] = None,
-    scheduler: Annotated[
-        str | None, _option("ADDRESS", "For a folder: run on this Dask cluster's workers.")
-    ] = None,
+    frames: Annotated[int | None, option("N", "Stop a video after N frames.", min=1)] = None,
+    timeout: Annotated[float, option("SECONDS", "Reconnect a URL for this long.")] = TIMEOUT,
+    jobs: common.JobsOption = None,
+    scheduler: common.SchedulerOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines.")] = False,
 ) -> None:
     """Find labels, boxes, a mask or keypoints in pictures or a video.
@@ -96,7 +90,6 @@ def command(
     targets = {"--output": output, "--draw": draw, "--masks": masks}
     read = [None if is_url(given) else given, labels, *common.model_paths(model)]
     common.check_targets(source, loader.config, read, targets, options)
-    check_chosen(source)
     steps = common.preprocessing(
         source, mean=mean, std=std, normalize=normalize, fit=fit, resample=resample, bits=bits
     )
@@ -105,17 +98,11 @@ def command(
     if jobs is None:
         is_stored = nature != "picture" and (os.path.isfile(given) or os.path.isdir(given))
         jobs = common.default_jobs(loader, request.on(source)) if is_stored and not scheduler else 1
+    names = read_labels(labels) if labels else ()
+    plain = make_recipe(source, given, backend, device, jobs, steps, None, names, **options)
     try:
         recipe = Predictions(
-            source=source,
-            directory=os.path.realpath(given),
-            backend=backend,
-            device=device,
-            options=options,
-            jobs=jobs,
-            preprocess=steps,
-            top=None,
-            labels=read_labels(labels) if labels else described.labels if described else (),
+            **vars(plain),
             task=task_name(task) if task else described.task if described else None,
             decode=(described.decode if described else Decode()).updated(
                 **{name: value for name, value in flags.items() if value is not None}
@@ -137,8 +124,7 @@ def command(
         common.check_extension("--output", output, extensions)
         common.check_holds_no_rows(output)
 
-    if not (source.descriptor and source.descriptor.samples):
-        source = source._replace(descriptor=None)  # The recipe has what it said.
+    source = recipe.source_to_load
     session: Session | Pool
     # A pool would reset a stateful model for each frame.
     signatures = (each.signature for form in source.forms for each in models_of(form))
@@ -224,15 +210,9 @@ def _picture(
     else:
         print("nothing found")
     if recipe.draw:
-        _save(recipe.draw, encoded(found.draw(path), recipe.draw))
+        save(recipe.draw, encoded(found.draw(path), recipe.draw))
     if recipe.masks:
-        _save(recipe.masks, mask_png(found.mask))
-
-
-def _save(path: str, content: bytes) -> None:
-    from inference_engine.batch.folders import save
-
-    save(path, content)
+        save(recipe.masks, mask_png(found.mask))
 
 
 def _video(
@@ -254,7 +234,7 @@ def _video(
                 if recorder:
                     recorder.write(found.draw(frame), seconds if stream.live else 0)
                 if recipe.masks:
-                    _save(os.path.join(recipe.masks, f"{number:06}.png"), mask_png(found.mask))
+                    save(os.path.join(recipe.masks, f"{number:06}.png"), mask_png(found.mask))
                 if output or as_json:
                     row = {"frame": number, "seconds": round(seconds, 3)}
                     row |= {"dropped": stream.dropped} if stream.live else {}

@@ -20,6 +20,8 @@ from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
 from inference_engine.tensors import Array, TensorSpec, describe
 
+_OUTPUT_HELP = "Save the outputs as .npz or .npy. For a folder: the .jsonl to write or resume."
+
 
 def command(
     model: common.ModelArgument,
@@ -38,32 +40,11 @@ def command(
     fit: common.FitOption = None,
     resample: common.ResampleOption = None,
     bits: common.BitsOption = None,
-    top: Annotated[
-        int | None, typer.Option(min=1, metavar="K", help="Show the K best classes.")
-    ] = None,
-    labels: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="The classes' names: lines, CSV, JSON, YAML or .pbtxt."),
-    ] = None,
-    output: Annotated[
-        str | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="FILE",
-            help="Save the outputs as .npz or .npy. For a folder: the .jsonl to write or resume.",
-        ),
-    ] = None,
-    jobs: Annotated[
-        int | None,
-        typer.Option(
-            "--jobs", "-j", min=1, metavar="N", help="For a folder: run N samples at once."
-        ),
-    ] = None,
-    scheduler: Annotated[
-        str | None,
-        typer.Option(metavar="ADDRESS", help="For a folder: run on this Dask cluster's workers."),
-    ] = None,
+    top: Annotated[int | None, common.option("K", "Show the K best classes.", min=1)] = None,
+    labels: common.LabelsOption = None,
+    output: Annotated[str | None, common.option("FILE", _OUTPUT_HELP, "--output", "-o")] = None,
+    jobs: common.JobsOption = None,
+    scheduler: common.SchedulerOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Run a model on pictures, arrays, raw data or a folder of them.
@@ -82,7 +63,7 @@ def command(
     names: Sequence[str] = read_labels(labels) if labels else ()
     top = top or (DEFAULT_TOP if labels else None)
     if folder is not None:
-        from inference_engine.batch.folders import make_recipe
+        from inference_engine.batch.rows import make_recipe
         from inference_engine.cli import run_folder
 
         jobs = jobs or (1 if scheduler else common.default_jobs(loader, request.on(source)))

@@ -218,8 +218,9 @@ def _checked(value: Value, make: Callable[..., _Made], *arguments: Any, **settin
 def _size(value: Value) -> tuple[int, int]:
     if value.is_mapping:
         fields = value.fields(("width", "height"), {"w": "width", "h": "height"})
-        sizes = [fields[key].integers(1)[0] for key in ("width", "height") if key in fields]
-        sizes *= len(sizes) == 2
+        if len(fields) < 2:
+            raise value.error("must be given both a width and a height.")
+        sizes = [fields[key].integers(1)[0] for key in ("width", "height")]
     else:
         sizes = list(value.integers(1))
         by = not value.is_list and any(sign in value.text().lower() for sign in "x×")

@@ -120,20 +120,26 @@ def read_metadata(model: Model | Package) -> Metadata:
 
 @needed_for("Ultralytics' metadata")
 def _exported_settings(data: bytes) -> dict[str, str]:
-    """Ultralytics' metadata.yaml, in the form that its ONNX files have."""
     import yaml
 
     from inference_engine.models import yaml_nodes
 
     yaml_nodes.parse(data, ULTRALYTICS_METADATA)  # It refuses what would be costly to expand.
     try:
-        settings = yaml.safe_load(data).items()
+        return as_properties(yaml.safe_load(data), ULTRALYTICS_METADATA)
+    except (ValueError, yaml.YAMLError):
+        raise ModelError(f"{ULTRALYTICS_METADATA} is not a mapping of plain values.") from None
+
+
+def as_properties(settings: Any, name: str) -> dict[str, str]:
+    """An exporter's settings as text, in the form that its ONNX files have."""
+    try:
         return {
             str(key): value if isinstance(value, str) else json.dumps(value, default=str)
-            for key, value in settings
+            for key, value in settings.items()
         }
-    except (AttributeError, TypeError, ValueError, yaml.YAMLError):
-        raise ModelError(f"{ULTRALYTICS_METADATA} is not a mapping of plain values.") from None
+    except (AttributeError, TypeError, ValueError, RecursionError):
+        raise ModelError(f"{name} is not a mapping of plain values.") from None
 
 
 def from_properties(properties: Mapping[str, str]) -> Metadata:

@@ -13,6 +13,7 @@ import numpy as np
 from inference_engine._util.libraries import needed_for
 from inference_engine._util.text import without_secrets
 from inference_engine.errors import InputError
+from inference_engine.pictures.fitting import Size
 from inference_engine.tensors import Array
 
 if TYPE_CHECKING:
@@ -26,8 +27,6 @@ _SURELY_16_BITS = 1 << 14
 #: Their further frames are a camera's previews and depth maps, or layers.
 _STILL_FORMATS = ("MPO", "PSD")
 _ORIENTATION, _BITS_PER_SAMPLE = 0x0112, 0x0102
-
-Size = tuple[int, int]
 
 
 class Picture(NamedTuple):

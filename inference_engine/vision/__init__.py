@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from inference_engine.models.onnx import operator_types
     from inference_engine.models.scores import DEFAULT_TOP, best_classes, both_classes, holds_reals
     from inference_engine.models.tflite.flatbuffer import Table
     from inference_engine.pictures.fitter import Origin
@@ -23,11 +22,11 @@ if TYPE_CHECKING:
 __all__ = [
     "DEFAULT_TOP", "Classification", "Decoder", "Detections", "Facts", "Keypoints", "Layout",
     "Origin", "Output", "Predictor", "Result", "Segmentation", "Table", "best_classes",
-    "both_classes", "holds_reals", "opencv", "operator_types",
+    "both_classes", "holds_reals", "opencv",
 ]  # fmt: skip
 _MODULES = (
     "vision.results", "vision.predictor", "vision.decoder", "models.scores", "pictures.pixels",
-    "models.onnx", "models.tflite.flatbuffer",
+    "models.tflite.flatbuffer",
 )  # fmt: skip
 
 

@@ -180,7 +180,9 @@ class YoloV10(TableDetector):
         output, shape = facts.outputs[0], self._keypoints(facts)
         assert shape is not None
         count, self.keypoint_size = shape
-        columns = [*box_columns(facts, "xyxy"), "score", "class", *["keypoints"][:count]]
+        columns = [*box_columns(facts, "xyxy"), "score", "class"]
+        if count:
+            columns.append("keypoints")
         fields = fields_of(columns, output, output.shape[-1], keypoints=math.prod(shape))
         super().__init__(facts, fields, "yolov10 list")
 

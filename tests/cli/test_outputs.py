@@ -105,3 +105,16 @@ def test_one_run_does_not_replace_a_folders_rows(add, tmp_path):
 def test_no_folder_is_made_under_a_pictures_name(tmp_path):
     result = cli("predict", DIGITS / "digits.yaml", DIGITS, "--draw", tmp_path / "out.png")
     assert (result.returncode, "names a folder" in result.stderr) == (2, True)
+
+
+def test_a_models_weights_among_the_samples_are_no_sample(tmp_path):
+    require("onnxruntime")
+    import onnx
+
+    from tests.onnx_models import over
+
+    x, model = np.ones((1, 512), np.float32), tmp_path / "m.onnx"
+    proto = onnx.load_from_string(over("y = Add(a, w)", [x], w=x))
+    onnx.save(proto, model, save_as_external_data=True, location="m.onnx_data")
+    np.save(tmp_path / "x.npy", x)
+    assert "1 of 1 samples, 0 failed" in cli("run", model, tmp_path).stderr

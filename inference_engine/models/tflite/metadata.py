@@ -17,18 +17,16 @@ from inference_engine.models.metadata import (
     TensorMetadata,
     from_properties,
 )
+from inference_engine.models.tflite import slots
 from inference_engine.models.tflite.flatbuffer import Bytes, RepeatedError, Table, TruncatedError
+from inference_engine.models.tflite.read import buffer_span
 from inference_engine.runner import Model
 from inference_engine.tensors import TensorSpec
 
 if TYPE_CHECKING:
     from inference_engine.models.tflite.packed import Packed
 
-# The slots of the model's own schema.
-_MODEL_BUFFERS, _MODEL_METADATA = 4, 6
-_BUFFER_DATA, _BUFFER_OFFSET, _BUFFER_SIZE = 0, 1, 2
-_ENTRY_BUFFER = 1
-# Those of the metadata's schema. A table that has a name has it first.
+# The slots of the metadata's schema. A table that has a name has it first.
 _NAME = 0
 _ROOT_GRAPHS = 3
 _GRAPH_INPUTS, _GRAPH_OUTPUTS, _GRAPH_CUSTOM = 2, 3, 9
@@ -75,15 +73,15 @@ def read(model: Model) -> Metadata:
 
 def _metadata_buffer(data: Bytes) -> Bytes | None:
     root = Table.root(data)
-    for entry in root.tables(_MODEL_METADATA):
-        if entry.text(_NAME) == "TFLITE_METADATA":
-            buffers, index = root.tables(_MODEL_BUFFERS), entry.scalar(_ENTRY_BUFFER, "I")
+    for entry in root.tables(slots.Model.METADATA):
+        if entry.text(slots.Metadata.NAME) == "TFLITE_METADATA":
+            buffers, index = (
+                root.tables(slots.Model.BUFFERS),
+                entry.scalar(slots.Metadata.BUFFER, "I"),
+            )
             if index >= len(buffers):
                 raise TruncatedError
-            buffer = buffers[index]
-            start, size = buffer.span(_BUFFER_DATA, 1)
-            if not size:
-                start, size = buffer.scalar(_BUFFER_OFFSET, "Q"), buffer.scalar(_BUFFER_SIZE, "Q")
+            start, size = buffer_span(buffers[index], len(data))
             if data[start + 4 : start + 8] != b"M001":
                 raise ModelError("it lacks the identifier M001.")
             return data[start : start + size]
@@ -102,10 +100,8 @@ def _model(data: Bytes, model: Model, packed: Packed) -> Metadata:
             if len(numbers) not in (1, *spec.shape) and not spec.dynamic:
                 raise ModelError(f"it normalises {spec} by {len(numbers)} values.")
     labels = next((each.display_names or each.labels for each in outputs if each.labels), ())
-    custom = {}
-    for entry in graphs[0].tables(_GRAPH_CUSTOM):
-        start, size = entry.span(_CUSTOM_DATA, 1)
-        custom[entry.text(_NAME)] = bytes(data[start : start + size])
+    entries = graphs[0].tables(_GRAPH_CUSTOM)
+    custom = {entry.text(_NAME): entry.raw(_CUSTOM_DATA) for entry in entries}
     name = root.text(_NAME)
     return Metadata(name=name, inputs=inputs, outputs=outputs, labels=labels, custom=custom)
 

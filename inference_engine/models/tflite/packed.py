@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import io
-import json
 import zipfile
 
 from inference_engine._util.log import warn
 from inference_engine.errors import ModelError
 from inference_engine.models.label_forms import parse_literal
 from inference_engine.models.labels import LARGEST_FILE, packed_lines
+from inference_engine.models.metadata import as_properties
 from inference_engine.models.tflite.flatbuffer import Bytes
 
 #: Where Ultralytics' exports keep their settings.
@@ -41,14 +41,8 @@ class Packed:
     def settings(self) -> dict[str, str]:
         for name in _SETTINGS_FILES:
             if self._zip is not None and name in self._zip.namelist():
-                settings = parse_literal(self._read(name).decode(errors="replace"), name)
-                try:
-                    return {
-                        str(key): value if isinstance(value, str) else json.dumps(value)
-                        for key, value in settings.items()
-                    }
-                except (AttributeError, TypeError, ValueError, RecursionError):
-                    raise ModelError(f"{name} is not a mapping of plain values.") from None
+                text = self._read(name).decode(errors="replace")
+                return as_properties(parse_literal(text, name), name)
         return {}
 
     def _read(self, name: str) -> bytes:
@@ -57,10 +51,8 @@ class Packed:
         member = self._zip.getinfo(name)
         self._allowance -= max(member.file_size, LARGEST_FILE // 64)  # So at most 64 are read.
         # zipfile bounds what it unpacks at a time for these two methods only.
-        if self._allowance < 0 or member.compress_type not in (
-            zipfile.ZIP_STORED,
-            zipfile.ZIP_DEFLATED,
-        ):
+        is_bounded = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+        if self._allowance < 0 or not is_bounded:
             raise ModelError(f"{name} is over {LARGEST_FILE >> 20} MiB, or oddly compressed.")
         try:
             with self._zip.open(member) as file:
