@@ -146,9 +146,14 @@ def from_properties(properties: Mapping[str, str]) -> Metadata:
     """Exporters write the labels under one of a few keys, as JSON, a Python literal or lines."""
     if not properties:
         return Metadata()
-    from inference_engine.models.label_forms import labels_key
-    from inference_engine.models.labels import parse_labels
+    from inference_engine.models.label_forms import labels_key, parse
+    from inference_engine.models.labels import packed_lines, parse_labels
 
     key = labels_key(key for key, value in properties.items() if value.strip())
-    labels = parse_labels(properties[key].encode(), f'"{key}"') if key else ()
+    if key is None:
+        return Metadata(properties=properties)
+    text, name = properties[key], f'"{key}"'
+    # As in a packed file, line N names class N, whatever number it starts with.
+    is_lines = "\n" in text.strip() and parse(text, name) is None
+    labels = (packed_lines if is_lines else parse_labels)(text.encode(), name)
     return Metadata(labels=labels, properties=properties)

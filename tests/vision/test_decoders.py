@@ -389,3 +389,8 @@ def test_a_yolo_that_lacks_a_label_is_not_told_to_add_a_background():
     session = giving(head(CELLS).transpose(0, 2, 1))
     with pytest.raises(ie.ModelError, match=r"1 labels for 3 scores.*no background"):
         Predictor(session, kind="yolov8", labels=["a"])
+
+
+def test_lines_of_labels_in_onnx_metadata_are_not_interpreted():
+    session = exported({"scores": [[0.1, 0.7, 0.2]]}, labels="2 euro\n1 dollar\n3 yen\n")
+    assert Predictor(session, std=1)(PICTURE).labels == ("1 dollar", "3 yen", "2 euro")

@@ -45,7 +45,9 @@ def test_lost_frames_are_an_error(tmp_path, kind, damage):
 
 def test_frames_that_a_transport_stream_loses_in_silence_are_an_error(tmp_path):
     with av.open(str(path := tmp_path / "v.ts"), "w") as container:
-        stream = container.add_stream("libx264", 30, {"g": "15"}, width=64, height=48)
+        stream = container.add_stream(
+            "libx264", 30, {"g": "15", "threads": "1"}, width=64, height=48
+        )
         for shift in range(120):
             pixels = np.roll(noise(1)[0] // 8, shift, 1)
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="bgr24")))
