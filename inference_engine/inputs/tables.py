@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -115,7 +116,8 @@ def read_table(path: str) -> list[_Row]:
 
 def plain_name(name: str) -> str:
     """For matching a file or a column to an input. Exporters turn `width (cm)` to `width__cm_`."""
-    return re.sub(r"[\W_]+", "", name.lower())
+    composed = unicodedata.normalize("NFC", name)  # macOS stores an accent apart from its letter.
+    return re.sub(r"[\W_]+", "", composed.lower())
 
 
 def read_strings(path: str, spec: TensorSpec) -> tuple[Array, str]:

@@ -174,3 +174,9 @@ def test_a_header_is_no_string_where_each_input_has_its_own_file(tmp_path):
     (tmp_path / "b.csv").write_text("id,city\n7,Rome\n")
     arrays = read_inputs([tmp_path / "a.csv", tmp_path / "b.csv"], model).arrays
     assert [array.tolist() for array in arrays] == [["Rome"], ["Italy"]]
+
+
+def test_a_name_binds_however_its_accents_are_stored(tmp_path):
+    model = described(*(ie.TensorSpec(name, (1,), "int32") for name in ("\xe2ge", "poids")))
+    (tmp_path / "t.csv").write_text("poids,a\u0302ge\n70,30\n")
+    assert [array.item() for array in read_inputs([tmp_path / "t.csv"], model).arrays] == [30, 70]
