@@ -9,7 +9,9 @@ import os
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
+from inference_engine.config.settings import Setting
 from inference_engine.errors import (
     BackendUnavailableError,
     InferenceEngineError,
@@ -152,8 +154,10 @@ class Repository:
                 store.release(spare)
 
     def _files_of(self, source: Source) -> set[str]:
-        samples = Samples.of(source, self._store.loader.config, {}).path
-        return {os.path.normpath(path) for path in (*source.paths, samples) if path}
+        config = self._store.loader.config
+        samples = Samples.of(source, config, {}).path
+        files = {os.path.normpath(path) for path in (*source.paths, samples) if path}
+        return files | compiled_files([config.model_section(source.name)])
 
     def _read(self, paths: list[str]) -> Source:
         if len(paths) > 1:
@@ -179,6 +183,7 @@ class Repository:
         formats = (*KNOWN_FORMATS, *self._store.loader.registry.formats)
         extensions = {*_DESCRIPTORS, *_ARCHIVES, *(e for each in formats for e in each.extensions)}
         parts = {path for model in self.models.values() for path in model.parts}
+        parts |= compiled_files(self._store.loader.config.sections.values())
         found = defaultdict(list)
         for file in sorted(os.scandir(os.path.abspath(folder)), key=lambda file: file.name):
             stem, extension = os.path.splitext(file.name)
@@ -231,3 +236,8 @@ def _parts_of(source: Source) -> set[str]:
         parts += model.paths if source.descriptor and model.paths[1:] else model.paths[1:]
         parts += [os.path.join(os.path.dirname(model.paths[0]), name) for name in model.external]
     return set(map(os.path.normpath, parts))
+
+
+def compiled_files(sections: Iterable[Mapping[str, Setting]]) -> set[str]:
+    named = (section["compiled"].value for section in sections if "compiled" in section)
+    return {os.path.abspath(path) for files in named for path in files}

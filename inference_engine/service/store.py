@@ -26,6 +26,7 @@ from inference_engine.routing.route import Route
 from inference_engine.routing.router import Candidate
 from inference_engine.service.leases import Client, Copy, Counts, Lease, Recipe
 from inference_engine.service.scheduler import Scheduler
+from inference_engine.service.watch import stamp
 from inference_engine.session.loader import Loader
 from inference_engine.session.session import Session
 
@@ -432,4 +433,5 @@ def _key(request: Request, routes: Sequence[Route]) -> Hashable:
         (route.plugin, route.label, sorted({**route.options, **ignored}.items()))
         for route in routes
     ]
-    return repr((forms, ways))
+    builds = [stamp(route.options["compiled"] or ()) for route in routes]
+    return repr((forms, ways, builds))

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from inference_engine.testing import GraphBuilder
+from tests.onnx_models import over
 from tests.service.helpers import X, endless_model, freeze, tensor
 from tests.support import DIGITS, add_model, alive, cli, counter_model, eventually, shared
 
@@ -274,3 +275,28 @@ def test_a_trial_that_hangs_delays_no_other_update_nor_its_own_next(service):
     assert amount(daemon) == 2
     add_model(daemon.models / "add.tflite", amount=6)
     eventually(lambda: amount(daemon) == 6)
+
+
+@slow
+def test_a_model_and_its_compiled_file_may_arrive_apart(service):
+    def write_app(amount):
+        model = over("y = Add(a, b)", [X], b=np.float32(amount))
+        (daemon.models / "add.onnx").write_bytes(model)
+
+    def amount_added():
+        _, reply = daemon.http("POST", "/v2/models/add/infer", {"inputs": [tensor(X, name="a")]})
+        return reply["outputs"][0]["data"][0] - 1
+
+    daemon = service("[model add.onnx]\nbackend = TFLITE\ncompiled = models/add.tflite", http=True)
+    write_app(2)
+    add_model(daemon.models / "add.tflite", amount=2)
+    assert list(daemon.start().status()["served"]) == ["add"]
+    assert amount_added() == 2
+    write_app(5)
+    eventually(lambda: "does not compute add.onnx" in daemon.log)
+    assert amount_added() == 2
+    add_model(daemon.models / "add.tflite", amount=5)
+    eventually(lambda: amount_added() == 5)
+    add_model(daemon.models / "add.tflite", amount=9)
+    eventually(lambda: "does not compute add.onnx" in daemon.status()["problems"].get("add", ""))
+    assert amount_added() == 5
