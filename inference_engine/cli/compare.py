@@ -14,7 +14,7 @@ from inference_engine.models.labels import read_labels
 from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
 from inference_engine.tools.compare import Comparison, compare
-from inference_engine.tools.routes import idle_backends, served_by
+from inference_engine.tools.routes import idle_backends
 from inference_engine.tools.survey import Row
 
 
@@ -67,6 +67,9 @@ def command(
     source = loader.read(
         common.model_paths(model), signature, Request(backend or "auto", device, options)
     )
+    preprocess = common.preprocessing(
+        source, mean=mean, std=std, normalize=normalize, fit=fit, resample=resample, bits=bits
+    )
     with progress() as show:
         report = compare(
             loader,
@@ -75,15 +78,7 @@ def command(
             backend=backend,
             device=device,
             options=options,
-            preprocess=common.preprocessing(
-                source,
-                mean=mean,
-                std=std,
-                normalize=normalize,
-                fit=fit,
-                resample=resample,
-                bits=bits,
-            ),
+            preprocess=preprocess,
             truth=truth,
             labels=read_labels(labels) if labels else (),
             min_accuracy=min_accuracy,
@@ -135,9 +130,8 @@ def _cells(row: Row, inputs: int) -> dict[str, str]:
         result += f" on {row.wrong} of {row.compared}"
     elif row.status == "agrees" and row.compared < inputs:
         result += f" on the {row.compared} that it ran"
-    server = served_by(row.request, row.route)
     return {
-        "route": f"{row} (served by {server})" if server else str(row),
+        "route": reports.route_title(row),
         "version": (row.route and row.route.version) or "",
         "result": result,
         "max diff": "" if row.largest_difference is None else f"{row.largest_difference:.2g}",

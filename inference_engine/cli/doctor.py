@@ -125,8 +125,7 @@ def _cells(check: Row) -> list[str]:
     if check.route and check.route.provider:
         version += f", {check.route.provider} filter"
     remark = {"ok": check.detail or "", "answered": "no model was run"}.get(check.status, "")
-    server = check.more["served_by"]
-    title = f"{check} (served by {server})" if server else str(check)
+    title = reports.route_title(check)
     return [title, "yes" if check.more["named_by"] else "", check.status, version, remark]
 
 

@@ -11,6 +11,8 @@ import typer
 
 from inference_engine.config.options import duration
 from inference_engine.errors import printable
+from inference_engine.tools.routes import served_by
+from inference_engine.tools.survey import Row
 
 
 def seconds(text: str | float) -> float:
@@ -37,6 +39,16 @@ def milliseconds(value: float | None) -> str:
     if value is None:
         return ""
     return f"{value:,.{max(0, 2 - math.floor(math.log10(max(value, 1e-4))))}f} ms"
+
+
+def route_title(row: Row) -> str:
+    """Its name, and whatever runs in the place of what that suggests."""
+    remarks = [f"served by {server}"] if (server := served_by(row.request, row.route)) else []
+    if row.route and row.route.compiled_tensors:
+        remarks.append(f"from {row.route.file}")
+    if row.route and row.route.fast_math:
+        remarks.append("fast math")
+    return f"{row} ({', '.join(remarks)})" if remarks else str(row)
 
 
 def first_line(text: str | None) -> str:

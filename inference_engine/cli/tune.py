@@ -85,6 +85,10 @@ def command(
         common.check_targets(source, Config(), read, {"--config": path})
         writer.store(path, source.name, {"backend": "AUTO"}, main=main, dry_run=True)
     had_fast_math = wants_fast_math(loader, source)
+    fast_math = fast_math or had_fast_math
+    preprocess = common.preprocessing(
+        source, mean=mean, std=std, normalize=normalize, fit=fit, resample=resample, bits=bits
+    )
     with progress() as show:
         report = tune(
             loader,
@@ -93,17 +97,9 @@ def command(
             backend=backend,
             device=device,
             options=options,
-            preprocess=common.preprocessing(
-                source,
-                mean=mean,
-                std=std,
-                normalize=normalize,
-                fit=fit,
-                resample=resample,
-                bits=bits,
-            ),
+            preprocess=preprocess,
             budget=budget,
-            fast_math=fast_math or had_fast_math,
+            fast_math=fast_math,
             progress=lambda doing, spent: show(f"Trying {doing}", spent, budget),
         )
     for note in report.notes:
@@ -112,7 +108,7 @@ def command(
         idle = idle_backends(loader, source)
         report.rows = [r for r in report.rows if r.request.backend not in idle] or report.rows
         _print(report)
-        print(printable(_fast_math(report.fast_math, fast_math or had_fast_math)))
+        print(printable(_fast_math(report.fast_math, fast_math)))
     winner = report.winner
     changed = False
     if path and winner:
@@ -151,7 +147,7 @@ def _print(report: Tuning) -> None:
 
 def _fast_math(found: FastMath, allowed: bool) -> str:
     if found.gain is None:
-        return f"Fast math does not help. {found.detail}"
+        return f"Fast math could not be used. {found.detail}"
     agreement = "The best class is the same" if found.by_class else "The answers agree"
     inputs = "samples" if found.on_samples else "generated inputs; for real ones, name a folder"
     text = f"Fast math: {found.gain:.2f} times as fast ({found.route}). "

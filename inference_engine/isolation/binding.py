@@ -6,6 +6,7 @@ import copy
 import functools
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -163,12 +164,24 @@ class Binding:
             return SharingWorker(self.label, self.shared, **settings | overrides)
         return Worker(self.label, **settings | overrides)
 
-    def open(self, model: Model | RunnerSpec) -> Runner:
+    def open(self, model: Model) -> Runner:
         """Open the model as the route says: in this process, or in a worker of its own."""
-        spec = self.spec(model) if isinstance(model, Model) else model
         if self.route.isolation == "none":
-            return open_runner(spec)
-        return self.worker().open(spec, owner=True)
+            return open_runner(self.spec(model))
+        return self.open_in_worker(model.name, functools.partial(self.spec, model))
+
+    def open_in_worker(self, name: str, prepare: Callable[[], RunnerSpec]) -> Runner:
+        """Its interpreter starts while the app prepares the model, since both are slow."""
+        worker = self.worker(model=name)
+        try:
+            if self.shared is None:
+                worker.ready()
+            spec = prepare()
+        except BaseException:
+            worker.interrupt()
+            worker.close()
+            raise
+        return worker.open(spec, owner=True)
 
     def _unavailable(self, reason: str) -> str:
         install, newest = self.backend.install, self.backend.newest_python

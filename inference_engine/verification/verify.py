@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -24,7 +25,7 @@ from inference_engine.isolation import software
 from inference_engine.isolation.binding import Binding
 from inference_engine.models.source import Source
 from inference_engine.routing.route import Route
-from inference_engine.runner import Model, Runner, RunnerSpec
+from inference_engine.runner import Model, Runner, RunnerSpec, open_runner
 from inference_engine.verification.faults import is_passing, lifetime, retried
 from inference_engine.verification.judge import Judge
 from inference_engine.verification.reference import (
@@ -94,9 +95,9 @@ class Finding(NamedTuple):
 def open_verified(binding: Binding, model: Model, standard: Standard) -> tuple[Runner, Finding]:
     """Open the model if it passes its trials. Else ModelError."""
     standard = standard._replace(reference=standard.reference.beside(binding.route))
-    spec = binding.spec(model)
+    spec = functools.cache(functools.partial(binding.spec, model))
     runner, finding = retried(lambda: _verified(binding, model, spec, standard))
-    return runner or binding.open(spec), finding
+    return runner or open_runner(spec()), finding
 
 
 def within_patience() -> Callable[[], bool]:
@@ -135,14 +136,14 @@ def finding_of(
 
 
 def _verified(
-    binding: Binding, model: Model, spec: RunnerSpec, standard: Standard
+    binding: Binding, model: Model, spec: Callable[[], RunnerSpec], standard: Standard
 ) -> tuple[Runner | None, Finding]:
     """With the runner, where the route wants one in a worker."""
     in_worker, cache = binding.route.isolation == "process", binding.cache
     with contextlib.ExitStack() as stack:
         runner, identity, files = None, None, binding.files()
         if in_worker or binding.probe.version is None:
-            runner = stack.enter_context(binding.worker().open(spec, owner=True))
+            runner = stack.enter_context(binding.open_in_worker(model.name, spec))
             identity = [runner.info.get(key) for key in ("version", "provider", "notes")]
             files |= software.libraries(runner.pids)
         name = findings.key(model.digest, standard.key, binding.fingerprint(), identity)
@@ -150,7 +151,7 @@ def _verified(
             cited = f"{entry[0]} (This verdict is from the cache in {cache.root}.)"
             finding = Finding(cited, *entry[1:])
         else:
-            runner = runner or stack.enter_context(binding.worker().open(spec, owner=True))
+            runner = runner or stack.enter_context(binding.open_in_worker(model.name, spec))
             files |= software.libraries(runner.pids)  # Now too, in case a trial ends the worker.
             finding, seconds = _tried(runner, binding.route, model, standard)
             if binding.route.fast_math and finding.passed and not finding.compared:
@@ -172,7 +173,7 @@ def _by_its_scores(binding: Binding, model: Model, standard: Standard) -> Findin
     if not scores:
         return None
     standard = Standard(standard.reference, scores, Samples(Source(model.name, (scores,))))
-    with binding.worker().open(binding.spec(scores), owner=True) as runner:
+    with binding.open_in_worker(model.name, lambda: binding.spec(scores)) as runner:
         finding, _ = _tried(runner, binding.route, scores, standard)
     return finding._replace(text=f"{finding.text} That is of the scores behind its ARG_MAX.")
 

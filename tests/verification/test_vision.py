@@ -8,12 +8,13 @@ import pytest
 
 import inference_engine as ie
 from inference_engine.tensors import TensorSpec
+from inference_engine.verification.reference import Reference
 from inference_engine.verification.tolerance import QUANTIZED
 from tests.doubles.miswired_plugin import FAULTS
 from tests.support import cli, eventually, require, shared
 from tests.verification.helpers import disagreement
 
-pytestmark = pytest.mark.usefixtures("miswired")
+pytestmark = pytest.mark.usefixtures("miswired", "one_exam_for_each_model")
 
 SSD, MOBILENET = "vision/coco_ssd_metadata.tflite", "models/mobilenet_v1_0.25_128_quant.tflite"
 CLASSIFIERS = [
@@ -27,6 +28,20 @@ OTHERS = {
     "vision/deeplab_quant.tflite": "vision/bird_segmentation.bmp",
     "models/deeplabv3_257_mv_gpu.tflite": None,
 }
+
+
+@pytest.fixture
+def one_exam_for_each_model(monkeypatch):
+    """The reference's answers and noise take most of the time, and are alike for every fault."""
+    exams, exam = {}, Reference.exam
+
+    def remembered(reference, model, samples, tolerance, tensors):
+        key = model.digest, samples.path, tolerance
+        if key not in exams:
+            exams[key] = exam(reference, model, samples, tolerance, tensors)
+        return exams[key]
+
+    monkeypatch.setattr(Reference, "exam", remembered)
 
 
 def outcome(model, backend="miswired", **options):

@@ -135,7 +135,7 @@ def test_published_models_give_the_same_bits(cache, name):
 
 
 def test_auto_takes_large_weights_but_not_a_large_table(cache, monkeypatch):
-    monkeypatch.setattr(weights, "_WORTHWHILE", 100_000)
+    monkeypatch.setattr(weights, "WORTH_CACHING", 100_000)
     monkeypatch.setattr(interpreter, "_WORTH_A_LOOK", 25_000)
     g = GraphBuilder()
     table = g.op("GATHER", [g.constant(floats(1000, 64)), g.input("i", [1], "int32")], [1, 64])
@@ -211,7 +211,7 @@ def test_an_intact_entry_that_xnnpack_rejects_is_neither_used_nor_truncated(cach
 
 def test_another_cpu_gets_an_entry_of_its_own(cache, monkeypatch):
     right = answer(MODEL)
-    monkeypatch.setattr(weights, "_CPU_FACTS", (b"processor",))
+    monkeypatch.setattr("inference_engine.cache.stamps.cpu_kind", lambda: "other")
     assert answer(MODEL) == right
     assert len(entries(cache)) == 2
 
