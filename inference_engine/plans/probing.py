@@ -240,7 +240,8 @@ class Prober:
         for label in chain:
             try:
                 with self._opened(part, dict.fromkeys(unit, label), self._unit_limit) as runner:
-                    judge = Judge(runner, tolerance, oracle)
+                    # Only a fault matters here, and a proof of agreement takes most of the time.
+                    judge = Judge(runner, tolerance, oracle, trusted=False)
                     outputs = judge.run(series)
                 fault = Fault(WRONG, judge.fault) if judge.fault else None
             except InferenceEngineError as error:

@@ -169,14 +169,18 @@ def _differences(wanted: Array, given: Array) -> tuple[float, int, int]:
     for number, (right, other) in enumerate(zip(_chunks(wanted), _chunks(given), strict=True)):
         if strings:  # One runtime gives a string as str, and another as bytes.
             right, other = as_bytes(right), as_bytes(other)
-        differs = (other != right) & ((other == other) | (right == right))
+        differs = other != right
+        if right.dtype.kind in "fc" and differs.any():
+            differs &= (other == other) | (right == right)
         if not differs.any():
             continue
-        gaps = differs.astype(np.float64)
-        if not strings:
+        if strings:
+            gaps = differs.astype(np.float64)
+        else:
             with np.errstate(all="ignore"):
-                sizes = np.abs(other.astype(np.result_type(other, np.float64)) - right)
-            gaps = np.where(differs, np.nan_to_num(sizes, nan=np.inf, posinf=np.inf), -1)
+                gaps = np.abs(other.astype(np.result_type(other, np.float64)) - right)
+            if not np.isfinite(gaps.max()):
+                gaps = np.where(differs, np.nan_to_num(gaps, nan=np.inf, posinf=np.inf), -1)
         if not changed or gaps.max() > largest:
             largest, position = float(gaps.max()), number * _CHUNK + int(gaps.argmax())
         changed += int(np.count_nonzero(differs))

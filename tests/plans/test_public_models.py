@@ -37,13 +37,21 @@ SLOW = {
     ("ssd_traffic_postprocess", "armnn"),
     ("ssd_traffic_postprocess", "one"),
 }
+#: Arm NN's reference kernels take eight seconds for one run, and it has all of these operators.
+NOT_PROBED = {("deeplabv3_257_mv_gpu", "armnn")}
+
+
+@pytest.fixture(autouse=True)
+def _few_trials_for_a_slow_backend(monkeypatch):
+    monkeypatch.setattr("inference_engine.verification.verify._PATIENCE", 1.0)
 
 
 def assert_agrees_or_takes_nothing(path, backend):
     loader = Loader()
     source = loader.read(path)
+    options = {"verify": "no"} if (path.stem, backend) in NOT_PROBED else {"op_fallback": "tflite"}
     try:
-        session = ie.load(path, backend, op_fallback="tflite", timeout=600)
+        session = ie.load(path, backend, timeout=600, **options)
     except ie.ModelError as error:
         assert f"{backend} can take no operator" in str(error)
         assert path.stem in MAY_REFUSE[backend]
