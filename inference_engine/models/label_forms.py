@@ -300,7 +300,7 @@ def _from_yaml(text: str, name: str) -> Names:
 def _from_pbtxt(text: str, name: str) -> Names:
     """The label map of TensorFlow's Object Detection API."""
     with needed_for(name):
-        from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+        from google.protobuf import descriptor_pb2, message_factory, text_format
 
     file = descriptor_pb2.FileDescriptorProto(name="labels.proto")
     item, kinds = file.message_type.add(name="Item"), descriptor_pb2.FieldDescriptorProto
@@ -310,9 +310,7 @@ def _from_pbtxt(text: str, name: str) -> Names:
     file.message_type.add(name="Map").field.add(
         name="item", number=1, type_name="Item", label=kinds.LABEL_REPEATED
     )
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    labels = message_factory.GetMessageClass(pool.FindMessageTypeByName("Map"))()
+    labels = message_factory.GetMessages([file])["Map"]()
     try:
         text_format.Parse(text, labels, allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:

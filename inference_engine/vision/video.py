@@ -366,7 +366,8 @@ def _believable(rate: float) -> float:
 def _pyav() -> Any:
     with needed_for("A video file or stream", extra="vision"):
         import av
-    if av.logging.get_level() is None:
-        av.logging.set_level(av.logging.PANIC)  # From then on it counts errors, and prints none.
+    # With a level, it counts errors. It is set anew, since an OpenCV on the same FFmpeg takes the
+    # log over. PANIC prints nothing.
+    av.logging.set_level(av.logging.get_level() or av.logging.PANIC)
     av.logging.set_skip_repeated(False)
     return av

@@ -90,3 +90,10 @@ def test_bench_leaves_the_warm_up_out(add, tmp_path):
     assert (tmp_path / "log").read_text().count("run") == 10
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert [event["name"] for event in events] == ["read", "bind", "load", *["run"] * 7]
+
+
+@pytest.mark.parametrize("place", [["picture.jpg"], ["picture.jpg", "--frames"]])
+def test_a_usage_error_shows_no_password(place):
+    done = cli("predict", "model.tflite", *place, "rtsp://admin:secret@door.invalid/live")
+    assert done.returncode == 2
+    assert "secret" not in done.stderr and "admin" not in done.stderr

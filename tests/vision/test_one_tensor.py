@@ -127,8 +127,8 @@ def test_a_16_bit_picture_of_unclear_depth_needs_bits(values, pixel):
 
 @pytest.mark.parametrize("kind", ["gif", "tiff", "png", "webp", "mpo"])
 def test_several_frames_are_not_one_picture_unless_a_camera_added_them(tmp_path, kind):
-    first, *others = (Image.new("RGB", (8, 8), color) for color in ("white", "red", "blue"))
-    first.save(path := tmp_path / f"p.{kind}", save_all=True, append_images=others)
+    first, second = (Image.new("RGB", (8, 8), color) for color in ("white", "red"))
+    first.save(path := tmp_path / f"p.{kind}", save_all=True, append_images=[second])
     if kind == "mpo":
         assert fitted(ie.Preprocess(), path, BYTES)[0].min() == 255
     else:

@@ -24,7 +24,7 @@ _COPIED_ONCE_FROM = 1 << 20
 
 
 @functools.cache
-@needed_for("Rewriting or splitting a model")
+@needed_for("Listing or changing a model's operators")
 def schema(format: str) -> Any:
     """The generated classes for `tflite` or `circle`: ModelT, BuiltinOperator and so on."""
     package = importlib.util.find_spec("ai_edge_litert") if format == "tflite" else None
@@ -62,7 +62,7 @@ def unpack(data: Bytes, format: str) -> Any:
     return tree
 
 
-@needed_for("Rewriting or splitting a model")
+@needed_for("Listing or changing a model's operators")
 def pack(tree: Any, format: str) -> bytes:
     """The bytes of a ModelT, with its weights aligned as the runtimes' kernels expect."""
     import flatbuffers
