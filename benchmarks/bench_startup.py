@@ -34,7 +34,9 @@ print(time.monotonic(), open("/proc/self/status").read().partition("VmHWM:")[2].
 
 
 def _measure(script: str, path: str, ini: Path) -> tuple[float, float]:
-    environment = {**os.environ, "INFERENCE_ENGINE_CONFIG": str(ini)}
+    # Each load tidies the cache, so the figure would depend on what else this machine has run.
+    environment = {**os.environ, "INFERENCE_ENGINE_CACHE": os.devnull}
+    environment["INFERENCE_ENGINE_CONFIG"] = str(ini)
     start = time.monotonic()
     command = [sys.executable, "-c", script + _REPORT, path]
     end, kib = subprocess.run(

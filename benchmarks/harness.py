@@ -36,14 +36,12 @@ def measure(name: str) -> list[Row]:
 
 
 def model(name: str) -> str:
-    """A public model from $BENCHMARK_MODELS, by default ../shared/models."""
+    """A public model from $BENCHMARK_MODELS, or else from ../shared/models."""
     default = Path(__file__).resolve().parents[2] / "shared" / "models"
-    path = Path(os.environ.get("BENCHMARK_MODELS", default)) / name
-    if not path.exists():
-        raise FileNotFoundError(
-            f"{path} is missing; set BENCHMARK_MODELS to the folder that has it"
-        )
-    return str(path)
+    for folder in os.environ.get("BENCHMARK_MODELS", default), default:
+        if (path := Path(folder, name)).exists():
+            return str(path)
+    raise FileNotFoundError(f"{name} is missing; set BENCHMARK_MODELS to the folder that has it")
 
 
 def interleave(*calls: Callable[[], object], seconds: float = 4.0) -> list[float]:

@@ -44,6 +44,8 @@ _FORKED = (
 )
 #: How long a cancelling close waits for what cannot be ended: a load, or a run in this process.
 _PATIENCE, _RETIRED_PATIENCE = 5.0, 1.0
+#: The longest that `map` holds back a result, in seconds, and only while inputs are waiting.
+_GATHERING = 0.003
 _BYTES_AHEAD = 1 << 20
 _FEWEST_AHEAD, _MOST_AHEAD = 2, 32
 
@@ -217,6 +219,8 @@ class Executor:
         ahead = read_ahead_on_thread(futures, room) if may_pause else read_ahead(futures, room)
         with contextlib.closing(ahead):
             for future in ahead:
+                if not future.done():
+                    self._let_results_gather()
                 try:
                     error = future.exception()
                 except CancelledError:
@@ -224,6 +228,11 @@ class Executor:
                 if error is not None and not return_exceptions:
                     raise error
                 yield future.result() if error is None else error
+
+    def _let_results_gather(self) -> None:
+        """Waking for each result of a small model would take a sixth of the members' time."""
+        with contextlib.suppress(IndexError, CancelledError, TimeoutError):
+            self._jobs[len(self._jobs) // 2].future.exception(timeout=_GATHERING)
 
     def dismiss(self) -> None:
         """Take no more jobs; the members leave when none is left. It does not wait."""
