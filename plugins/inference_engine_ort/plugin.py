@@ -51,6 +51,7 @@ def inference_engine_backends() -> list[Backend]:
             newest_python=(3, 14),
             probe=_probe,
             takes_external_data=True,
+            maps_models=True,  # Or each app would keep its own copy of the file in memory.
             auto_rank=25,
             reference_for={"onnx", "ort"},
         )

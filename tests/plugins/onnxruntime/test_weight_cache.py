@@ -41,15 +41,17 @@ def right(model, x=X):
 
 
 def entries(cache):
-    return sorted(cache.glob("*/*/*-*"))
+    return sorted(cache.glob("weights/*/*-*"))
 
 
-def test_from_16_mib_it_is_made_once_and_the_model_is_not_copied(cache, model):
+def test_from_16_mib_it_is_made_once_and_no_app_keeps_a_copy_of_the_model(cache, model):
     assert answer(model, wanted="auto") == (right(model), "")
     model.write_bytes(dense(1 << 16))
     assert answer(model, wanted="no") == (right(model), "")
     assert not entries(cache)
     assert answer(model, wanted="auto") == (right(model), SHARED)
+    with ie.load(model, "onnxruntime") as session:
+        assert os.readlink(session.source.forms[0].mapped_path).startswith(str(cache / "models"))
     (entry,) = entries(cache)
     made = entry.stat().st_ctime_ns
     assert answer(model, wanted="auto") == (right(model), SHARED)
