@@ -14,7 +14,7 @@ from inference_engine.errors import InputError, ModelError, printable
 from inference_engine.models import yaml_nodes
 from inference_engine.models.decode import CHOICES, Decode, task_name, typed_classes
 from inference_engine.models.files import Opener, hold_file, peek_file, read_file
-from inference_engine.models.formats import identify
+from inference_engine.models.formats import NEEDS_PLUGIN, identify
 from inference_engine.models.forms import read_form
 from inference_engine.models.labels import from_ids, read_labels
 from inference_engine.models.preprocessing import for_kind
@@ -79,7 +79,8 @@ def read_described(path: str, formats: Sequence[Format], opener: Opener = hold_f
     preprocess = for_kind(preprocess, decode.kind)
     signature = _signature(root, fields)
     entries = fields["model"].items()
-    forms = tuple(_form(entry, directory, formats, signature, opener) for entry in entries)
+    read = _forms(entries, directory, formats, signature, opener)
+    forms = tuple(filter(None, read))
     for form in forms:
         if isinstance(form, Model) and form.signature and preprocess.size:
             fits = [preprocess.fits(spec) for spec in form.signature.inputs]
@@ -89,18 +90,18 @@ def read_described(path: str, formats: Sequence[Format], opener: Opener = hold_f
     if signature and not any(isinstance(f, Model) and f.signature is signature for f in forms):
         raise fields["inputs"].error("would be ignored: the model's file has its own. Remove it.")
     if "sha256" in fields and opener is not peek_file:
-        _check_digests(fields["sha256"], forms)
+        _check_digests(fields["sha256"], read)
     samples = _located(fields["samples"], directory) if "samples" in fields else None
     descriptor = Descriptor(path, labels, preprocess, task, decode, (path, *files), samples)
     return Source(name, forms, descriptor)
 
 
-def _check_digests(value: Value, forms: Sequence[Model | Package]) -> None:
+def _check_digests(value: Value, forms: Sequence[Model | Package | None]) -> None:
     stated = value.items()
     if len(stated) != len(forms):
         raise value.error(f"must give one digest for each of the {len(forms)} model(s), in order.")
     for entry, form in zip(stated, forms, strict=True):
-        if entry.text().lower() != (digest := digest_of(form)):
+        if form and entry.text().lower() != (digest := digest_of(form)):
             raise entry.error(
                 f"is not that of {form.name}, which has {digest}. The model is damaged, half "
                 "written or another version."
@@ -110,6 +111,25 @@ def _check_digests(value: Value, forms: Sequence[Model | Package]) -> None:
 def _located(value: Value, directory: str) -> str:
     path = os.path.join(directory, value.text())
     return path if os.path.exists(path) else path.replace("\\", "/")
+
+
+def _forms(
+    entries: Sequence[Value],
+    directory: str,
+    formats: Sequence[Format],
+    signature: Signature | None,
+    opener: Opener,
+) -> list[Model | Package | None]:
+    """None for a file that is meant for a board with another plugin, unless all are."""
+    forms: list[Model | Package | None] = []
+    for entry in entries:
+        try:
+            forms.append(_form(entry, directory, formats, signature, opener))
+        except ModelError as error:
+            if error.code != NEEDS_PLUGIN or (entry is entries[-1] and not any(forms)):
+                raise
+            forms.append(None)
+    return forms
 
 
 def _form(
@@ -128,7 +148,7 @@ def _form(
     try:
         form = read_form([path], formats, opener)
     except ModelError as error:
-        raise entry.error(f"cannot be used: {error}") from None
+        raise entry.error(f"cannot be used: {error}", error.code) from None
     if isinstance(form, Model) and form.signature is None:
         return replace(form, signature=signature)
     return form

@@ -52,6 +52,8 @@ _WEIGHTS_BESIDE = {"ncnn": ".bin", "openvino": ".bin"}
 #: What Ultralytics writes beside such files. It travels with the model, as one of its `external`.
 ULTRALYTICS_METADATA = "metadata.yaml"
 
+#: The `code` of the error for a file of one of the formats below.
+NEEDS_PLUGIN = "needs-plugin"
 #: Models that need someone else's plugin, by extension: the maker, and a magic number's place.
 _NEED_A_PLUGIN = {
     ".rknn": ("Rockchip's RKNN", 0, b"RKNN"),
@@ -158,6 +160,7 @@ def _foreign(path: str, data: Contents, formats: Sequence[Format]) -> ModelError
                 f"{path} is a model for {runtime}, which no installed plugin reads.",
                 advice="Install a plugin for it, or write one with the plugin API: see "
                 "docs/plugins.md. Or give the .onnx or .tflite model that it was made from.",
+                code=NEEDS_PLUGIN,
             )
     if kind is None and len(data) < 8 and any(_named_for(path, format) for format in formats):
         return ModelError(f"{path} is truncated, at {len(data)} bytes. Copy or download it again.")

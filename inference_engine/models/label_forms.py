@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import csv
+import functools
 import io
 import itertools
 import json
@@ -297,12 +298,12 @@ def _from_yaml(text: str, name: str) -> Names:
     return _from_data(plain(yaml_nodes.parse(text.encode(), name)), name)
 
 
-def _from_pbtxt(text: str, name: str) -> Names:
-    """The label map of TensorFlow's Object Detection API."""
-    with needed_for(name):
-        from google.protobuf import descriptor_pb2, message_factory, text_format
+@functools.cache
+def _label_map() -> Any:
+    """The message class. An older protobuf can make it only once."""
+    from google.protobuf import descriptor_pb2, message_factory
 
-    file = descriptor_pb2.FileDescriptorProto(name="labels.proto")
+    file = descriptor_pb2.FileDescriptorProto(name="inference_engine.proto", package="labels")
     item, kinds = file.message_type.add(name="Item"), descriptor_pb2.FieldDescriptorProto
     fields = {"name": kinds.TYPE_STRING, "id": kinds.TYPE_UINT32, "display_name": kinds.TYPE_STRING}
     for number, (field, kind) in enumerate(fields.items(), 1):
@@ -310,7 +311,15 @@ def _from_pbtxt(text: str, name: str) -> Names:
     file.message_type.add(name="Map").field.add(
         name="item", number=1, type_name="Item", label=kinds.LABEL_REPEATED
     )
-    labels = message_factory.GetMessages([file])["Map"]()
+    return message_factory.GetMessages([file])["labels.Map"]
+
+
+def _from_pbtxt(text: str, name: str) -> Names:
+    """The label map of TensorFlow's Object Detection API."""
+    with needed_for(name):
+        from google.protobuf import text_format
+
+    labels = _label_map()()
     try:
         text_format.Parse(text, labels, allow_unknown_field=True)
     except (text_format.ParseError, ValueError, RecursionError) as error:

@@ -36,9 +36,11 @@ class Value:
     def __init__(self, node: yaml.Node, path: str, key: str = "") -> None:
         self._node, self._path, self._key = node, path, key
 
-    def error(self, problem: str) -> ModelError:
+    def error(self, problem: str, code: str | None = None) -> ModelError:
         key = f"{self._key} " if self._key else "the descriptor "
-        return ModelError(f"{self._path}:{self._node.start_mark.line + 1}: {key}{problem}")
+        return ModelError(
+            f"{self._path}:{self._node.start_mark.line + 1}: {key}{problem}", code=code
+        )
 
     @property
     def is_list(self) -> bool:

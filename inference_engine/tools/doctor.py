@@ -23,7 +23,12 @@ from inference_engine.config.reader import (
     SYSTEM_PATH,
 )
 from inference_engine.config.registry import discover
-from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
+from inference_engine.errors import (
+    BackendUnavailableError,
+    ConfigError,
+    InferenceEngineError,
+    ModelError,
+)
 from inference_engine.inputs.patterns import seeded_inputs
 from inference_engine.isolation.binding import NOT_INSTALLED
 from inference_engine.models.source import ModelPath, Source
@@ -224,7 +229,11 @@ def _examine(
             name = row.request.backend
             row.more["fix"] = f"run: inference-engine compare MODEL --locate -b {name}"
         return
-    _run_tiny(row, backend, open_model)
+    try:
+        _run_tiny(row, backend, open_model)
+    except BackendUnavailableError as error:  # A minimal install cannot build the model.
+        row.status, row.detail = "unavailable", f"It was not tried. {error}"
+        return
     # Where a device is absent, the runtime is not at fault.
     absent = row.status == "unavailable" and row.request.device != "cpu"
     if backend.install and not absent and row.status not in (*WORKING, "invalid", "timed out"):

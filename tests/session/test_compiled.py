@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from hashlib import sha256
 
 import numpy as np
 import pytest
@@ -227,3 +228,16 @@ def test_mlperfs_int8_resnet_stands_in_for_the_float_one_unless_that_is_retraine
     app.write_bytes(editor.pack())
     with pytest.raises(ie.ModelError, match="does not compute"):
         ie.load(app, device="npu", config=config)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_descriptor_may_list_a_file_for_a_plugin_that_this_board_lacks(app, tmp_path, order):
+    (tmp_path / "app.rknn").write_bytes(b"RKNN" + bytes(60))
+    files = ["app.rknn", "app.tflite"][::order]
+    digests = [sha256((tmp_path / name).read_bytes()).hexdigest() for name in files]
+    (descriptor := tmp_path / "app.yaml").write_text(f"model: {files}\nsha256: {digests}")
+    with ie.load(descriptor) as session:
+        assert session.run(X)[0].tolist() == [[2, 4, 6, 8]]
+    descriptor.write_text("model: [app.rknn]")
+    with pytest.raises(ie.ModelError, match="RKNN, which no installed plugin reads"):
+        ie.load(descriptor)
