@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -195,3 +196,9 @@ def serving(config: Config, registry: Registry, name: str, device: str | None = 
             )
         steps.append(step)
         passed_over.append(sections)
+
+
+def compiled_files(sections: Iterable[Mapping[str, Setting]]) -> set[str]:
+    """The files that stand in for other models, and so are no models of their own."""
+    named = (section["compiled"].value for section in sections if "compiled" in section)
+    return {os.path.abspath(path) for files in named for path in files}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -191,7 +192,8 @@ def _numbers(name: str, given: Any) -> tuple[float, ...]:
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         if name != "size":
             return tuple(map(float, np.ravel(given)))
-        if min(size := tuple(map(int, np.broadcast_to(given, 2)))) > 0:
+        sides = re.split("[xX×]", given) if isinstance(given, str) else given
+        if min(size := tuple(map(int, np.broadcast_to(sides, 2)))) > 0:
             return size
     wanted = "(width, height), both above 0" if name == "size" else "one number, or one a channel"
     raise InputError(f"{name}={given!r} is not valid. Give {wanted}.")

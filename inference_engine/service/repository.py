@@ -9,9 +9,8 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
 
-from inference_engine.config.settings import Setting
+from inference_engine.config.settings import compiled_files
 from inference_engine.errors import (
     BackendUnavailableError,
     InferenceEngineError,
@@ -236,8 +235,3 @@ def _parts_of(source: Source) -> set[str]:
         parts += model.paths if source.descriptor and model.paths[1:] else model.paths[1:]
         parts += [os.path.join(os.path.dirname(model.paths[0]), name) for name in model.external]
     return set(map(os.path.normpath, parts))
-
-
-def compiled_files(sections: Iterable[Mapping[str, Setting]]) -> set[str]:
-    named = (section["compiled"].value for section in sections if "compiled" in section)
-    return {os.path.abspath(path) for files in named for path in files}

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from inference_engine._util.libraries import needed_for
 from inference_engine._util.text import listing
+from inference_engine.config.settings import compiled_files
 from inference_engine.errors import ConfigError, InferenceEngineError, ModelError
 from inference_engine.isolation.supervisor import Worker
 from inference_engine.models.formats import KNOWN_FORMATS
@@ -46,7 +47,7 @@ def find_models(folder: str, loader: Loader) -> Iterator[str]:
     extensions = {
         extension for format in formats if format.files == 1 for extension in format.extensions
     }
-    seen = set()
+    seen, builds = set(), compiled_files(loader.config.sections.values())
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         repeated = (real := os.path.realpath(root)) in seen
         seen.add(real)
@@ -57,6 +58,8 @@ def find_models(folder: str, loader: Loader) -> Iterator[str]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(name for name in names if not name.startswith(".")):
             path = os.path.join(root, name)
+            if os.path.abspath(path) in builds:
+                continue
             # A damaged model must fail the check, so its extension is enough.
             if os.path.splitext(name)[1].lower() in extensions or _holds_model(path, loader):
                 yield path

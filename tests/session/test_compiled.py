@@ -241,3 +241,10 @@ def test_a_descriptor_may_list_a_file_for_a_plugin_that_this_board_lacks(app, tm
     descriptor.write_text("model: [app.rknn]")
     with pytest.raises(ie.ModelError, match="RKNN, which no installed plugin reads"):
         ie.load(descriptor)
+
+
+def test_doctor_checks_a_compiled_file_only_through_its_model(board, app, int8, tmp_path):
+    done = cli("doctor", "--models", tmp_path, "-c", board(int8), "--device", "npu", "--json")
+    (checked,) = json.loads(done.stdout)["models"]
+    assert (checked["path"], checked["status"]) == (str(app), "ok")
+    assert "from int8.tflite" in checked["route"]

@@ -165,3 +165,8 @@ def test_a_normalisation_that_a_quantised_input_cannot_hold_is_refused():
 def test_a_factor_given_as_std_is_told_from_a_std_for_unit_pixels():
     with pytest.raises(ie.InputError, match="to multiply by, give its inverse: std 255"):
         fitted(ie.Preprocess(std=1 / 255), np.zeros((2, 2, 3), np.uint8), FLOAT)
+
+
+@pytest.mark.parametrize("size", ["320x240", "320 X 240", "320×240", (320, 240)])
+def test_a_size_may_be_written_as_in_a_descriptor(size):
+    assert ie.Preprocess(size=size).size == (320, 240)
