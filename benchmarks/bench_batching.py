@@ -79,6 +79,10 @@ def _rows(
             rates = (_CALLERS * _CALLS_EACH / seconds for seconds in (ours, theirs))
             what = f"eight callers with `max batch = 8` through {way}, {name}"
             yield Row(what, "ONNX Runtime by hand", *rates, "calls/s", at_least=target)
+            right = by_hand()[0]
+            answers = threads.map(lambda call: call()[0], callers * _CALLS_EACH)
+            largest = max(np.abs(given - right).max() for given in answers) / np.abs(right).max()
+            yield Row("its largest difference", "the largest value", 1e6 * largest, 1e6, "ppm")
             theirs, ours = interleave(unbatched, callers[0])
             what = f"a lone call with `max batch` through {way}, {name}"
             yield Row(what, "without", ours * 1e6, theirs * 1e6, "µs", at_most=1.05)
