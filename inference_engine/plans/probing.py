@@ -179,12 +179,10 @@ class Prober:
             outputs = passes.frontier(graph, operations, self._live, graph.outputs)
             part, specs = _Part(self.units[:count], part.inputs, outputs, {}), None
             every, oracle = self._answered(part, [s for s in every if s.origin != KNOWN])
-        limit, format = self._plan_limit, graph.model.format
-        routes = (self.hosts.bindings[label].route for label in set(backends.values()))
-        is_reference = all(self._reference.is_route(route, format) for route in routes)
+        limit = self._plan_limit
         try:
             with self._opened(part, backends, limit or self._limit) as runner:
-                judge = Judge(runner, self._tolerance, oracle, specs, trusted=not is_reference)
+                judge = Judge(runner, self._tolerance, oracle, specs)
                 judge.run_all(every, within_patience())
         except InferenceEngineError as error:
             if isinstance(error, BackendUnavailableError):
@@ -192,8 +190,8 @@ class Prober:
             return self._fault(error, limit)
         if judge.fault:
             return Fault(WRONG, judge.fault)
-        name = self._reference.name(format)
-        self.finding = finding_of(judge, name, self.exam.excuse, is_reference)
+        name = self._reference.name(graph.model.format)
+        self.finding = finding_of(judge, name, self.exam.excuse)
         return None
 
     def blame(self, backends: Mapping[int, str], fault: Fault) -> tuple[range, Fault]:

@@ -218,7 +218,10 @@ class Router:
         if values["verify"] == "auto":
             builds = builds_among(forms, backend, takes_any, self._registry)
             is_compiled = values["compiled"] or any(build.original for build in builds)
-            wanted = _wants(backend.wants_verify, device) or takes_any or is_compiled
+            formats = {format for form in forms for format in formats_of(form)}
+            is_reference = device == "cpu" and formats and formats <= set(backend.reference_for)
+            doubted = _wants(backend.wants_verify, device) and not is_reference
+            wanted = doubted or takes_any or is_compiled
             has_samples = self._has_samples(values) and not backend.reference_for
             values["verify"] = "yes" if wanted or has_samples else "no"
         can_halve = device != "cpu" or backend.fast_math.get(device) == HALVES

@@ -116,7 +116,8 @@ class _App(Runner):
                 _ = session.labels  # Those in its metadata must fit too.
             reference = Reference(config, loader.registry)
             formats = formats_of(session.source.forms[0])
-            if not (route.verified or all(reference.is_route(route, each) for each in formats)):
+            is_reference = all(reference.is_route(route, each) for each in formats)
+            if not (route.verified or (is_reference and route.options["verify"] == "no")):
                 names = listing(f'"{spec.name}"' for spec in session.outputs)
                 unasked = (
                     f"It was not compared. To compare {names}, set verify = yes and `samples`."

@@ -52,8 +52,6 @@ class Exam(NamedTuple):
     no_valid_input: bool = False
     #: For how many seconds what follows from it may be reused.
     lifetime: float = math.inf
-    #: Whether the route under test is the reference itself.
-    is_own: bool = False
 
 
 def answer_all(
@@ -122,7 +120,7 @@ class Reference:
         return self._bindings[format]
 
     def is_route(self, route: Route, format: str) -> bool:
-        """Whether the route computes just as the reference does, so that it cannot be compared."""
+        """Whether the route computes just as the reference does."""
         if self.name(format) != route.label or route.provider == "platform":
             return False
         binding = self.binding(format)

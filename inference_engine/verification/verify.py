@@ -32,10 +32,9 @@ from inference_engine.verification.reference import (
     Exam,
     Reference,
     UnderLoadTimeout,
-    check_room,
     error_like,
 )
-from inference_engine.verification.samples import Samples, with_lead_in
+from inference_engine.verification.samples import Samples
 from inference_engine.verification.smoke import smoke_test
 from inference_engine.verification.tolerance import Tolerance, tolerance_for
 from inference_engine.verification.trials import GENERATED, KNOWN, REAL
@@ -71,8 +70,6 @@ class Finding(NamedTuple):
     text: str
     passed: bool = True
     compared: bool = False
-    #: Whether it is the reference's own computation, of which nothing more can be asked.
-    is_reference: bool = False
 
     def admit(self, model: Model, label: str, strict: bool) -> None:
         """Refuse what failed. What was not compared is logged, or if `strict` refused."""
@@ -82,7 +79,7 @@ class Finding(NamedTuple):
                 advice += f" To move only the faulty operators, set {table.OP_FALLBACK_HINT}."
             reason = f"{label} cannot run {model.name} correctly: {self.text}"
             raise ModelError(reason, advice=advice, code=FAILED)
-        if self.compared or self.is_reference:
+        if self.compared:
             return
         if strict:
             raise ModelError(
@@ -106,11 +103,8 @@ def within_patience() -> Callable[[], bool]:
     return lambda: time.monotonic() < deadline
 
 
-def finding_of(
-    judge: Judge, reference: str | None, excuse: str | None = None, is_reference: bool = False
-) -> Finding:
+def finding_of(judge: Judge, reference: str | None, excuse: str | None = None) -> Finding:
     """What it says of a route, that it passed. `excuse` is why the reference gave no answers."""
-    excuse = f"{reference} is itself the reference" if is_reference else excuse
     counts = judge.counts
     if judge.uncompared:
         why = f"on {reference}, no trial input changes its outputs"
@@ -119,8 +113,7 @@ def finding_of(
         remedy = "real inputs with their outputs" if excuse else "real inputs"
         return Finding(
             f"It passed a trial run, but was not compared: {excuse or why}. To compare "
-            f"{judge.uncompared}, name {'more ' * bool(counts[REAL])}{remedy} in `samples`.",
-            is_reference=is_reference,
+            f"{judge.uncompared}, name {'more ' * bool(counts[REAL])}{remedy} in `samples`."
         )
     claims = []
     if not excuse and (count := counts[GENERATED] + counts[REAL]):
@@ -199,11 +192,7 @@ def _tried(runner: Runner, route: Route, model: Model, standard: Standard) -> tu
         route = replace(route, compiled_tensors=tensors_of(runner))
         runner = StandIn(runner, model.name, original)
     tolerance = tolerance_for([original], route)
-    if reference.is_route(route, original.format):
-        check_room(original, (*runner.inputs, *runner.outputs))
-        exam = Exam(with_lead_in(samples.read(runner)[0]), no_valid_input=True, is_own=True)
-    else:
-        exam = reference.exam(original, samples, tolerance, runner)
+    exam = reference.exam(original, samples, tolerance, runner)
     try:
         return _examine(runner, route, standard, exam, tolerance), exam.lifetime
     except (InferenceError, InputError, ModelError) as error:
@@ -230,7 +219,7 @@ def _examine(
         source = "the known answer" if judge.counts[KNOWN] else name
         text = f"it disagrees with {source} on {judge.suspect.name}, where {judge.fault}."
         return Finding(text, passed=False)
-    finding = finding_of(judge, name, exam.excuse, exam.is_own)
+    finding = finding_of(judge, name, exam.excuse)
     if not exam.series:
         _, real = standard.samples.read(runner)
         if refusal := smoke_test(limited, real[0].trials[0].inputs if real else None):

@@ -408,9 +408,9 @@ def test_neither_a_reflash_nor_a_damaged_medium_changes_an_answer(tmp_path):
             pytest.skip("cannot mount here")
         return float(done.stdout)
 
-    (tmp_path / "tree").mkdir()
-    model = table_model(tmp_path / "tree" / "m.tflite")
-    flash, right, other = image("flash", model.parent), np.float32(300_000), np.float32(300_001)
+    (tree := tmp_path / "tree").mkdir()
+    model = table_model(tree / "m.tflite")
+    flash, right, other = image("flash", tree), np.float32(300_000), np.float32(300_001)
     assert answer(flash, mount / "m.tflite", tmp_path / "elsewhere") == right
     flash.write_bytes(
         flash.read_bytes().replace(right.tobytes() + other.tobytes(), other.tobytes() * 2)

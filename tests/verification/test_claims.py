@@ -31,14 +31,11 @@ def test_a_route_is_verified_only_where_it_was_compared(add):
         assert session.route.verified
 
 
-@pytest.mark.parametrize("options", [{}, {"op_fallback": "miswired"}, {"allow_fp16": True}])
 @pytest.mark.parametrize("backend", ["tflite", "mlapi", "onnxruntime"])
-def test_the_reference_is_not_compared_with_itself_nor_refused(add, backend, options, caplog):
+def test_the_reference_too_is_verified_but_only_when_asked(add, backend):
     model = over("y = Add(a, a)", [np.float32([[1, 2]])]) if backend == "onnxruntime" else add
-    with ie.load(model, backend, verify="strict", **options) as session:
-        assert not session.route.verified
-        assert "is itself the reference" in session.route.reasons[-1]
-    assert not caplog.records
+    with ie.load(model, backend) as plain, ie.load(model, backend, verify="strict") as checked:
+        assert (plain.route.verified, checked.route.verified) == (False, True)
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def test_the_route_says_whether_16_bit_floats_are_really_used(dense, key):
 def test_an_ir_is_compared_only_with_the_model_that_it_was_made_from(ir, dense):
     with ie.load(ir) as session:
         assert not session.route.verified
-        assert "openvino is itself the reference" in session.route.reasons[-1]
+        assert session.route.options["verify"] == "no"
     described = ir.with_name("d.yaml")
     described.write_text("model: [dense.xml, dense.onnx]")
     with ie.load(described, "openvino") as session:
