@@ -66,6 +66,7 @@ def read_picture(
                 bits = 16  # Pillow scales by that white. 65535 is written for any depth.
             if _has_deep_colours(image):
                 image = _from_deep_colours(image, picture, bits, name, notes)
+            _check_jpeg_2000(image, bits, name)
             image.load()  # First, as some releases of Pillow turn a TIFF upright while loading it.
             if image.getexif().get(_ORIENTATION, 1) != 1:
                 notes.append("turned upright (EXIF)")
@@ -268,6 +269,21 @@ def _from_deep_colours(
     scaled = Image.fromarray(_in_8_bits(values.clip(max=white), white, notes))
     scaled.info = image.info
     return scaled
+
+
+def _check_jpeg_2000(image: Image, bits: int | None, name: str) -> None:
+    """Of its 16-bit colours Pillow gives only the high byte, and has no way to the low one."""
+    file = getattr(image, "fp", None)
+    if image.format != "JPEG2000" or image.mode not in ("RGB", "RGBA") or not file or bits == 16:
+        return
+    file.seek(0)
+    size_segment = file.read(1 << 20).partition(b"\xff\x4f\xff\x51")[2]
+    has_16_bits = size_segment[38:39] == b"\x0f"  # Ssiz, the first channel's depth less one.
+    if has_16_bits and (bits or int(np.asarray(image)[..., :3].max()) << 8 < _SURELY_16_BITS):
+        raise InputError(
+            f"{name} is a JPEG 2000 picture that may use fewer than its 16 bits a colour.",
+            advice="If it is only dark, give `bits: 16`. Otherwise save it as PNG or TIFF.",
+        )
 
 
 def _with_bytes_swapped(tile: Any) -> Any:

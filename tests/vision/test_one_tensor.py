@@ -170,3 +170,15 @@ def test_a_factor_given_as_std_is_told_from_a_std_for_unit_pixels():
 @pytest.mark.parametrize("size", ["320x240", "320 X 240", "320×240", (320, 240)])
 def test_a_size_may_be_written_as_in_a_descriptor(size):
     assert ie.Preprocess(size=size).size == (320, 240)
+
+
+def test_12_bit_colours_in_a_16_bit_jpeg_2000_are_not_read_as_dark(tmp_path):
+    def read(level, dtype, **settings):
+        pixels.opencv().imwrite(path := str(tmp_path / "p.jp2"), np.full((64, 64, 3), level, dtype))
+        return fitted(ie.Preprocess(**settings), path, BYTES)[0].max()
+
+    for settings in {}, {"bits": 12}:
+        with pytest.raises(ie.InputError, match="fewer than its 16 bits"):
+            read(4096, np.uint16, **settings)
+    assert read(4096, np.uint16, bits=16) == read(16, np.uint8) == 16
+    assert read(200 * 256, np.uint16) == 200
