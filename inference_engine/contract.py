@@ -130,6 +130,11 @@ def is_convertible(one: TensorSpec, other: TensorSpec) -> bool:
     return same or kinds == {"quantised", "float32"}
 
 
+def with_quantization(spec: TensorSpec) -> str:
+    """A tensor for a message, where its type and shape alone may not show a difference."""
+    return f"{spec} ({spec.quantization})" if spec.quantization else str(spec)
+
+
 def convert(array: Array, given: TensorSpec, wanted: TensorSpec) -> Array:
     return array if given.dtype == wanted.dtype else quantize(dequantize(array, given), wanted)
 

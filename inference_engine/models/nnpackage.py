@@ -18,6 +18,7 @@ from typing import Any
 
 from inference_engine._util.contents import Contents
 from inference_engine._util.text import listing
+from inference_engine.contract import is_convertible, with_quantization
 from inference_engine.errors import ModelError
 from inference_engine.models.files import Opener, check_fits, hold_file, read_file
 from inference_engine.models.formats import make_model
@@ -103,8 +104,8 @@ def check_wiring(package: Package, signatures: Sequence[Signature | None]) -> No
         if given and wanted and not _fits(given, wanted):
             raise _faulty(
                 package.name,
-                f"the output {_text(source)} is {_kind(given)}, but it feeds the input "
-                f"{_text(target)}, which is {_kind(wanted)}",
+                f"the output {_text(source)} is {with_quantization(given)}, but it feeds the input "
+                f"{_text(target)}, which is {with_quantization(wanted)}",
             )
     for port in _all_ports(signatures, "inputs"):
         if port not in fed:
@@ -117,17 +118,11 @@ def check_wiring(package: Package, signatures: Sequence[Signature | None]) -> No
 
 def _fits(given: TensorSpec, wanted: TensorSpec) -> bool:
     """As onert does, an edge converts between float and quantised, and between ranks."""
-    kinds = {"quantised" if spec.quantization else spec.dtype.name for spec in (given, wanted)}
-    same = (given.dtype, given.quantization) == (wanted.dtype, wanted.quantization)
-    if not same and kinds != {"quantised", "float32"}:
+    if not is_convertible(given, wanted):
         return False
     if len(given.shape) == len(wanted.shape):
         return all(a == b or -1 in (a, b) for a, b in zip(given.shape, wanted.shape, strict=True))
     return given.dynamic or wanted.dynamic or math.prod(given.shape) == math.prod(wanted.shape)
-
-
-def _kind(spec: TensorSpec) -> str:
-    return f"{spec} ({spec.quantization})" if spec.quantization else str(spec)
 
 
 def _all_ports(signatures: Sequence[Signature | None], side: str) -> tuple[Port, ...]:

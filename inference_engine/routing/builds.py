@@ -40,9 +40,10 @@ def builds_among(
     readable = [form for form in forms if reads(backend, form)]
     if len(forms) == 1:
         return list(map(Build, readable))
+    plain = original_among(forms, registry)
     first, rest = [], []
     for form in readable:
-        npu, plain = compiled_for(form, registry.backends), original_among(forms, registry)
+        npu = compiled_for(form, registry.backends)
         is_suited = npu and (takes_any or npu[0] == backend.name.lower())
         if plain is None or isinstance(form, Package):
             rest += [Build(form)] if is_suited or not npu else []

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from inference_engine._util import forks
 from inference_engine._util.log import warn
 from inference_engine._util.text import listing
-from inference_engine.contract import changed_meaning
+from inference_engine.contract import changed_meaning, with_quantization
 from inference_engine.errors import (
     BackendUnavailableError,
     InferenceEngineError,
@@ -444,10 +444,7 @@ def _check_alike(first: Session, other: Session) -> None:
 
 
 def _described(specs: Sequence[TensorSpec]) -> str:
-    return listing(
-        f'"{spec.name}" {spec}' + (f" ({spec.quantization})" if spec.quantization else "")
-        for spec in specs
-    )
+    return listing(f'"{spec.name}" {with_quantization(spec)}' for spec in specs)
 
 
 def _no_longer() -> Session:

@@ -187,7 +187,6 @@ def _admit(finding: Finding, route: Route, model: Model, standard: Standard) -> 
 def _tried(runner: Runner, route: Route, model: Model, standard: Standard) -> tuple[Finding, float]:
     """With the finding comes for how many seconds it holds."""
     reference, original, samples = standard
-    route = replace(route, provider=runner.info.get("provider"))
     if model is not original:
         route = replace(route, compiled_tensors=tensors_of(runner))
         runner = StandIn(runner, model.name, original)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from inference_engine.contract import convert, deliver, is_convertible, refine
+from inference_engine.contract import convert, deliver, is_convertible, refine, with_quantization
 from inference_engine.errors import ModelError
 from inference_engine.runner import Model, Runner
 from inference_engine.tensors import Array, Signature, TensorSpec
@@ -114,6 +114,6 @@ def _difference(side: str, built: Sequence[TensorSpec], own: Sequence[TensorSpec
         if not (is_open or (theirs.accepts(settled) and ours.accepts(settled))):
             return f'its {side} "{ours.name}" is {theirs}, not {ours}'
         if not is_convertible(theirs, ours):
-            kinds = (f"{s} ({s.quantization})" if s.quantization else s for s in (theirs, ours))
-            return 'its {} "{}" is {}, not {}'.format(side, ours.name, *kinds)
+            built_as, wanted_as = with_quantization(theirs), with_quantization(ours)
+            return f'its {side} "{ours.name}" is {built_as}, not {wanted_as}'
     return None

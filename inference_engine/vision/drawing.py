@@ -115,9 +115,8 @@ def encoded(pixels: Array, name: str) -> bytes:
 
     file = io.BytesIO()
     file.name = name
-    Image.fromarray(pixels).save(
-        file, quality=90, compress_level=1
-    )  # Higher takes 4 times as long.
+    # A PNG takes four times as long at the usual level.
+    Image.fromarray(pixels).save(file, quality=90, compress_level=1)
     return file.getvalue()
 
 
