@@ -121,10 +121,12 @@ def start(add, folder, output, cluster):
 
 
 def test_no_row_is_lost_or_doubled_when_a_worker_is_killed(cluster, start, output):
-    direct, isolated = cluster.add("", "API framework = MLAPI")
-    isolated.gate.shut(40)  # By then it has delivered others.
-    run = start()
+    (isolated,) = cluster.add("API framework = MLAPI")
+    # A lone worker is sent this many samples only once its first rows have been collected.
+    isolated.gate.shut(40)
+    run = start(jobs=1)
     isolated.gate.wait_until_held()
+    (direct,) = cluster.add("")
     isolated.kill()
     assert run.result() == Tally(300, 0, 300, 0)
     rows = read_rows(output)
