@@ -126,6 +126,8 @@ class Backend:
     #: The runtime computes from a mapping of `model.mapped_path`, and keeps no copy of it. Only
     #: then is a large model copied to the cache, where all processes share it.
     maps_models: bool = False
+    #: On the CPU it uses one core unless `threads` is set, so commands run two sessions at once.
+    uses_one_core: bool = False
     #: The command or step that installs the runtime.
     install: str = ""
     #: The newest Python, such as (3, 12), for which the runtime can be installed. None: any.

@@ -151,9 +151,12 @@ def default_jobs(loader: Loader, request: Request) -> int:
         route = loader.route(request)
     except InferenceEngineError:  # The load will say so.
         return 1
-    # Other runtimes take every core by themselves, and an accelerator may serve only one session.
+    backend = loader.registry.backends.get(route.runtime)
+    if backend is None or not backend.uses_one_core:
+        return 1
+    # An accelerator may serve only one session.
     elsewhere = any(map(route.options.get, ("threads", "delegate", "op_backends", "op_fallback")))
-    on_one_core = route.label == "tflite" and not elsewhere
+    on_one_core = route.device == "cpu" and not elsewhere
     size = sum(len(model.buffer) for form in request.source.forms for model in models_of(form))
     is_cheap = route.isolation == "none" and size < WORTH_CACHING
     return 2 if on_one_core and is_cheap and len(os.sched_getaffinity(0)) > 1 else 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from inference_engine._util.frozen import FrozenDict
+from inference_engine.config.settings import Setting
 from inference_engine.models.source import Package, Source, formats_of
 from inference_engine.plugin import Backend
 from inference_engine.runner import Model
@@ -47,6 +48,18 @@ class Request:
     def __str__(self) -> str:
         text = f"{self.backend}/{self.device}" if self.device else self.backend
         return f"{text} for [model {self.section}]" if self.section else text
+
+
+def samples_path(
+    source: Source | None, section: Mapping[str, Setting], options: Mapping[str, Any]
+) -> str | None:
+    """A model's `samples`: those of a route's options, else of its section, else its descriptor's.
+
+    The model's section counts on every route, since it is the model that they belong to.
+    """
+    setting = section.get("samples")
+    described = source.descriptor.samples if source and source.descriptor else None
+    return options.get("samples") or (setting.value if setting else None) or described
 
 
 def reads(backend: Backend, form: Model | Package) -> bool:

@@ -37,8 +37,9 @@ class Route:
     shares: Mapping[str, int] = field(default_factory=FrozenDict)
     #: Whether every output was compared with a right answer. The reasons name those that were not.
     verified: bool = False
-    #: Whether fast math is in use. Where it was asked for in vain, the reasons say why.
     fast_math: bool = False
+    #: Why fast math is not in use, where it was asked for.
+    fast_math_refusal: str | None = None
     #: The name of the file that runs, where the INI or a descriptor offered another.
     file: str | None = None
     #: Where that file was compiled from a plain model, its own tensors as `Signature.to_dict()`.

@@ -24,7 +24,7 @@ from inference_engine.models.source import formats_of
 from inference_engine.plugin import HALVES, Backend
 from inference_engine.routing.builds import builds_among, check_built_for, foreign_kernels
 from inference_engine.routing.layers import WORKER_KEYS, Layers, from_call, is_set
-from inference_engine.routing.request import Request, reads
+from inference_engine.routing.request import Request, reads, samples_path
 from inference_engine.routing.route import Route
 
 
@@ -222,7 +222,8 @@ class Router:
             is_reference = device == "cpu" and formats and formats <= set(backend.reference_for)
             doubted = _wants(backend.wants_verify, device) and not is_reference
             wanted = doubted or takes_any or is_compiled
-            has_samples = self._has_samples(values) and not backend.reference_for
+            samples = samples_path(self._request.source, self._model, values)
+            has_samples = samples and not backend.reference_for
             values["verify"] = "yes" if wanted or has_samples else "no"
         can_halve = device != "cpu" or backend.fast_math.get(device) == HALVES
         return Route(
@@ -236,11 +237,6 @@ class Router:
             reasons=tuple(reasons),
             half_precision=can_halve and bool(values.get("allow_fp16")),
         )
-
-    def _has_samples(self, values: Mapping[str, Any]) -> bool:
-        descriptor = self._request.source and self._request.source.descriptor
-        described = descriptor.samples if descriptor else None
-        return bool(values["samples"] or "samples" in self._model or described)
 
     def _rule(self, name: str, device: str, settings: dict[str, Setting]) -> tuple[str, str, str]:
         """The routing table: the framework, the runtime, and the reason."""

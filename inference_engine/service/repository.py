@@ -132,7 +132,7 @@ class Repository:
             if any(map(has_writer, stamp({*paths, *files}))):
                 model.watch = Watch()
                 return
-            revision = _revision(source)
+            revision = _revision(source, self._compiled_for(source))
             lease = Lease(Request(source=source), FOLDER, name=model.name, revision=revision)
             spare, old = store.open(lease), model.lease
             store.try_out(lease.copy.session, old.copy if old else None)
@@ -153,10 +153,12 @@ class Repository:
                 store.release(spare)
 
     def _files_of(self, source: Source) -> set[str]:
-        config = self._store.loader.config
-        samples = Samples.of(source, config, {}).path
+        samples = Samples.of(source, self._store.loader.config, {}).path
         files = {os.path.normpath(path) for path in (*source.paths, samples) if path}
-        return files | compiled_files([config.model_section(source.name)])
+        return files | self._compiled_for(source)
+
+    def _compiled_for(self, source: Source) -> set[str]:
+        return compiled_files([self._store.loader.config.model_section(source.name)])
 
     def _read(self, paths: list[str]) -> Source:
         if len(paths) > 1:
@@ -198,11 +200,14 @@ class Repository:
         }
 
 
-def _revision(source: Source) -> str:
-    """A SHA-256 of the models' digests, and of those of the descriptor and its label file."""
+def _revision(source: Source, compiled: set[str]) -> str:
+    """A SHA-256 of the digests of the models, the descriptor, its labels and compiled files."""
     digests = [digest_of(form) for form in source.files or source.forms]
     for path in source.descriptor.files if source.descriptor else ():
         digests.append(hashlib.sha256(read_file(path)).hexdigest())
+    for path in filter(os.path.isfile, sorted(compiled)):  # A fallback may serve without it.
+        with open(path, "rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
 

@@ -29,6 +29,7 @@ from inference_engine.service.scheduler import Scheduler
 from inference_engine.service.watch import stamp
 from inference_engine.session.loader import Loader
 from inference_engine.session.session import Session
+from inference_engine.verification.samples import Samples
 
 if TYPE_CHECKING:
     from inference_engine.service.calls import Call
@@ -127,7 +128,8 @@ class Store:
         """Raise unless it works. It may refuse made-up inputs, where the `old` copy does too."""
         pairs = zip(session.inputs, USUAL_SIZE.shapes(session.inputs), strict=True)
         nbytes = sum(math.prod(shape) * spec.dtype.itemsize for spec, shape in pairs)
-        if nbytes > self.settings.max_request_size and not _has_samples(session):
+        samples = Samples.of(session.source, self.loader.config, session.route.options)
+        if nbytes > self.settings.max_request_size and not samples.path:
             return
         try:
             refusal = session.try_out()
@@ -291,8 +293,8 @@ class Store:
         request = _without(lease.request, "service_priority")
         assert request.source is not None
         # How pictures go in and answers come out is each user's affair, unless samples need it.
-        described = lease.descriptor and lease.descriptor.samples
-        has_samples = lease.descriptor and (described or routes[0].options["samples"])
+        samples = Samples.of(request.source, loader.config, routes[0].options)
+        has_samples = lease.descriptor and samples.path
         if not has_samples:
             request = request.on(request.source._replace(descriptor=None))
         if may_use_npu := any(_may_use_npu(loader, route) for route in routes):
@@ -388,10 +390,6 @@ def _close(copy: Copy) -> None:
     with contextlib.suppress(InferenceEngineError):
         copy.session.close()
     _log.info("Unloaded %s from %s.", copy.source.name, copy.session.route.label)
-
-
-def _has_samples(session: Session) -> bool:
-    return bool(session.route.options["samples"] or getattr(session.descriptor, "samples", None))
 
 
 def passes_trial(session: Session) -> bool:

@@ -15,6 +15,7 @@ from inference_engine.errors import (
     ConfigError,
     InferenceEngineError,
     ModelError,
+    one_line,
 )
 from inference_engine.isolation.binding import Binding
 from inference_engine.models.source import Package, Source, models_of
@@ -34,9 +35,6 @@ if TYPE_CHECKING:
     from inference_engine.session.profiler import Profiler
     from inference_engine.verification.reference import Reference
     from inference_engine.verification.samples import Samples
-
-#: How the reason starts that says why.
-NO_FAST_MATH = "Fast math is not used: "
 
 
 @contextlib.contextmanager
@@ -113,6 +111,7 @@ class RouteOpener:
 
     def _open_build(self, binding: Binding, build: Build, notes: list[str]) -> Opened:
         """With fast math if that is asked for and does any good, and else as usual."""
+        refusal = None
         if binding.route.options["fast_math"]:
             try:
                 fast = binding.with_fast_math()
@@ -123,8 +122,10 @@ class RouteOpener:
             except ConfigError:
                 raise
             except InferenceEngineError as error:
-                notes = [*notes, NO_FAST_MATH + error.reason]
-        return self._opened(binding, build, notes, self._open_usually(binding, build))
+                refusal = one_line(error.reason)
+                notes = [*notes, f"Fast math is not used: {refusal}"]
+        opened = self._opened(binding, build, notes, self._open_usually(binding, build))
+        return opened._replace(route=replace(opened.route, fast_math_refusal=refusal))
 
     def _opened(self, binding: Binding, build: Build, notes: list[str], loaded: _Loaded) -> Opened:
         runner, findings, verified = loaded

@@ -21,7 +21,6 @@ from inference_engine.routing.layers import from_call
 from inference_engine.routing.request import Request
 from inference_engine.routing.route import Route
 from inference_engine.session.loader import Loader
-from inference_engine.session.opening import NO_FAST_MATH
 from inference_engine.tools.baseline import Baseline, open_baseline, samples_of
 from inference_engine.tools.routes import choices
 from inference_engine.tools.survey import NOT_COMPARED, OK, WRONG, Row, survey
@@ -343,9 +342,8 @@ class _Search:
         if relayed and any(each.request == direct for each in self._checked):
             row.status, row.detail = "same", f"Here this is only {direct.backend} in a worker."
         if row.is_fast and not runner.route.fast_math:
-            found = (each for each in runner.route.reasons if each.startswith(NO_FAST_MATH))
-            why = next(found, "the INI locks `fast math`.")
-            row.status, row.detail = _NOT_USED, why.removeprefix(NO_FAST_MATH)
+            row.status = _NOT_USED
+            row.detail = runner.route.fast_math_refusal or "the INI locks `fast math`."
         return runner
 
     def _goes_on(self, row: Row, runner: TimedRoute) -> bool:

@@ -18,6 +18,7 @@ from inference_engine.inputs.patterns import Span, picture_geometry
 from inference_engine.inputs.samples import samples
 from inference_engine.models.info import ModelInfo
 from inference_engine.models.source import Source
+from inference_engine.routing.request import samples_path
 from inference_engine.runner import Runner
 from inference_engine.tensors import Array, Signature, TensorSpec
 from inference_engine.verification.trials import (
@@ -49,13 +50,7 @@ class Samples:
 
     @classmethod
     def of(cls, source: Source, config: Config, options: Mapping[str, Any]) -> Samples:
-        """Those that these options name, else the INI, else the descriptor.
-
-        The model's section counts on every route, since it is the model that they belong to.
-        """
-        setting = config.model_section(source.name).get("samples")
-        described = source.descriptor.samples if source.descriptor else None
-        return cls(source, options.get("samples") or (setting and setting.value) or described)
+        return cls(source, samples_path(source, config.model_section(source.name), options))
 
     @functools.cached_property
     def all_files(self) -> list[str]:

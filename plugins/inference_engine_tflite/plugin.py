@@ -67,6 +67,7 @@ def inference_engine_backends() -> list[Backend]:
             wants_verify={"gpu"},
             takes_irregular_graphs=True,
             maps_models=True,
+            uses_one_core=True,
             install="pip install ai-edge-litert",
             newest_python=(3, 14),
             probe=_probe,

@@ -7,6 +7,9 @@ import subprocess
 
 import pytest
 
+from inference_engine.cli.common import default_jobs
+from inference_engine.routing.request import Request
+from inference_engine.session.loader import Loader
 from tests import batches
 from tests.batches import RUN, answers, interrupted, read_rows, sums, write_samples
 from tests.support import cli
@@ -79,3 +82,21 @@ def test_a_reader_that_leaves_ends_the_run_quietly(add, folder):
 def test_a_wrong_call_gives_status_2(add, folder, arguments, complaint):
     result = cli("run", add, *arguments, cwd=folder.parent)
     assert (result.returncode, complaint in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("backend", "options", "cores", "jobs"),
+    [
+        ("tflite", {}, 2, 2),
+        ("tflite", {}, 1, 1),
+        ("tflite", {"threads": 2}, 2, 1),
+        ("tflite", {"isolation": "process"}, 2, 1),
+        ("gated", {}, 2, 1),  # It does not say that it uses one core.
+    ],
+)
+def test_a_second_job_is_the_default_only_for_an_idle_core(
+    add, gate, monkeypatch, backend, options, cores, jobs
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(cores)))
+    loader = Loader(None)
+    assert default_jobs(loader, Request(backend, None, options, loader.read(add))) == jobs

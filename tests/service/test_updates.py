@@ -297,6 +297,9 @@ def test_a_model_and_its_compiled_file_may_arrive_apart(service):
     assert amount_added() == 2
     add_model(daemon.models / "add.tflite", amount=5)
     eventually(lambda: amount_added() == 5)
+    revision = daemon.status()["served"]["add"]["revision"]
+    add_model(daemon.models / "add.tflite", amount=5 + 2**-16)  # Another build of the same model.
+    eventually(lambda: daemon.status()["served"]["add"]["revision"] != revision)
     add_model(daemon.models / "add.tflite", amount=9)
     eventually(lambda: "does not compute add.onnx" in daemon.status()["problems"].get("add", ""))
-    assert amount_added() == 5
+    assert amount_added() == 5 + 2**-16

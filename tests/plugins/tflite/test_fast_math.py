@@ -90,7 +90,8 @@ def test_a_wrong_rewrite_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setattr(signed._Rewrite, "_twin_of", lambda self, index: twin_of(self, 0))
     with ie.load(model) as usual, ie.load(model, fast_math=True) as session:
         assert not session.route.fast_math
-        assert fast_reason(session).startswith("Fast math is not used")
+        assert fast_reason(session) == f"Fast math is not used: {session.route.fast_math_refusal}"
+        assert session.route.fast_math_refusal.startswith("it disagrees with tflite")
         x = seeded_inputs(usual.inputs)
         assert np.array_equal(session.run(*x)[0], usual.run(*x)[0])
 
