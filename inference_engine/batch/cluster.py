@@ -39,6 +39,8 @@ _BATCHES_AHEAD, _BYTES_AHEAD = 4, 64 << 20
 _RETRIES = 3
 
 _Batch = list[tuple[str, bytes]]
+#: Each batch with its task, or a row that needed none.
+_Ahead = deque[tuple[_Batch | Row, Any]]
 
 
 def rows_from_cluster(
@@ -86,13 +88,13 @@ class _ClusterRun:
             )
 
     def rows(self, names: Iterator[str]) -> Iterator[Row]:
-        ahead: deque[tuple[_Batch | Row, Any]] = deque()
+        ahead: _Ahead = deque()
         for batch in self._batches(names):
             ahead.append((batch, None if isinstance(batch, Row) else self._send(batch)))
             while ahead and self._is_far_ahead([batch for batch, _ in ahead]):
-                yield from self._rows_of(*ahead.popleft())
+                yield from self._oldest_rows(ahead)
         while ahead:
-            yield from self._rows_of(*ahead.popleft())
+            yield from self._oldest_rows(ahead)
 
     def _check_versions(self) -> None:
         """Those of Dask. Each Node checks ours."""
@@ -127,7 +129,8 @@ class _ClusterRun:
         heavy = weight > _BYTES_AHEAD and len(sent) > self._workers
         return heavy or len(sent) >= _BATCHES_AHEAD * self._workers
 
-    def _rows_of(self, batch: _Batch | Row, task: Any) -> Iterator[Row]:
+    def _oldest_rows(self, ahead: _Ahead) -> Iterator[Row]:
+        batch, task = ahead.popleft()
         if isinstance(batch, Row):
             yield batch
         elif (outcome := self._outcome(task)) is not None:
@@ -136,17 +139,24 @@ class _ClusterRun:
             size = min(fitting, 2 * self._batch_size, _BATCH_SAMPLES)
             self._batch_size = max(size, self._recipe.jobs)
             yield from rows
-        elif len(batch) > 1:  # One at a time, so that only the sample at fault is blamed.
-            for sample in batch:
-                yield from self._rows_of([sample], self._send([sample]))
         else:
-            ((name, _),) = batch
-            error = BackendCrashError(
-                f"Dask's workers kept ending while they ran {name}.",
-                advice="Set isolation = process to keep such a crash from them.",
-            )
-            content = content_stamp(os.path.join(self._recipe.directory, name))
-            yield self._recipe.error_row(name, content, None, error)
+            # Dask blames every task that a dying worker had. So the others end first, and then
+            # each sample runs alone.
+            for _, other in ahead:
+                if other is not None:
+                    self._outcome(other)
+            yield from (self._row_alone(name, content) for name, content in batch)
+
+    def _row_alone(self, name: str, content: bytes) -> Row:
+        if (outcome := self._outcome(self._send([(name, content)]))) is not None:
+            (row,), _ = outcome
+            return row
+        error = BackendCrashError(
+            f"Dask's workers kept ending while they ran {name}.",
+            advice="Set isolation = process to keep such a crash from them.",
+        )
+        stamp = content_stamp(os.path.join(self._recipe.directory, name))
+        return self._recipe.error_row(name, stamp, None, error)
 
     def _send(self, batch: _Batch) -> Any:
         return self._submit(operator.call, self._node, pickle.dumps(batch))

@@ -176,7 +176,24 @@ def test_a_sample_that_kills_every_worker_it_meets_fails_alone(cluster, start, f
     expected = sums(range(300))
     expected[100] = ("0100.npy", "BackendCrashError")
     assert answers(read_rows(output)) == expected
-    assert [worker.poll() for worker in workers].count(3) in (2, 4)  # In its batch, then alone.
+    # Two in its batch, and two alone.
+    eventually(lambda: [worker.poll() for worker in workers].count(3) == 4)
+
+
+@pytest.mark.slow
+def test_samples_that_waited_on_a_dying_worker_are_not_blamed(cluster, start, folder, output):
+    killers = ["0000.npy", "0001.npy", "0002.npy"]  # The first batches have one sample each.
+    for name in killers:
+        np.save(folder / name, trigger("exit"))
+    (worker,) = cluster.add("")
+    run = start()
+    while not run.done():
+        eventually(lambda last=worker: run.done() or last.poll() is not None, 60)
+        if not run.done():
+            (worker,) = cluster.add("")
+    assert run.result().failed == 3
+    crashes = [(name, "BackendCrashError") for name in killers]
+    assert answers(read_rows(output)) == crashes + sums(range(3, 300))
 
 
 def test_a_load_that_kills_one_worker_after_another_stops_the_run(cluster, start, output):
