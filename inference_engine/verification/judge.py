@@ -21,15 +21,16 @@ from inference_engine.inputs.patterns import picture_geometry
 from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_refusal
-from inference_engine.verification.noise import FEW_ROUNDS, Noise
+from inference_engine.verification.noise import Noise
 from inference_engine.verification.parts import Answer, Part, parts_of
 from inference_engine.verification.tolerance import Gap, Tolerance
 from inference_engine.verification.trials import GENERATED, KNOWN, REAL, Oracle, Series, Trial
 
 #: How many times the noise is allowed, and by what factor a wrong answer must then fail.
 _MARGIN = 2
-#: Before a few trials condemn a route, their noise is measured this often. Near-ties are rare.
-_MANY_ROUNDS = 40
+#: Near-ties are rare, so before a few trials condemn a route, their noise is measured more and more
+#: often. No clock cuts that short, or a busy machine would refuse a sound route.
+_ROUNDS = (4, 12, 40)
 #: Averages mean something over this many trials, or over this many values of one.
 _ENOUGH_TRIALS, _ENOUGH_VALUES = 6, 16
 
@@ -166,9 +167,10 @@ class Judge:
                 return fixed_faults
             self._noisy |= positions
             for level in noise.levels():
-                test.allow(level.gaps(number, FEW_ROUNDS))
-                if test.faults() and not test.fails_on_most():
-                    test.allow(level.gaps(number, _MANY_ROUNDS))
+                for rounds in _ROUNDS:
+                    test.allow(level.gaps(number, rounds))
+                    if not test.faults() or test.fails_on_most():
+                        break
                 if not test.faults():
                     break
             if origin == KNOWN and not test.fails_on_most() and not test.refuses_zeros():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -18,8 +17,6 @@ from inference_engine.verification.parts import Answer, Part
 from inference_engine.verification.tolerance import QUANTIZED, Tolerance, peak
 from inference_engine.verification.trials import Nudged, Oracle, Series
 
-#: The rounds that are always made. Further ones stop after some seconds.
-FEW_ROUNDS, _SECONDS = 4, 3.0
 #: A larger trial gets one round.
 _LARGE_BYTES = 32 << 20
 _SMALLEST_PICTURE = 28 * 28
@@ -36,16 +33,14 @@ class Noise:
         self._series, self._parts, self._tolerance, self._oracle = series, parts, tolerance, oracle
         self._random = np.random.default_rng(0)
         self._rounds: list[Array] = []
-        self._asked = 0
         self._nudged: Nudged | None = None
 
     def gaps(self, part: int, rounds: int) -> Array:
         """A part's Gap for each round and each trial."""
         if sum(array.nbytes for array in self._series.trials[0].inputs) > _LARGE_BYTES:
             rounds = 1
-        if rounds > self._asked:
+        if rounds > len(self._rounds):
             self._measure(rounds)
-            self._asked = rounds
         return np.array([each[part] for each in self._rounds[:rounds]])
 
     def levels(self) -> Iterator[Noise]:
@@ -70,7 +65,7 @@ class Noise:
             }
 
     def _measure(self, rounds: int) -> None:
-        deadline, nudged = time.monotonic() + _SECONDS, self._nudged
+        nudged = self._nudged
         with self._oracle.open() as runner:
             # Anew, since a stored answer differs from this runner's by more than its noise.
             plain = self._answers(runner, lambda spec, array: array)
@@ -78,8 +73,6 @@ class Noise:
                 with nudged(self._random) if nudged else contextlib.nullcontext(runner) as noisy:
                     moved = self._answers(noisy, self._jittered)
                 self._rounds.append(np.array([list(map(p.gap, plain, moved)) for p in self._parts]))
-                if len(self._rounds) >= FEW_ROUNDS and time.monotonic() > deadline:
-                    return
 
     def _answers(
         self, runner: Runner, change: Callable[[TensorSpec, Array], Array]

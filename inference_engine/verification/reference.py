@@ -6,7 +6,7 @@ import contextlib
 import copy
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from inference_engine.config.reader import Config
@@ -160,7 +160,7 @@ class Reference:
             with self.open(model) as runner:
                 limited, seconds = UnderLoadTimeout(runner, limit), min(limit / 2, _USUAL_SECONDS)
                 series = answer_all(limited, samples, tolerance, tensors.inputs, seconds)
-            return Exam(series, self.oracle(model))
+            return Exam(series, time_limited(self.oracle(model), lambda: limit))
         except ConfigError:
             raise
         except InferenceEngineError as error:
@@ -235,3 +235,17 @@ class UnderLoadTimeout(Wrapper):
         if time.monotonic() > self._deadline:
             raise InferenceTimeoutError("The time for trial runs is up.", limit="load timeout")
         return self.inner.run_until(self._deadline, inputs, out, "load timeout")
+
+
+def time_limited(oracle: Oracle, seconds: Callable[[], float]) -> Oracle:
+    """The same, with so many seconds for the runs of each opening."""
+
+    def limited(opener: Callable[..., Any]) -> Callable[..., Any]:
+        @contextlib.contextmanager
+        def open(*arguments: Any) -> Iterator[Runner]:
+            with opener(*arguments) as runner:
+                yield UnderLoadTimeout(runner, seconds())
+
+        return open
+
+    return Oracle(limited(oracle.open), oracle.open_nudged and limited(oracle.open_nudged))

@@ -195,7 +195,7 @@ def _tried(runner: Runner, route: Route, model: Model, standard: Standard) -> tu
     try:
         return _examine(runner, route, standard, exam, tolerance), exam.lifetime
     except (InferenceError, InputError, ModelError) as error:
-        late = isinstance(error, InferenceTimeoutError)
+        late = isinstance(error, InferenceTimeoutError) or error.limit == "load timeout"
         text = f"its trial run failed. {error.reason}"
         if late:
             text = "its trial run went past `load timeout`, or the driver's `timeout`."

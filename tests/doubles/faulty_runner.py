@@ -66,7 +66,7 @@ def misbehave(name, timeout=None):
         ctypes.PyDLL(None).sleep(3600)
     elif name == "flood":
         for descriptor in (1, 2):
-            os.write(descriptor, b"chatter chatter\n" * 200_000)
+            os.write(descriptor, b"chatter chatter\n" * 20_000)  # Five times what a pipe holds.
     elif name == "flood for ever":
         while True:
             os.write(2, b"chatter chatter\n" * 4096)

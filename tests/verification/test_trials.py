@@ -1,5 +1,8 @@
 """Which inputs a route is tried on."""
 
+import itertools
+import time
+
 import numpy as np
 import onnx
 import pytest
@@ -9,9 +12,10 @@ from inference_engine.runner import Model
 from inference_engine.tensors import Signature, TensorSpec
 from inference_engine.testing import GraphBuilder
 from inference_engine.verification.judge import Judge
+from inference_engine.verification.reference import time_limited
 from inference_engine.verification.search import generate
 from inference_engine.verification.tolerance import Tolerance, tolerance_for
-from inference_engine.verification.trials import Oracle
+from inference_engine.verification.trials import REAL, Oracle, Series, Trial
 from inference_engine.verification.verify import finding_of
 from tests.support import python, require, shared
 from tests.verification.helpers import Function, disagreement
@@ -257,3 +261,33 @@ def test_a_model_that_onert_gets_right_only_at_one_pixel_is_right_or_refused(cac
     data = np.load(case / "data.npz")
     with ie.load(case / "model.tflite", "one", fallback="tflite") as session:
         np.testing.assert_allclose(session.run(data["in_x"])[0], data["out_y"], atol=1e-4)
+
+
+def near_a_rare_tie():
+    """A model, trials, and answers of which the first fell on the other side of a tie.
+
+    Rounding noise gets there only where it raises three values at once.
+    """
+    right = Function(lambda x: x + 50 * np.all((x[1:] > 1) & (x[1:] < 1.5)), [4])
+    trials = [Trial(str(n), [np.full(4, n, np.float32)]) for n in range(1, 13)]
+    series = Series(trials, REAL).answered(right)
+    answers = [trial.expected for trial in series.trials]
+    return right, series, [[answers[0][0] + 50], *answers[1:]]
+
+
+def test_a_slow_machine_does_not_make_a_rare_tie_a_fault(monkeypatch):
+    right, series, answers = near_a_rare_tie()
+    judge = Judge(right, Tolerance(), Oracle.of(right))
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", itertools.count(step=100).__next__)
+        judge.grade(series, answers)
+    assert judge.fault is None
+    assert right.runs > 6 * len(answers)  # Four rounds did not show the tie.
+
+
+def test_running_out_of_time_for_the_noise_is_no_verdict():
+    right, series, answers = near_a_rare_tie()
+    judge = Judge(right, Tolerance(), time_limited(Oracle.of(right), lambda: -1))
+    with pytest.raises(ie.InferenceTimeoutError):
+        judge.grade(series, answers)
+    assert judge.fault is None
