@@ -115,7 +115,8 @@ def test_a_late_result_never_answers_the_call_after_ctrl_c(add):
 def test_ctrl_c_at_any_moment_leaves_right_answers(add):
     result = python(
         APP + """
-import numpy as np, random
+import faulthandler, numpy as np, random
+faulthandler.dump_traceback_later(120, exit=True)  # A hang fails, and shows where it is.
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 chance, n = random.Random(0), 0
 def spin():  # Python 3.14 can raise past a `try` that holds such a loop itself.
