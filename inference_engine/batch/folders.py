@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from inference_engine._util.files import save
-from inference_engine.batch.results import ResultsFile
+from inference_engine.batch.results import ResultsFile, holds_rows
 from inference_engine.batch.rows import Recipe, Row, make_recipe
 from inference_engine.errors import ConfigError, InputError
 from inference_engine.inputs.samples import samples
@@ -22,6 +22,8 @@ from inference_engine.session.loader import ConfigSource, Loader
 __all__ = ["Tally", "run_folder"]
 
 Output = str | os.PathLike[str] | TextIO
+#: The extended attribute of a folder among the samples that holds drawings or masks.
+_HOLDS_RESULTS = "user.inference-engine.results"
 
 
 class Tally(NamedTuple):
@@ -82,18 +84,23 @@ def write_rows(
 ) -> Tally:
     own = tuple(
         os.path.relpath(spelling, recipe.directory) + "/"
-        for path in (*_own_files(recipe.source, output), *map(Path, recipe.destinations))
+        for path in _own_files(recipe.source, output)
         # A link is listed under its own name, and so is the file that it leads to.
         for spelling in (os.path.realpath(path), Path(os.path.realpath(path.parent), path.name))
     )
 
     def names() -> Iterator[str]:
-        return (name for name in samples(directory) if not f"{name}/".startswith(own))
+        for name in samples(directory):
+            is_result = any(_leads_into(each, directory, name) for each in recipe.destinations)
+            if not (is_result or f"{name}/".startswith(own)):
+                yield name
 
+    # Earlier rows show where their run wrote, since a file of other settings is refused below.
+    resumes = isinstance(output, str | os.PathLike) and holds_rows(output)
+    for destination in () if resumes else recipe.destinations:
+        _check_holds_no_samples(destination, directory)
     if not (total := sum(1 for _ in names())):
         raise InputError(f"{directory} holds no samples: pictures, .npy, .npz or raw files.")
-    for destination in recipe.destinations:
-        _check_holds_no_samples(destination, recipe.directory)
     with contextlib.ExitStack() as stack:
         write: Callable[[str], object]
         if isinstance(output, str | os.PathLike):
@@ -108,6 +115,11 @@ def write_rows(
             progress(tally)
         if tally.resumed == total:
             return tally
+        for destination in recipe.destinations:
+            if Path(destination).is_relative_to(recipe.directory):
+                with contextlib.suppress(OSError):
+                    os.makedirs(destination, exist_ok=True)
+                    os.setxattr(destination, _HOLDS_RESULTS, b"yes")
         if scheduler is None:
             rows = _rows_here(recipe, wanted, config)
         else:
@@ -132,16 +144,21 @@ def _check_not_read(target: str | os.PathLike[str], read: Iterable[str]) -> None
             raise InputError(f"Writing {target} would overwrite {path}.", advice="Name another.")
 
 
-def _check_holds_no_samples(destination: str, directory: str) -> None:
-    """A folder for results among the samples may hold only what an earlier run put there."""
-    if Path(destination).is_relative_to(directory) and os.path.isdir(destination):
-        for name in samples(destination):
-            sources = (os.path.join(directory, each) for each in (name, name.removesuffix(".png")))
-            if not any(map(os.path.exists, sources)):
-                raise InputError(
-                    f"{destination} holds samples, such as {name}, which results could overwrite.",
-                    advice="Name another folder.",
-                )
+def _check_holds_no_samples(destination: str, directory: str | os.PathLike[str]) -> None:
+    """By its name or through a link. A file's own name cannot show that it is an earlier result."""
+    with contextlib.suppress(OSError):
+        if os.getxattr(destination, _HOLDS_RESULTS):
+            return
+    for name in samples(directory):
+        if _leads_into(destination, directory, name):
+            raise InputError(
+                f"{destination} holds samples, such as {name}, which results could overwrite.",
+                advice="Name another folder. If it holds only earlier results, remove them.",
+            )
+
+
+def _leads_into(destination: str, directory: str | os.PathLike[str], name: str) -> bool:
+    return os.path.realpath(os.path.join(directory, name)).startswith(destination + os.sep)
 
 
 def _own_files(source: Source, output: object) -> Iterator[Path]:

@@ -24,7 +24,7 @@ _NO_PICTURES = (".npy", ".npz", ".raw", ".bin")
 
 
 def holds_rows(path: str | os.PathLike[str]) -> bool:
-    if not os.path.isfile(path):
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
     with open(path, "rb") as file:
         return file.read(256).lstrip().startswith(_OPENING)

@@ -232,7 +232,7 @@ def _video(
             for frame, found in islice(stream, limit):
                 number, seconds = stream.number, stream.seconds
                 if recorder:
-                    recorder.write(found.draw(frame), seconds if stream.live else 0)
+                    recorder.write(found.draw(frame), seconds)
                 if recipe.masks:
                     save(os.path.join(recipe.masks, f"{number:06}.png"), mask_png(found.mask))
                 if output or as_json:

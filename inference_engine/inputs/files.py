@@ -230,8 +230,8 @@ def _own_names(path: str) -> Iterator[str]:
     kind = _kind(path)
     if kind == "npz" and len(names := _array_names(path)) == 1:
         yield names[0]
-    elif kind == "text" and not path.lower().endswith(".txt"):
-        yield tables.lone_title(path)
+    elif kind == "text":
+        yield from tables.lone_titles(path)
 
 
 def _checked(path: str, array: Array, spec: TensorSpec) -> Array:

@@ -98,10 +98,16 @@ def read_columns(
     return None
 
 
-def lone_title(path: str) -> str:
-    """The first line of a text, which in a table of one column is its header."""
+def lone_titles(path: str) -> Iterator[str]:
+    """What may be the header of a table of one column: the first line, or that above numbers."""
     with open(path, "rb") as file:
-        return decode(file.read(_WIDEST * _MOST_TITLES), "replace").lstrip().partition("\n")[0]
+        start = decode(file.read(_WIDEST * _MOST_TITLES), "replace")
+    lines = [line for line in start.splitlines() if line.strip() and not _COMMENT.match(line)]
+    if not path.lower().endswith(".txt"):  # There the first line may be a string to be read.
+        yield from lines[:1]
+    header, first = _header(path, lines, ",")
+    if first <= len(lines):
+        yield ",".join(header)
 
 
 def read_table(path: str) -> list[_Row]:
@@ -125,7 +131,7 @@ def read_strings(path: str, spec: TensorSpec) -> tuple[Array, str]:
     text, extension = "\n".join(_lines(path)).rstrip("\n"), os.path.splitext(path)[1].lower()
     if extension in (".csv", ".tsv"):
         delimiter = "," if extension == ".csv" else "\t"
-        rows = list(_rows(path, text.split("\n"), delimiter, strings=True))
+        rows = list(_rows(path, text.split("\n"), delimiter, strict=True))
         _check_even(path, rows)
         cells, how = [cells for _, cells in rows], "a string a cell"
     elif not spec.dynamic and math.prod(spec.shape) == 1:
@@ -150,7 +156,8 @@ def _columns(
     if table is not None and table.shape[1] == width:
         yield from (table[:, [column]] for column in columns)
         return
-    rows = list(_rows(path, lines, delimiter, first))
+    rows = list(_rows(path, lines, delimiter, first, strict=True))
+    _check_gaps(path, lines, rows)
     if long := next((line for line, cells in rows if len(cells) > width), None):
         raise InputError(f"{path}:{long} has more values than titles. Quote those with a comma.")
     for column, spec in zip(columns, specs, strict=True):
@@ -180,20 +187,24 @@ def _lines(path: str) -> list[str]:
 
 
 def _rows(
-    path: str, lines: list[str], delimiter: str, first: int = 1, *, strings: bool = False
+    path: str, lines: list[str], delimiter: str, first: int = 1, *, strict: bool = False
 ) -> Iterator[_Row]:
-    """Each row from the line `first` on that is not empty, without empty cells at its end."""
+    """Each row from the line `first` on that is not empty, without empty cells at its end.
+
+    `strict` is for cells that may hold any text, where a stray quote would swallow rows unnoticed.
+    """
     ended = (f"{line}\n" for line in lines[first - 1 :])
-    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=strings)
+    reader = csv.reader(ended, delimiter=delimiter, skipinitialspace=True, strict=strict)
     try:
         for row in reader:
             line, cells = first - 1 + reader.line_num, [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells or (strings and lines[line - 1] == '""'):
+            if cells or (strict and lines[line - 1] == '""'):
                 yield line, cells or [""]
     except csv.Error as error:
-        raise InputError(f"{path}:{first - 1 + reader.line_num}: {error}.") from None
+        where = f"{path}:{first - 1 + reader.line_num}"
+        raise InputError(f"{where}: {error}.", advice="Check its quotes up to there.") from None
 
 
 def _header(path: str, lines: list[str], delimiter: str) -> tuple[list[str], int]:

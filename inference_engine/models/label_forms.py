@@ -150,9 +150,10 @@ def _index(value: object) -> int | None:
 
 
 def _from_data(data: Any, name: str) -> Names:
+    heading = ""
     # A class may be called "labels" too, and is then mapped to its index.
-    if isinstance(data, dict) and isinstance(data.get(key := labels_key(data)), dict | list):
-        data = data[key]
+    while isinstance(data, dict) and isinstance(data.get(key := labels_key(data)), dict | list):
+        heading, data = _bare(key), data[key]
     if isinstance(data, list | tuple):
         if data and all(isinstance(item, dict) for item in data):
             if (names := _from_records(data, name)) is not None:
@@ -162,13 +163,31 @@ def _from_data(data: Any, name: str) -> Names:
             return [_label(item, name) for item in data]
     if not isinstance(data, dict):
         raise _no_labels(name, data)
-    if all(_index(key) is not None for key in data):
+    if _has_ids_as_keys(data, heading, name):
         return by_index(((_index(k) or 0, _label(v, name)) for k, v in data.items()), name)
     if all(_index(value) is not None for value in data.values()):
         return by_index(((_index(v) or 0, str(k)) for k, v in data.items()), name)
     if all(re.fullmatch(r"n\d{8}", str(key)) for key in data):
         return [_label(data[key], name) for key in sorted(data)]
     raise _no_labels(name, data)
+
+
+def _has_ids_as_keys(data: dict[Any, Any], heading: str, name: str) -> bool:
+    """Where the classes' names are numbers too, only the heading can say which side is which."""
+    pairs = {(_index(key), _index(value)) for key, value in data.items()}
+    if any(key is None for key, _ in pairs):
+        return False
+    if heading in ("names", "id2label") or any(value is None for _, value in pairs):
+        return True
+    if heading in ("label2id", "classtoidx"):
+        return False
+    values_count = {value for _, value in pairs} == set(range(len(pairs)))
+    if values_count and pairs != {(value, key) for key, value in pairs}:
+        raise ModelError(
+            f"{name} maps numbers to numbers, so either could be the ids. Put the mapping under "
+            'the key "id2label" if its keys are the ids, or "label2id" if its values are.'
+        )
+    return True
 
 
 def _label(item: Any, name: str) -> str:
@@ -198,6 +217,8 @@ def _from_records(records: Sequence[dict[Any, Any]], name: str) -> Names | None:
     column = _best(known, _NAMES) if column is None else column
     if column is None:
         return None
+    if column in numbers and "name" not in _bare(column):
+        _check_no_other_names(records, titles, column, name)
     labels = [_label(record.get(column), name) for record in records]
     numbers = [title for title in numbers if title != column]
     index = _best(filter(_bare, numbers), _INDICES + _NAMES)
@@ -215,6 +236,19 @@ def _from_records(records: Sequence[dict[Any, Any]], name: str) -> Names | None:
     return labels
 
 
+def _check_no_other_names(
+    records: Sequence[dict[Any, Any]], titles: Iterable[Any], column: Any, name: str
+) -> None:
+    """Numbers under a title such as "label" may be the ids of names in another column."""
+    for title in titles:
+        cell = records[0].get(title)
+        if isinstance(cell, str) and re.search(r"[^\W\d]", cell):
+            raise ModelError(
+                f'{name} has numbers under "{column}", and words under "{title}". '
+                'Call the column that holds the labels "name".'
+            )
+
+
 def _numbering(records: Sequence[dict[Any, Any]], titles: Iterable[Any], name: str) -> Any:
     """The column that numbers the classes under a title of its own, such as "category_id"."""
     found: dict[tuple[int, ...], Any] = {}
@@ -223,8 +257,14 @@ def _numbering(records: Sequence[dict[Any, Any]], titles: Iterable[Any], name: s
         numbers = tuple(value for value in values if value is not None)
         if len(set(numbers)) == len(records):
             counts = min(numbers) <= 1 and max(numbers) - min(numbers) == len(records) - 1
-            if counts or re.search(r"(\b|_)(?i:id|idx|index)$|[a-z]Id$", str(title)):
+            is_id = re.search(r"(\b|_)(?i:id|idx|index|target)$|[a-z]Id$", str(title))
+            if is_id or counts:
                 found.setdefault(numbers, title)
+            if counts and not is_id and list(numbers) != sorted(numbers):
+                raise ModelError(
+                    f'{name} has numbers under "{title}" that may be ids, in another order than '
+                    'its rows. If they are, call that column "index". If not, remove it.'
+                )
     if len(found) > 1:
         shown = listing(f'"{title}"' for title in found.values())
         raise ModelError(f'{name} numbers its classes by {shown}. Call the right one "index".')
@@ -292,7 +332,7 @@ def _from_yaml(text: str, name: str) -> Names:
             raise value.error("has a key twice. Remove one.")
         key = labels_key(dict(pairs))
         if key is not None and (item := dict(pairs)[key]) and (item.is_list or item.is_mapping):
-            return plain(item)
+            return {key: plain(item)}
         return {key: plain(item) for key, item in pairs}
 
     return _from_data(plain(yaml_nodes.parse(text.encode(), name)), name)

@@ -26,7 +26,8 @@ EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff")
 _SURELY_16_BITS = 1 << 14
 #: Their further frames are a camera's previews and depth maps, or layers.
 _STILL_FORMATS = ("MPO", "PSD")
-_ORIENTATION, _BITS_PER_SAMPLE = 0x0112, 0x0102
+_ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 0x0112, 0x0102, 0x0106
+_WHITE_IS_ZERO = 0
 
 
 class Picture(NamedTuple):
@@ -184,8 +185,7 @@ def _plain(image: Image, keeps_alpha: bool, bits: int | None, name: str, notes: 
     from PIL.Image import fromarray
 
     if image.mode[0] in "IF":  # Pillow would clip such values rather than scale them.
-        values = np.asarray(image)
-        return fromarray(_in_8_bits(values, _white(image, values, bits, name), notes))
+        image = _from_deep_grey(image, bits, name, notes)
     if keeps_alpha:
         return image.convert("RGBA")
     if image.has_transparency_data:
@@ -195,6 +195,18 @@ def _plain(image: Image, keeps_alpha: bool, bits: int | None, name: str, notes: 
         return image if image.mode in ("L", "RGB") else image.convert("RGB")
     except ValueError as error:
         raise InputError(f"A picture in {image.mode} colours cannot be used: {error}.") from None
+
+
+def _from_deep_grey(image: Image, bits: int | None, name: str, notes: list[str]) -> Image:
+    from PIL.Image import fromarray
+
+    values = np.asarray(image)
+    grey = _in_8_bits(values, _white(image, values, bits, name), notes)
+    if getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
+        grey = 255 - grey  # Pillow does this for 8 bits only.
+    if (transparent := image.info.get("transparency")) is not None:
+        return fromarray(np.dstack([grey, np.uint8(255) * (values != transparent)]))
+    return fromarray(grey)
 
 
 def _in_8_bits(values: Array, white: int, notes: list[str]) -> Array:
@@ -262,6 +274,11 @@ def _from_deep_colours(
     if isinstance(picture, Image.Image):
         raise InputError(f"{name} has 16-bit colours.", advice="Give its path or its bytes.")
     with _opened(picture) as again:
+        if _raw_mode(again.tile[0]) == "LA;16B":  # type: ignore[attr-defined]
+            raise InputError(
+                f"{name} is grey with alpha, and may use fewer than its 16 bits.",
+                advice="If it is only dark, give `bits: 16`. Otherwise save it without alpha.",
+            )
         again.tile = list(map(_with_bytes_swapped, again.tile))  # type: ignore[attr-defined]
         values = (high.astype(np.uint16) << 8) | np.asarray(again)
     white = _white_of_depth(values[..., :3].max(), bits, name)

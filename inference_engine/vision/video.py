@@ -231,8 +231,11 @@ class _File(Video):
                 latest = frame.time
                 yield frame
             self._complainer()  # What the app logged meanwhile is not about this video.
-        # An MP4 counts frames that were trimmed away, and reports a missing one by itself.
         if format == "avi" and packets < (self.length or 0) - 2:
+            raise _CutShortError
+        # An MP4 counts frames that were trimmed away, but its index says where each one lies.
+        index = getattr(self._stream, "index_entries", ())  # An older PyAV does not show it.
+        if self.length and len(index) and index[len(index) - 1].pos >= self._container.size > 0:
             raise _CutShortError
 
     def _complainer(self) -> str | None:

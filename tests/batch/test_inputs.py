@@ -168,6 +168,27 @@ def test_a_name_binds_wherever_a_file_has_it(tmp_path, form, files):
     assert [array.item() for array in arrays] == [2, 5]
 
 
+@pytest.mark.parametrize("extension", ["csv", "txt"])
+@pytest.mark.parametrize("above", ["", "# A log\n", "A log\n\n"])
+def test_a_lone_column_binds_by_its_header_below_a_title(tmp_path, extension, above):
+    model = described(*(ie.TensorSpec(name, (-1,), "float32") for name in ("right", "left")))
+    files = [tmp_path / f"{stem}.{extension}" for stem in "ab"]
+    for file, text in zip(files, ["left\n5\n", "right\n2\n"], strict=True):
+        file.write_text(above + text)
+    assert [array.item() for array in read_inputs(files, model).arrays] == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [('5,2,"big\n6,3,b\n', "Check its quotes"), ("5,2,a\n,,\n9,3,b\n", ":3 has only empty cells")],
+)
+def test_named_columns_lose_no_row(tmp_path, rows, words):
+    model = described(*(ie.TensorSpec(name, (-1,), "float32") for name in ("right", "left")))
+    (tmp_path / "t.csv").write_text(f"left,right,note\n{rows}")
+    with pytest.raises(ie.InputError, match=words):
+        read_inputs([tmp_path / "t.csv"], model)
+
+
 def test_a_header_is_no_string_where_each_input_has_its_own_file(tmp_path):
     model = described(*(ie.TensorSpec(name, (-1,), "string") for name in ("city", "land")))
     (tmp_path / "a.csv").write_text("land\nItaly\n")

@@ -133,6 +133,36 @@ def test_a_folder_resumes_and_its_drawings_are_no_samples(predict, photos):
     check_folder(predict, photos, "--jobs", 2)
 
 
+@pytest.mark.parametrize("folder", ["photos", "links"])
+def test_a_sample_is_not_drawn_over_though_another_has_its_name(predict, tmp_path, folder):
+    (tmp_path / "photos" / "day2").mkdir(parents=True)
+    (tmp_path / "links").mkdir()
+    for name in ("photos/1.png", "photos/day2/1.png", "links/1.png"):
+        Image.fromarray(plain(len(name))).save(name)
+    (tmp_path / "links" / "2.png").symlink_to(sample := tmp_path / "photos/day2/1.png")
+    before = sample.read_bytes()
+    status, _, said = predict("colors.tflite", folder, *RAW, "--draw", sample.parent)
+    assert (status, "holds samples" in said, sample.read_bytes()) == (1, True, before)
+
+
+def test_drawings_among_the_samples_may_be_drawn_again(predict, photos):
+    try:
+        os.setxattr(photos, "user.test", b"")
+    except OSError:
+        pytest.skip("This file system has no extended attributes.")
+    for _ in range(2):
+        assert "4 of 4 samples" in predict("colors.tflite", photos, *RAW, "--draw", photos / "d")[2]
+
+
+def test_a_drawn_video_keeps_its_pauses(predict):
+    recorder = Recorder("in.mkv", 10)
+    for seconds in (times := [0, 0.1, 0.2, 3, 3.1]):
+        recorder.write(plain(9), seconds)
+    recorder.close()
+    assert predict("colors.tflite", "in.mkv", *RAW, "--draw", "o.mkv")[0] == 0
+    assert [frame.seconds for frame in open_video("o.mkv")] == pytest.approx(times)
+
+
 @pytest.mark.slow
 def test_a_cluster_sends_drawings_and_masks_back(predict, photos, cluster):
     cluster.add("")

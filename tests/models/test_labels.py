@@ -148,6 +148,25 @@ def test_no_damage_raises_anything_but_our_error():
     assert refused > 100
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("l.json", '{"class_to_idx": {"1": 0, "2": 2, "0": 1}}'),
+        ("l.json", '{"id2label": {"0": "1", "1": "0", "2": "2"}}'),
+        ("l.csv", "label,pictures\n1,70\n0,9\n2,8"),
+        ("l.csv", "name,note\n1,one\n0,zero\n2,two"),
+    ],
+)
+def test_numbers_may_be_names(name, text):
+    assert read(name, text, 3) == ("1", "0", "2")
+
+
+@pytest.mark.parametrize("name", ["l.json", "l.yaml"])
+def test_the_heading_says_which_numbers_are_the_ids(name):
+    assert read(name, '{"label2id": {"1": 0, "2": 1, "0": 2}}', 3) == ("1", "2", "0")
+    assert read(name, '{"id2label": {"1": 0, "2": 1, "0": 2}}', 3) == ("2", "0", "1")
+
+
 def test_yaml_words_stay_words():
     assert read("l.yaml", "names: [no, on, 010, null]") == ("no", "on", "010", "null")
 
@@ -169,6 +188,9 @@ def test_yaml_words_stay_words():
         ("l.csv", "index,name\n0,a\n,b\n2,c", "no whole number"),
         ("l.csv", "0,/m/0,a\n1,/m/1,b", "which column"),
         ("l.csv", "trainId,catId,name\n0,7,a\n1,3,b", 'by "trainId" and "catId"'),
+        ("l.csv", "name,alert\nfire,1\nnormal,0", 'under "alert" that may be ids'),
+        ("l.csv", "Label,Description\n1,b\n0,a", 'words under "Description"'),
+        ("l.json", '{"1": 0, "10": 1, "2": 2}', "either could be the ids"),
         ("l.txt", "['a',\n'b'\n'c']", "lacks a comma after 'b'"),
         ("l.txt", "['a'\n 'b']", "lacks a comma after 'a'"),
         ("l.txt", "{0: 'a', 1: 'b', 1: 'c'}", 'the key "1" twice'),

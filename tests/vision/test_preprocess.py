@@ -45,6 +45,16 @@ def test_every_kind_of_picture_gives_its_colour(tmp_path, image, extension, pixe
     assert (array.dtype, array.tolist()) == (np.uint8, [[[pixel] * 2] * 2])
 
 
+def test_deep_grey_keeps_its_transparency_and_which_end_is_white(tmp_path):
+    grey = Image.new("I;16", (3, 3), 77 * 257)
+    grey.save(tmp_path / "p.png", transparency=77 * 257)
+    assert set(fitted(Preprocess(), tmp_path / "p.png", RGB)[0].flat) == {255}
+    grey.save(path := tmp_path / "p.tiff")
+    photometric = b"\x06\x01\x03\0\x01\0\0\0"  # Its tag, type and count, which its value follows.
+    path.write_bytes(path.read_bytes().replace(photometric + b"\1", photometric + b"\0"))
+    assert set(fitted(Preprocess(), path, RGB)[0].flat) == {255 - 77}
+
+
 def test_exif_rotation_is_applied(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # To be shown a quarter turn clockwise.

@@ -43,6 +43,14 @@ def test_lost_frames_are_an_error(tmp_path, kind, damage):
         list(open_video(str(path)))
 
 
+def test_an_mp4_that_ends_between_two_frames_is_cut_short(tmp_path):
+    with av.open(str(path := film(tmp_path / "v.mp4", range(40)))) as container:
+        starts = [packet.pos for packet in container.demux()]
+    path.write_bytes(path.read_bytes()[: starts[25]])
+    with pytest.raises(ie.InputError, match="ends after 25 of 40 frames"):
+        list(open_video(str(path)))
+
+
 def test_frames_that_a_transport_stream_loses_in_silence_are_an_error(tmp_path):
     with av.open(str(path := tmp_path / "v.ts"), "w") as container:
         stream = container.add_stream(
