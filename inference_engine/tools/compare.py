@@ -11,9 +11,6 @@ from typing import Any
 
 from inference_engine.config.options import WORKER_TIMEOUT
 from inference_engine.errors import InferenceEngineError, InferenceError, InputError
-from inference_engine.models.info import ModelInfo
-from inference_engine.models.labels import fit_labels
-from inference_engine.models.scores import class_count
 from inference_engine.models.source import Source
 from inference_engine.pictures.preprocess import Preprocess
 from inference_engine.routing.request import Request
@@ -23,7 +20,7 @@ from inference_engine.tools.baseline import open_baseline, samples_of
 from inference_engine.tools.routes import choices, reads, unlocked
 from inference_engine.tools.survey import NOT_COMPARED, OK, WRONG, Row, survey
 from inference_engine.tools.timing import UNAIDED, TimedRoute
-from inference_engine.tools.truth import read_truth
+from inference_engine.tools.truth import Truth
 from inference_engine.verification.samples import Samples, in_series
 from inference_engine.verification.trials import KNOWN, REAL, Series, Trial
 
@@ -133,9 +130,11 @@ def compare(
         report = Comparison(source.name, baseline.title, baseline.notes, rows, min_accuracy)
         assert baseline.runner is not None
         model = samples.describe(baseline.runner)
-        true_classes = _true_classes(truth, samples, model, labels) if truth else None
+        known = Truth(truth, samples, model, labels) if truth else None
         if whole_folder:
-            trials = _read(samples, baseline.runner, true_classes, report, progress)
+            trials = _read(
+                samples, baseline.runner, known.classes if known else None, report, progress
+            )
             baseline.series = _in_series(trials)
         else:
             report.inputs = sum(bool(t.expected) for each in baseline.series for t in each.trials)
@@ -143,7 +142,7 @@ def compare(
         for together in [rows] if whole_folder else [[row] for row in rows]:
             for row in together:
                 stack.callback(row.close)
-            survey(together, baseline, load, goes_on, true_classes)
+            survey(together, baseline, load, goes_on, known.is_met if known else None)
             for row in together:
                 _time(row)
     for row in rows:
@@ -155,17 +154,6 @@ def compare(
             row.status = "baseline"
         row.status = {OK: "agrees", WRONG: "disagrees"}.get(row.status, row.status)
     return report
-
-
-def _true_classes(
-    truth: str, samples: Samples, model: ModelInfo, labels: Sequence[str]
-) -> dict[str, set[int]]:
-    if (classes := class_count(model.inputs, model.outputs)) is None:
-        raise InputError(
-            f"--truth needs a classifier, and {model.source.name} gives no row of scores."
-        )
-    names = fit_labels(labels, classes) if labels else model.labels
-    return read_truth(truth, str(samples.path), samples.all_files, names, classes)
 
 
 def _read(

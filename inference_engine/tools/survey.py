@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from inference_engine.verification.trials import Series
 from inference_engine.verification.verify import finding_of
 
 OK, WRONG, NOT_COMPARED = "ok", "wrong", "not compared"
+_IsTrue = Callable[[str, Sequence[Array]], bool]
 
 
 @dataclass(eq=False)
@@ -105,11 +106,11 @@ def survey(
     baseline: Baseline,
     load: Callable[[Row], TimedRoute],
     goes_on: Callable[[TimedRoute], bool],
-    truth: Mapping[str, Collection[int]] | None = None,
+    is_true: _IsTrue | None = None,
 ) -> None:
     """Load these routes, and give each the baseline's trials for as long as it `goes_on`.
 
-    Each gets at least one. `truth` has the right classes for each trial's name.
+    Each gets at least one. `is_true` says by a trial's name whether an answer has the true class.
     """
     judges: dict[Row, Judge] = {}
     for row in rows:
@@ -125,7 +126,7 @@ def survey(
                 continue
             with row.catching():
                 if suited := judge.suited(series):
-                    _count(row, suited, judge.run(suited, partial(goes_on, row.runner)), truth)
+                    _count(row, suited, judge.run(suited, partial(goes_on, row.runner)), is_true)
             row.suspect = judge.suspect and judge.suspect.inputs
             if judge.fault and judge.suspect and row.runner:
                 row.status, row.detail = WRONG, f"On {judge.suspect.name}, {judge.fault}."
@@ -141,7 +142,7 @@ def _count(
     row: Row,
     series: Series,
     answers: Sequence[list[Array]],
-    truth: Mapping[str, Collection[int]] | None,
+    is_true: _IsTrue | None,
 ) -> None:
     assert row.runner is not None
     outputs = row.runner.outputs
@@ -164,5 +165,6 @@ def _count(
             row.same_top1 = (row.same_top1 or 0) + bool(same)
             if trial.is_sample:
                 row.samples[trial.name] = bool(same)
-            if truth is not None:
-                row.correct = (row.correct or 0) + (best in truth[trial.name])
+        if is_true is not None and wanted.size == max(wanted.shape, default=1):
+            is_right = given.shape == wanted.shape and is_true(trial.name, answer)
+            row.correct = (row.correct or 0) + is_right

@@ -4,13 +4,63 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from inference_engine._util.text import did_you_mean
 from inference_engine.errors import InputError
 from inference_engine.inputs.tables import plain_name, read_table
+from inference_engine.models.decode import Decode
+from inference_engine.models.info import ModelInfo
+from inference_engine.models.labels import given_labels
+from inference_engine.models.scores import only_row, row_length
+from inference_engine.pictures.fitter import Origin
+from inference_engine.pictures.fitting import Placement
+from inference_engine.tensors import Array
+from inference_engine.verification.samples import Samples
+from inference_engine.vision.decoder import choose
+from inference_engine.vision.outputs import Facts, Output
 
 FOLDERS = "folders"
+_NOWHERE = Origin(Placement((1, 1), (1, 1), (0, 0, 1, 1), (0, 0, 1, 1), (1, 1)), "rgb")
 _LABEL_TITLES = ("label", "class", "category", "truth", "target")
+
+
+class Truth:
+    """Says whether an answer's best class, as an app's Predictor would give it, is the true one."""
+
+    def __init__(
+        self, truth: str, samples: Samples, model: ModelInfo, labels: Sequence[str]
+    ) -> None:
+        row = only_row(model.inputs, model.outputs)
+        if row is None or row_length(row) == -1:
+            raise InputError(
+                f"--truth needs a classifier, and {model.source.name} gives no row of scores."
+            )
+        outputs = (Output(n, spec, spec.smallest_shape) for n, spec in enumerate(model.outputs))
+        facts = Facts(
+            inputs=model.inputs,
+            outputs=tuple(outputs),
+            canvas=(1, 1),
+            channels_first=False,
+            labels=given_labels(labels) if labels else model.given_labels,
+            metadata=model.metadata,
+            model=None,
+            task="classify",
+            decode=model.descriptor.decode if model.descriptor else Decode(),
+            trial=list,
+        )
+        self._decoder = decoder = choose(facts)
+        if decoder.classes == 1:
+            raise InputError(
+                f"{model.source.name} gives one score, so --truth needs two labels for it."
+            )
+        folder, classes = str(samples.path), decoder.classes or len(decoder.names)
+        #: By each file's path within the folder.
+        self.classes = read_truth(truth, folder, samples.all_files, decoder.names, classes)
+
+    def is_met(self, name: str, answer: Sequence[Array]) -> bool:
+        found: Any = self._decoder(answer, _NOWHERE)
+        return any(best in self.classes[name] for best in found.class_ids[:1].tolist())
 
 
 def read_truth(

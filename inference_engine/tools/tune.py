@@ -112,22 +112,18 @@ def tune(
     samples = samples_of(loader, request, inputs, preprocess)
     stored = _stored(loader.config.model_section(source.name))
     progress("the baseline", 0.0)
-
-    def time_left() -> float:
-        return max(start + budget - time.monotonic(), 1e-3)
-
     # An app's load is verified on generated inputs, so the winner must get those right too.
     opening = open_baseline(
         loader,
         samples,
         settings,
         files=() if [samples.path] == list(inputs) else inputs,
-        limit=lambda: time_left() / 2,
+        limit=lambda: max(start + budget - time.monotonic(), 1e-3) / 2,
         seconds=budget * _BASELINE_SHARE,
     )
     with opening as baseline:
         if baseline.oracle:
-            baseline.oracle = time_limited(baseline.oracle, time_left)
+            baseline.oracle = time_limited(baseline.oracle, start + budget)
         # What is likeliest to win comes first, in case the time runs out.
         first = [stored and stored[0], baseline.request]
         routes.sort(key=lambda each: (each != first[0], each != first[1], each.device != "npu"))

@@ -8,7 +8,7 @@ zeros and the answer to another input, would have failed the same test by a wide
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -22,7 +22,7 @@ from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_refusal
 from inference_engine.verification.noise import Noise
-from inference_engine.verification.parts import Answer, Part, parts_of
+from inference_engine.verification.parts import Answer, HeadScores, Part, parts_of
 from inference_engine.verification.tolerance import Gap, Tolerance
 from inference_engine.verification.trials import GENERATED, KNOWN, REAL, Oracle, Series, Trial
 
@@ -59,17 +59,20 @@ class Judge:
         self.wrong, self.counts = 0, dict.fromkeys((GENERATED, REAL, KNOWN), 0)
         #: The shapes that the first input had in generated trials.
         self.shapes: list[tuple[int, ...]] = []
-        #: The outputs that passed only once the noise was allowed for.
-        self._noisy: set[int] = set()
-        self._compared: set[int] = set()
-        self._constant: set[int] = set()
+        #: By position, the `claims` that must all hold for an output to count as compared.
+        self._needed: list[set[Hashable]] = [{n} for n in range(len(self._specs))]
+        #: The claims of the parts that passed only once the noise was allowed for.
+        self._noisy: set[Hashable] = set()
+        self._compared: set[Hashable] = set()
+        self._constant: set[Hashable] = set()
 
     @property
     def uncompared(self) -> str:
         """The names of the outputs for which a wrong answer might have passed, or nothing."""
         # Beside outputs that vary, one that never does is a count or a shape, and not saturated.
         done = self._compared and self._compared | (self._constant - self._noisy)
-        left = (spec for n, spec in enumerate(self._specs) if n not in done)
+        pairs = zip(self._specs, self._needed, strict=True)
+        left = (spec for spec, needed in pairs if not needed <= done)
         names = [f'"{spec.name}"' for spec in left if 0 not in spec.shape]
         return listing(names) if names else ""
 
@@ -140,6 +143,8 @@ class Judge:
             parts = parts_of(self._specs, self._tolerance, series.trials)
             noise = self._noise(series, parts)
             for number, part in enumerate(parts):
+                if isinstance(part, HeadScores) and not series.optional:
+                    self._needed[part.positions[0]] |= part.claims
                 faults = self._faults(_Test(series, part, answers), noise, number) | faults
         self.wrong += len(faults)
         if faults and not self.fault:
@@ -159,13 +164,13 @@ class Judge:
 
     def _faults(self, test: _Test, noise: Noise | None, number: int) -> dict[int, str]:
         """What is wrong with one part, by trial."""
-        origin, positions = test.series.origin, set(test.part.positions)
+        origin, claims = test.series.origin, test.part.claims
         # A further size proves nothing of an output that is noisy at the usual one.
-        counts = not (test.series.optional and positions & self._noisy)
+        counts = not (test.series.optional and claims & self._noisy)
         if fixed_faults := test.faults():
             if noise is None:
                 return fixed_faults
-            self._noisy |= positions
+            self._noisy |= claims
             for level in noise.levels():
                 for rounds in _ROUNDS:
                     test.allow(level.gaps(number, rounds))
@@ -183,9 +188,9 @@ class Judge:
                 counts = counts and not test.slips(noise, 1)
         if counts and (self._trusted or origin == KNOWN) and test.refuses_zeros():
             if test.refuses_other_answers(exact=not fixed_faults):
-                self._compared |= positions
+                self._compared |= claims
             elif test.is_constant():
-                self._constant |= positions
+                self._constant |= claims
         return {}
 
 
@@ -226,8 +231,8 @@ class _Test:
         return {}
 
     def refuses_zeros(self) -> bool:
-        zeros = [[np.broadcast_to(np.zeros((), a.dtype), a.shape) for a in w] for w in self._wanted]
-        return self._refuses(zeros[: len(self._answers)], self._allowed)
+        zeros = list(map(self.part.zeros, self._wanted[: len(self._answers)]))
+        return self._refuses(zeros, self._allowed)
 
     def refuses_other_answers(self, exact: bool) -> bool:
         origin, others = self.series.origin, self._others()

@@ -1,8 +1,8 @@
-"""The parts in which an answer is judged: each output, but a detector's rows as one."""
+"""The parts in which an answer is judged: each output, a detector's rows, a head's scores."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -17,6 +17,10 @@ Answer = Sequence[Array]
 _FEWEST_COLUMNS = 5
 #: With more rows it is a raw head, whose rows have fixed places.
 _MOST_ROWS = 1000
+#: With fewer it is no detector's head.
+_FEWEST_ROWS = 16
+#: A box in fractions of the picture may reach so far.
+_LARGEST_FRACTION = 2
 
 
 class Part:
@@ -24,6 +28,14 @@ class Part:
 
     def __init__(self, specs: Sequence[TensorSpec], tolerance: Tolerance, *positions: int) -> None:
         self.specs, self.tolerance, self.positions = specs, tolerance, positions
+
+    @property
+    def claims(self) -> set[Hashable]:
+        """What has been compared, once a wrong answer would have failed on this part."""
+        return set(self.positions)
+
+    def zeros(self, answer: Answer) -> Answer:
+        return [np.broadcast_to(np.zeros((), array.dtype), array.shape) for array in answer]
 
     def gap(self, wanted: Answer, given: Answer) -> Gap:
         return measure(*self._compared(wanted, given), self.tolerance)
@@ -40,6 +52,33 @@ class Part:
             right, other = (quantize(np.nan_to_num(each[n]), spec) for each in (wanted, given))
             return spec, right, other
         return self.specs[n], wanted[n], given[n]
+
+
+class HeadScores(Part):
+    """The scores of a head that also holds boxes. Beside those, any scores would be near enough."""
+
+    def __init__(self, whole: Part, is_score: Array) -> None:
+        super().__init__(whole.specs, whole.tolerance._replace(least_peak=1), *whole.positions)
+        self._is_score = is_score
+
+    @property
+    def claims(self) -> set[Hashable]:
+        return {("scores", *self.positions)}
+
+    def zeros(self, answer: Answer) -> Answer:
+        pairs = zip(self.specs, answer, strict=True)
+        return [np.broadcast_to(_zero(spec, array), array.shape) for spec, array in pairs]
+
+    def _compared(self, wanted: Answer, given: Answer) -> tuple[TensorSpec, Array, Array]:
+        spec, right, other = super()._compared(wanted, given)
+        if (right.dtype, right.shape) != (other.dtype, other.shape):
+            return spec, right, other
+        zero = _zero(spec, right)
+        return spec, np.where(self._is_score, right, zero), np.where(self._is_score, other, zero)
+
+
+def _zero(spec: TensorSpec, like: Array) -> Array:
+    return np.array(np.mean(spec.quantization.zero_point) if spec.quantization else 0, like.dtype)
 
 
 class Rows(Part):
@@ -102,8 +141,36 @@ def parts_of(
     specs: Sequence[TensorSpec], tolerance: Tolerance, trials: Sequence[Trial]
 ) -> list[Part]:
     rows = _detections(specs, tolerance, trials)
-    others = (n for n in range(len(specs)) if not rows or n not in rows.positions)
-    return [*([rows] if rows else []), *(Part(specs, tolerance, n) for n in others)]
+    parts: list[Part] = [rows] if rows else []
+    for n in (n for n in range(len(specs)) if not rows or n not in rows.positions):
+        parts.append(whole := Part(specs, tolerance, n))
+        if (is_score := _score_columns(specs[n], n, trials)) is not None:
+            parts.append(HeadScores(whole, is_score))
+    return parts
+
+
+def _score_columns(spec: TensorSpec, position: int, trials: Sequence[Trial]) -> Array | None:
+    """Where an output has a box and then scores for each of many rows, a mask of those scores."""
+    heads = [trial.expected[position] for trial in trials if trial.expected]
+    has_pictures = any(array.ndim >= 3 for array in trials[0].inputs)
+    if not has_pictures or len({head.shape for head in heads}) != 1 or heads[0].ndim not in (2, 3):
+        return None
+    if heads[0].dtype.kind != "f" and spec.quantization is None:
+        return None
+    shape = heads[0].shape
+    for axis in sorted((-1, -2), key=shape.__getitem__):
+        if shape[axis] < _FEWEST_COLUMNS or heads[0].size < _FEWEST_ROWS * shape[axis]:
+            continue
+        others = tuple(each for each in range(-len(shape), 0) if each != axis)
+        reals = (dequantize(head, spec) for head in heads)
+        ranges = [(each.min(others), each.max(others)) for each in reals]
+        low, high = np.min(ranges, axis=(0, 1)), np.max(ranges, axis=(0, 1))
+        is_score = (low >= 0) & (high <= 1)
+        has_box = not is_score[:4].any() or high.max() <= _LARGEST_FRACTION
+        if has_box and is_score[4]:
+            is_score[:4] = False
+            return np.asarray(is_score if axis == -1 else is_score[:, None])
+    return None
 
 
 def _detections(

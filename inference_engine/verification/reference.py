@@ -160,7 +160,7 @@ class Reference:
             with self.open(model) as runner:
                 limited, seconds = UnderLoadTimeout(runner, limit), min(limit / 2, _USUAL_SECONDS)
                 series = answer_all(limited, samples, tolerance, tensors.inputs, seconds)
-            return Exam(series, time_limited(self.oracle(model), lambda: limit))
+            return Exam(series, time_limited(self.oracle(model), time.monotonic() + limit))
         except ConfigError:
             raise
         except InferenceEngineError as error:
@@ -237,14 +237,14 @@ class UnderLoadTimeout(Wrapper):
         return self.inner.run_until(self._deadline, inputs, out, "load timeout")
 
 
-def time_limited(oracle: Oracle, seconds: Callable[[], float]) -> Oracle:
-    """The same, with so many seconds for the runs of each opening."""
+def time_limited(oracle: Oracle, deadline: float) -> Oracle:
+    """The same, whose runs end at a `time.monotonic()`."""
 
     def limited(opener: Callable[..., Any]) -> Callable[..., Any]:
         @contextlib.contextmanager
         def open(*arguments: Any) -> Iterator[Runner]:
             with opener(*arguments) as runner:
-                yield UnderLoadTimeout(runner, seconds())
+                yield UnderLoadTimeout(runner, deadline - time.monotonic())
 
         return open
 

@@ -26,6 +26,8 @@ class Tolerance(NamedTuple):
     jitter: float = 1e-6
     #: The magnitude of the largest trial inputs. Half precision overflows sooner.
     largest: float = 1000.0
+    #: The least that counts as an output's largest magnitude.
+    least_peak: float = 0.0
     #: A compiled file's own tensors. It is as exact as their quantisation, and has its range.
     compiled: Signature | None = None
 
@@ -148,7 +150,8 @@ def _holds_reals(spec: TensorSpec, array: Array) -> bool:
 def _allowed(reals: Array, tolerance: Tolerance) -> float:
     """The fixed tolerance for any one value."""
     if reals.dtype.kind in "fc":
-        return max(tolerance.relative, 8 * float(np.finfo(reals.dtype).eps)) * peak(reals) + _TINY
+        relative = max(tolerance.relative, 8 * float(np.finfo(reals.dtype).eps))
+        return relative * max(peak(reals), tolerance.least_peak) + _TINY
     return _STEPS if reals.dtype.itemsize == 1 else 256 * _STEPS
 
 

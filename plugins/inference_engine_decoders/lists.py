@@ -22,6 +22,7 @@ _MANY_BOXES = 50
 #: A DETR has a few hundred boxes, and a grid of anchors thousands.
 _MOST_QUERIES = 1000
 _X_FIRST, _Y_FIRST = (0, 1, 2, 3), (1, 0, 3, 2)
+_WORDS_FOR_SCORES = ("score", "logit", "conf", "prob", "class", "cls")
 _TENSORFLOWS_NAMES = ("TFLite_Detection_PostProcess", "detection_boxes")
 
 
@@ -52,7 +53,12 @@ def find_roles(facts: Facts) -> Roles | None:
     fours = [o for o in outputs if len(o.shape) > 1 and o.shape[-1] == 4 and len(o.sample) < 3]
     if not fours or not all(o.spec.dtype.kind in "iuf" for o in outputs):
         return None
-    boxes = max(fours, key=lambda o: (len(o.shape), is_called(o, "boxes", "box", "dets")))
+
+    def likeness_to_boxes(output: Output) -> tuple[int, bool, bool]:
+        is_named_scores = any(word in output.spec.name.lower() for word in _WORDS_FOR_SCORES)
+        return len(output.shape), not is_named_scores, is_called(output, "boxes", "box", "dets")
+
+    boxes = max(fours, key=likeness_to_boxes)  # The scores of four classes have their shape.
     rows, count = math.prod(boxes.shape[:-1]), None
     outputs.remove(boxes)
     if len(outputs) == 3:

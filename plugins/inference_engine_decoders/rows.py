@@ -19,6 +19,7 @@ _EXPORTS = {
     "Caffe's and OpenVINO's DetectionOutput": ["batch", "class", "score", *_CORNERS],
     "Ultralytics' RT-DETR": ["cx", "cy", "w", "h", "score", "class"],
     "PaddleDetection": ["class", "score", *_CORNERS],
+    "detectors of one class, such as MMDetection's": [*_CORNERS, "score"],
 }
 _WITH_CLASSES_APART = {"MMDeploy": [*_CORNERS, "score"]}
 _FORMS = (BOX_ORDERS["xyxy"], BOX_ORDERS["xywh"], BOX_ORDERS["cxcywh"])
@@ -84,6 +85,12 @@ def _class_list(facts: Facts, table: Output, rows: int) -> Output | None:
     return lists[0] if len(lists) == 1 and lists[0].spec.dtype.kind in "iuf" else None
 
 
+def _count(facts: Facts) -> Output | None:
+    """An output of one integer, which says how many rows are filled."""
+    counts = [o for o in facts.outputs if math.prod(o.shape) == 1 and o.spec.dtype.kind == "i"]
+    return counts[0] if len(counts) == 1 and not counts[0].spec.quantization else None
+
+
 class Rows(TableDetector):
     kind = "rows"
     needs = "one table of [N, columns], with a number for each of its `columns`"
@@ -109,7 +116,9 @@ class Rows(TableDetector):
         table, turned = _find_table(facts, columns)
         rows, width = reversed(table.shape[-2:]) if turned else table.shape[-2:]
         fields = fields_of(columns, table, width, turned)
-        if "score" in columns and "class" not in columns and len(facts.outputs) > 1:
+        fields = fields._replace(total=_count(facts) if rows > 1 else None)
+        others = [output for output in facts.outputs if output not in (table, fields.total)]
+        if "score" in columns and "class" not in columns and others:
             if (classes := _class_list(facts, table, rows)) is None:
                 raise facts.misfit(
                     "no column and no other output holds the classes", "Add `class`."
@@ -141,12 +150,16 @@ def _find_table(facts: Facts, columns: Sequence[str]) -> tuple[Output, bool]:
     found = [(table, False) for table in tables if table.shape[-1] == width]
     found = found or [(table, True) for table in tables if table.shape[-2] == width]
     if "scores" in columns:
-        # Then the width is open. The labels give it, or else it is the shorter side.
+        # Then the width is open. The labels give it, or else it is the shorter side. That may come
+        # first only before the cells of a grid, since a list may have fewer rows than classes.
         sides = [(table, turned) for table in tables for turned in (False, True)]
         widths = {side: side[0].shape[-2 if side[1] else -1] for side in sides}
         sides = sorted((side for side in sides if widths[side] >= width), key=widths.__getitem__)
         labelled = [side for side in sides if facts.has_labels_for(widths[side] - width + 1)]
         found = (labelled or sides)[:1] if len(tables) == 1 else labelled
+        is_turned_by_size = not labelled and len(sides) == 2 and found and found[0][1]
+        if is_turned_by_size and not yolo_anchors(facts, tables[0].shape[-1]):
+            raise facts.misfit("either axis could hold the boxes", "Give its labels.")
     if len(found) != 1:
         raise facts.misfit(f"no one of them has rows of {width} columns", "Correct `columns`.")
     return found[0]

@@ -123,7 +123,8 @@ class TableDetector(Detector):
     def _filled(self, outputs: Sequence[Array]) -> slice:
         fields = self._fields
         if fields.total:
-            count, room = fields.total.whole(outputs).item(), outputs[self._output.index].size // 4
+            count = fields.total.whole(outputs).item()
+            room = outputs[self._output.index].size // fields.box.width
             if not 0 <= count <= room:
                 fields.total.broken(f"counts {count:g} of {room} boxes")
             return slice(round(count))

@@ -80,8 +80,8 @@ def _known_kind(facts: Facts) -> str | None:
     if head.anchors == 3:
         return "yolov5"
     plain, with_objectness = _has_labels(facts, head.width - 4), _has_labels(facts, head.width - 5)
-    if not head.anchors:  # Six columns could as well be finished boxes.
-        if facts.task != "detect" or plain == with_objectness or head.output.shape[-1] == 6:
+    if not head.anchors:  # Five or six columns could as well be finished boxes.
+        if facts.task != "detect" or plain == with_objectness or head.output.shape[-1] in (5, 6):
             return None
         return "yolov8" if plain else "yolov5"
     if plain != with_objectness:  # YOLOv6 and YOLOX both have an objectness.
@@ -140,7 +140,7 @@ class _Yolo(TableDetector):
 
 class YoloV5(_Yolo):
     kind, makers = "yolov5", "YOLOv5, YOLOv6 and YOLOv7"
-    needs = "one head of [1, N, 5 + classes], in either order"
+    needs = "one head of [1, N, 5 + classes], or with its labels, of [1, 5 + classes, N]"
 
 
 class YoloV8(_Yolo):
@@ -177,7 +177,7 @@ class YoloV8Pose(YoloV8):
 
 class YoloX(_Yolo):
     kind, makers = "yolox", "YOLOX"
-    needs = "one head of [1, N, 5 + classes], with a row for each cell at strides 8, 16 and 32"
+    needs = f"{YoloV5.needs}, where N counts the cells at strides 8, 16 and 32"
 
     @classmethod
     def _classes(cls, facts: Facts, head: Head) -> int:

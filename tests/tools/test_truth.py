@@ -10,7 +10,7 @@ from inference_engine.errors import InputError
 from inference_engine.session.loader import Loader
 from inference_engine.tools.compare import compare
 from inference_engine.tools.truth import read_truth
-from tests.support import DIGITS, cli
+from tests.support import DIGITS, add_model, cli
 
 LABELS = ("ant", "Bee", "tabby, tabby cat", "0")
 FILES = ["ant/1.npy", "bee/2.npy", "tabby_cat/deep/3.npy"]
@@ -108,3 +108,24 @@ def test_accuracy_uses_the_descriptors_preprocessing_and_labels(tmp_path):
         loader, source, folder, backend="tflite", device="cpu", truth="folders", min_accuracy=0.9
     )
     assert (report.accuracy(report.rows[0]), report.passed) == (0.5, False)
+
+
+@pytest.mark.parametrize(
+    ("labels", "decode", "samples"),
+    [
+        ("[background, a, b]", "{background: 0}", {"a": [0.5, 0.3, 0.2], "b": [0.5, 0.2, 0.3]}),
+        ("[other, a, b]", "{classes: [a, b]}", {"a": [0.5, 0.3, 0.2], "b": [0.5, 0.2, 0.3]}),
+        ("[a, b]", "{}", {"a": [0.2], "b": [0.8]}),
+        ("[a, b]", "{activation: sigmoid}", {"a": [-3], "b": [0.2]}),
+    ],
+)
+def test_accuracy_takes_the_class_that_an_app_would_get(tmp_path, labels, decode, samples):
+    add_model(tmp_path / "m.tflite", (1, len(samples["a"])), amount=0)
+    (tmp_path / "m.yaml").write_text(f"model: m.tflite\nlabels: {labels}\ndecode: {decode}")
+    for name, scores in {"a/1": samples["a"], "b/1": samples["b"], "b/2": samples["a"]}.items():
+        (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / "set" / name, np.float32(scores))
+    loader = Loader()
+    source, folder = loader.read(tmp_path / "m.yaml"), [str(tmp_path / "set")]
+    report = compare(loader, source, folder, backend="tflite", device="cpu", truth="folders")
+    assert (report.rows[0].correct, report.inputs) == (2, 3)

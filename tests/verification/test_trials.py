@@ -14,7 +14,7 @@ from inference_engine.testing import GraphBuilder
 from inference_engine.verification.judge import Judge
 from inference_engine.verification.reference import time_limited
 from inference_engine.verification.search import generate
-from inference_engine.verification.tolerance import Tolerance, tolerance_for
+from inference_engine.verification.tolerance import QUANTIZED, Tolerance, tolerance_for
 from inference_engine.verification.trials import REAL, Oracle, Series, Trial
 from inference_engine.verification.verify import finding_of
 from tests.support import python, require, shared
@@ -287,7 +287,34 @@ def test_a_slow_machine_does_not_make_a_rare_tie_a_fault(monkeypatch):
 
 def test_running_out_of_time_for_the_noise_is_no_verdict():
     right, series, answers = near_a_rare_tie()
-    judge = Judge(right, Tolerance(), time_limited(Oracle.of(right), lambda: -1))
+    judge = Judge(right, Tolerance(), time_limited(Oracle.of(right), time.monotonic() - 1))
     with pytest.raises(ie.InferenceTimeoutError):
         judge.grade(series, answers)
     assert judge.fault is None
+
+
+def detector_head(box_scale, score_scale, change=lambda scores: scores):
+    """Four rows of box numbers above three of scores, for 64 cells."""
+
+    def run(picture):
+        cells = 1 / (1 + np.exp(-picture.reshape(3, 8, 4, 8, 4).mean((2, 4)).reshape(3, 64)))
+        boxes = box_scale * (0.1 + 0.8 * cells[[0, 1, 2, 0]])
+        return np.vstack([boxes, change(score_scale * cells**4)])[None].astype(np.float32)
+
+    return Function(run, [1, 3, 32, 32], output=[1, 7, 64])
+
+
+@pytest.mark.parametrize("change", [np.zeros_like, lambda scores: np.roll(scores, 1, 0)])
+@pytest.mark.parametrize(
+    ("tolerance", "box_scale", "score_scale"), [(Tolerance(), 640, 0.05), (QUANTIZED, 640, 1)]
+)
+def test_wrong_scores_do_not_hide_beside_a_heads_boxes(tolerance, box_scale, score_scale, change):
+    right = detector_head(box_scale, score_scale)
+    sound = judged(right, tolerance=tolerance)
+    assert (sound.fault, sound.uncompared) == (None, "")
+    assert judged(right, detector_head(box_scale, score_scale, change), tolerance).fault
+
+
+@pytest.mark.parametrize("box_scale", [1, 640])
+def test_a_head_that_finds_nothing_is_not_compared(box_scale):
+    assert judged(detector_head(box_scale, 1e-3), tolerance=QUANTIZED).uncompared == '"y"'

@@ -41,7 +41,40 @@ def finished(predict, *outputs):
 def test_rows_are_read_by_their_columns_in_any_order(box, rest, is_turned, chance):
     columns = chance.sample(names := f"{box} {rest}".split(), len(names))
     table = np.pad(np.float32([np.hstack([VALUES[name] for name in columns])]), [(0, 19), (0, 0)])
-    found = Predictor(giving(table.T[None] if is_turned else table), columns=columns)(SQUARE)
+    session = giving(table.T[None] if is_turned else table)
+    found = Predictor(session, columns=columns, labels=list("abc") if is_turned else None)(SQUARE)
+    assert brief(found) == ([2], [0.5], [[8, 16, 24, 48]])
+
+
+def test_fewer_rows_than_classes_need_labels_to_show_the_axis():
+    table = np.zeros((1, 10, 24), np.float32)
+    table[0, 0, [0, 1, 2, 3, 11]] = 8, 16, 24, 48, 0.5
+    session, columns = giving(table), "x1 y1 x2 y2 scores"
+    with pytest.raises(ie.ModelError, match="either axis"):
+        Predictor(session, columns=columns)
+    found = Predictor(session, columns=columns, labels=[f"c{n}" for n in range(20)])(SQUARE)
+    assert brief(found) == ([7], [0.5], [[8, 16, 24, 48]])
+
+
+@pytest.mark.parametrize("columns", ["x1 y1 x2 y2 score", "x1 y1 x2 y2 score class"])
+def test_rows_past_a_count_are_left_out(columns):
+    table = np.float32([[[8, 16, 24, 48, 0.5, 0], [0, 0, 9, 9, 1, 0]]])[..., : len(columns.split())]
+    found = Predictor(giving(table, np.int32([1])), columns=columns)(SQUARE)
+    assert brief(found) == ([0], [0.5], [[8, 16, 24, 48]])
+
+
+@pytest.mark.parametrize("labels", [None, ["face"]])
+def test_five_columns_may_be_corners_or_centres(labels):
+    with pytest.raises(ie.ModelError, match=r"(?s)yolov8.*\[x1, y1, x2, y2, score\]"):
+        Predictor(giving(np.zeros((1, 30, 5), np.float32)), task="detect", labels=labels)
+
+
+@pytest.mark.parametrize(
+    "names", [("scores", "locations"), ("box_scores", "boxes"), ("cls", "reg")]
+)
+def test_the_scores_of_four_classes_are_not_the_boxes(names):
+    session = giving([[[0, 0, 0.5, 0]] * 2], [[[8, 16, 24, 48]] * 2], names=names)
+    found = Predictor(session, kind="boxes", box_order="xyxy")(SQUARE)
     assert brief(found) == ([2], [0.5], [[8, 16, 24, 48]])
 
 
