@@ -128,7 +128,8 @@ class ServiceRunner(RemoteRunner[_Connection]):
         self, link: _Connection, request: Message | None, deadline: float | None
     ) -> Message | None:
         connection = link.socket
-        assert connection is not None
+        assert connection is not None and link.deadline is not None
+        link.deadline.restart()  # The daemon may have frozen before it could.
         try:
             if request is None:
                 connection.send(channel.DONE, socket.MSG_NOSIGNAL)

@@ -233,16 +233,16 @@ class Call:
             outcome = str(code)
         route = self.copy.session.route.label
         with self._store.lock:
-            self._count(route, outcome)
+            self._count(outcome)
             self.copy.pins.remove(self)
             self.copy.used_at = time.monotonic()
         if path := self._store.settings.request_log:
             self._write_log(path, route, outcome)
 
-    def _count(self, route: str, outcome: str) -> None:
+    def _count(self, outcome: str) -> None:
         """A histogram's sum is under its name, and each bucket under the name and its position."""
         copy = self.copy
-        counts = copy.counts[self.lease.name, route]
+        counts = copy.counts[copy.label_for(self.lease)]
         if outcome in (QUEUE_FULL, WAITED):
             counts["turned_away"] += 1
         else:

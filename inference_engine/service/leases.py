@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from inference_engine.service.pictures import Pictures
 
 #: By the name that was called and the route's label. `Call` says what each Counter holds.
-Counts = defaultdict[tuple[str, str], Counter[Any]]
+#: By `Copy.label_for`.
+Counts = defaultdict[tuple[str, str, bool], Counter[Any]]
 
 
 class Client(NamedTuple):
@@ -89,6 +90,11 @@ class Copy:
         self.counted_stats = session.stats
         #: From the first request to /predict.
         self.pictures: Pictures | None = None
+
+    def label_for(self, lease: Lease) -> tuple[str, str, bool]:
+        """A call's name and route, and whether it is to the folder's model of that name."""
+        served = (each.name for each in self.leases if not each.is_app)
+        return lease.name, self.session.route.label, not lease.is_app or lease.name in served
 
     @cached_property
     def named_tensors(self) -> EntryPoint:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import (
@@ -31,10 +32,11 @@ _HISTOGRAMS = {
 _GAUGES = {"queue_depth": "Calls that wait.", "sessions": "Open sessions."}
 _COUNTERS = {"turned_away": "Calls that found the queue full, or timed out in it."}
 _COUNTERS |= {name: f"session.stats.{name}" for name in Stats._fields}
+_Totals = defaultdict[tuple[str, str], Counter[Any]]
 
 
 class Metrics(Collector):
-    """The store's counts as they are now, for the models of these `names` or else for all."""
+    """The store's counts as they are now, for the folder's models of these `names`, or for all."""
 
     def __init__(self, store: Store, names: Collection[str] | None) -> None:
         self._store, self._names = store, names
@@ -61,7 +63,7 @@ class Metrics(Collector):
                 family.add_metric(label, counts[name])
             yield family
 
-    def _totals(self) -> Counts:
+    def _totals(self) -> _Totals:
         store = self._store
         totals: Counts = defaultdict(Counter)
         with store.lock:
@@ -69,12 +71,12 @@ class Metrics(Collector):
                 for label, counts in by_label.items():
                     totals[label].update(counts)
             for copy in store.copies:
-                route = copy.session.route.label
                 for lease in copy.leases:
-                    totals[lease.name, route]["sessions"] += 1
+                    totals[copy.label_for(lease)]["sessions"] += 1
                 for call in store.waiting(copy):
-                    totals[call.lease.name, route]["queue_depth"] += 1
-        for name, route in list(totals):
-            if self._names is not None and name not in self._names:
-                del totals[name, route]
-        return totals
+                    totals[copy.label_for(call.lease)]["queue_depth"] += 1
+        shown: _Totals = defaultdict(Counter)
+        for (name, route, is_served), counts in totals.items():
+            if self._names is None or (is_served and name in self._names):
+                shown[name, route].update(counts)
+        return shown

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import logging
 import math
@@ -22,10 +23,11 @@ from inference_engine.models.files import read_file
 from inference_engine.models.formats import KNOWN_FORMATS
 from inference_engine.models.source import MANIFEST, Source, digest_of, models_of
 from inference_engine.routing.request import Request
+from inference_engine.routing.route import Route
 from inference_engine.service.leases import FOLDER, Client, Lease
 from inference_engine.service.pictures import make_predictor
 from inference_engine.service.store import Store, in_background
-from inference_engine.service.watch import Watch, has_writer, stamp
+from inference_engine.service.watch import Watch, files_of_build, has_writer, stamp
 from inference_engine.verification.samples import Samples
 
 _DESCRIPTORS = (".yaml", ".yml")
@@ -124,7 +126,8 @@ class Repository:
         store, watch, source, spare = self._store, model.watch, None, None
         try:
             source = self._read(paths)
-            if (files := self._files_of(source)) | set(paths) != model.files | set(paths):
+            gone = {path for path in model.files if not os.path.exists(path)}  # They may come back.
+            if (files := self._files_of(source) | gone) | set(paths) != model.files | set(paths):
                 # Files that were not watched may have changed while they were read.
                 model.files, model.parts = files, _parts_of(source)
                 watch = model.watch = Watch({*paths, *files})
@@ -153,12 +156,17 @@ class Repository:
                 store.release(spare)
 
     def _files_of(self, source: Source) -> set[str]:
-        samples = Samples.of(source, self._store.loader.config, {}).path
-        files = {os.path.normpath(path) for path in (*source.paths, samples) if path}
+        loader = self._store.loader
+        outcomes = (candidate.outcome for candidate in loader.candidates(Request(source=source)))
+        options = [{}, *(each.options for each in outcomes if isinstance(each, Route))]
+        samples = (Samples.of(source, loader.config, each).path for each in options)
+        files = {os.path.normpath(path) for path in (*source.paths, *samples) if path}
         return files | self._compiled_for(source)
 
     def _compiled_for(self, source: Source) -> set[str]:
-        return compiled_files([self._store.loader.config.model_section(source.name)])
+        loader = self._store.loader
+        setting = loader.config.model_section(source.name).get("compiled")
+        return files_of_build(setting.value if setting else (), loader.registry.formats)
 
     def _read(self, paths: list[str]) -> Source:
         if len(paths) > 1:
@@ -205,8 +213,9 @@ def _revision(source: Source, compiled: set[str]) -> str:
     digests = [digest_of(form) for form in source.files or source.forms]
     for path in source.descriptor.files if source.descriptor else ():
         digests.append(hashlib.sha256(read_file(path)).hexdigest())
-    for path in filter(os.path.isfile, sorted(compiled)):  # A fallback may serve without it.
-        with open(path, "rb") as file:
+    for path in filter(os.path.isfile, sorted(compiled)):
+        # A fallback may serve without it.
+        with contextlib.suppress(OSError), open(path, "rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 

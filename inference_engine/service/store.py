@@ -26,7 +26,7 @@ from inference_engine.routing.route import Route
 from inference_engine.routing.router import Candidate
 from inference_engine.service.leases import Client, Copy, Counts, Lease, Recipe
 from inference_engine.service.scheduler import Scheduler
-from inference_engine.service.watch import stamp
+from inference_engine.service.watch import files_of_build, stamp
 from inference_engine.session.loader import Loader
 from inference_engine.session.session import Session
 from inference_engine.verification.samples import Samples
@@ -302,7 +302,11 @@ class Store:
             # only ends its wait.
             request = _without(request, "timeout", "load_timeout")
         shared = _routes(loader, request)
-        key = self._generation, _key(request, shared), lease.revision if has_samples else None
+        key = (
+            self._generation,
+            _key(loader, request, shared),
+            lease.revision if has_samples else None,
+        )
         return Recipe(loader, request, key, shared, may_use_npu)
 
     def _find(self, recipe: Recipe, owner: Client | None, lease: Lease) -> Copy | None:
@@ -366,7 +370,7 @@ class Store:
         for label, counts in copy.counts.items():
             self.retired[label].update(counts)
         names = {lease.name for each in self.copies for lease in each.leases}
-        names |= {name for each in self.copies for name, _ in each.counts}
+        names |= {name for each in self.copies for name, *_ in each.counts}
         for label in [label for label in self.retired if label[0] not in names]:
             del self.retired[label]
 
@@ -416,7 +420,7 @@ def _may_use_npu(loader: Loader, route: Route) -> bool:
     )
 
 
-def _key(request: Request, routes: Sequence[Route]) -> Hashable:
+def _key(loader: Loader, request: Request, routes: Sequence[Route]) -> Hashable:
     """What two requests must have in common to share a copy."""
     assert request.source is not None
     forms = [
@@ -431,5 +435,6 @@ def _key(request: Request, routes: Sequence[Route]) -> Hashable:
         (route.plugin, route.label, sorted({**route.options, **ignored}.items()))
         for route in routes
     ]
-    builds = [stamp(route.options["compiled"] or ()) for route in routes]
+    compiled = (route.options["compiled"] or () for route in routes)
+    builds = [stamp(sorted(files_of_build(paths, loader.registry.formats))) for paths in compiled]
     return repr((forms, ways, builds))

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import signal
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from inference_engine.errors import InferenceEngineError
+from inference_engine.models.files import peek_file
+from inference_engine.models.forms import read_form
+from inference_engine.models.source import models_of
+from inference_engine.plugin import Format
 
 #: How long files must stay as they are before they are read.
 SETTLING = 0.4
@@ -49,6 +56,15 @@ def stamp(paths: Iterable[str]) -> dict[str, tuple[int, ...]]:
             files |= stamp(f"{top}/{name}" for top, _, names in os.walk(path) for name in names)
         elif stat.S_ISREG(status.st_mode):
             files[path] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return files
+
+
+def files_of_build(paths: Sequence[str], formats: Sequence[Format]) -> set[str]:
+    """What `compiled` names, and the files that lie beside that, such as its weights."""
+    files = set(map(os.path.abspath, paths))
+    with contextlib.suppress(InferenceEngineError):  # The load will say so.
+        for model in models_of(read_form(paths, formats, peek_file)) if paths else ():
+            files |= {path for path, _ in model.origins}
     return files
 
 

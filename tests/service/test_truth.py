@@ -107,8 +107,11 @@ def test_metrics_count_by_the_name_called_and_name_apps_models_only_with_a_token
         for name in ("second", "second", "first", "second"):
             assert daemon.http("POST", f"/v2/models/{name}/infer", X.tobytes(), header)[0] == 200
         assert len(daemon.status()["models"]) == 1
-        runs = {m: n for (key, m), n in daemon.metrics(**header).items() if key == "runs_total"}
-    assert runs == {"first": 1, "second": 3} | ({"private": 1} if has_token else {})
+        with daemon.load(add_model(tmp_path / "first.tflite", amount=5)) as namesake:
+            namesake.run(X)
+            metrics = daemon.metrics(**header)
+    runs = {model: n for (key, model), n in metrics.items() if key == "runs_total"}
+    assert runs == {"first": 1, "second": 3} | ({"first": 2, "private": 1} if has_token else {})
 
 
 def test_the_request_log_and_the_metrics_tell_waiting_from_running(service, tmp_path):

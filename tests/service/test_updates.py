@@ -17,7 +17,7 @@ import pytest
 from inference_engine.testing import GraphBuilder
 from tests.onnx_models import over
 from tests.service.helpers import X, endless_model, freeze, tensor
-from tests.support import DIGITS, add_model, alive, cli, counter_model, eventually, shared
+from tests.support import DIGITS, add_model, alive, cli, counter_model, eventually, require, shared
 
 slow = pytest.mark.slow
 
@@ -232,11 +232,12 @@ def test_a_model_its_descriptor_and_its_labels_change_together_or_not_at_all(ser
 
 
 @slow
-@pytest.mark.parametrize("named_in", ["descriptor", "INI"])
+@pytest.mark.parametrize("named_in", ["descriptor", "INI", "backend"])
 def test_a_model_that_misses_its_known_answers_does_not_take_over(service, tmp_path, named_in):
     (samples := tmp_path / "samples").mkdir()
     np.savez(samples / "one.npz", x=X, y=X + 2)
-    daemon = service(f"[model add.yaml]\nsamples = {samples}" * (named_in == "INI"), http=True)
+    section = {"INI": "[model add.yaml]", "backend": "[TFLITE]"}.get(named_in)
+    daemon = service(f"{section}\nsamples = {samples}" if section else "", http=True)
     text = "model: add.tflite\n" + f"samples: {samples}\n" * (named_in == "descriptor")
     (daemon.models / "add.yaml").write_text(text)
     add_model(daemon.models / "add.tflite")
@@ -303,3 +304,26 @@ def test_a_model_and_its_compiled_file_may_arrive_apart(service):
     add_model(daemon.models / "add.tflite", amount=9)
     eventually(lambda: "does not compute add.onnx" in daemon.status()["problems"].get("add", ""))
     assert amount_added() == 5 + 2**-16
+
+
+@slow
+def test_the_weights_beside_a_compiled_file_are_part_of_its_revision(service, tmp_path):
+    def write_weights(factor):
+        (tmp_path / "a.bin").write_bytes(bytes(4) + (factor * np.eye(4, dtype="f")).tobytes())
+
+    def served():
+        _, reply = daemon.http("POST", "/v2/models/a/infer", {"inputs": [tensor(X, name="a")]})
+        return reply["outputs"][0]["data"][0], reply["parameters"]["revision"]
+
+    require("ncnn", "onnxruntime")
+    layers = "Input in0 0 1 in0\nInnerProduct l 1 1 in0 out0 0=4 1=0 2=16\n"
+    (tmp_path / "a.param").write_text(f"7767517\n2 2\n{layers}")
+    write_weights(2)
+    daemon = service(f"[model a.onnx]\nbackend = ncnn\ncompiled = {tmp_path}/a.param", http=True)
+    (daemon.models / "a.onnx").write_bytes(over("y = Mul(a, b)", [X], b=np.float32(2)))
+    daemon.start()
+    value, revision = served()
+    assert value == 2
+    write_weights(2 + 2**-9)
+    eventually(lambda: served()[0] == 2 + 2**-9)
+    assert served()[1] != revision
