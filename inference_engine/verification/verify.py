@@ -107,7 +107,7 @@ def finding_of(judge: Judge, reference: str | None, excuse: str | None = None) -
     """What it says of a route, that it passed. `excuse` is why the reference gave no answers."""
     counts = judge.counts
     if judge.uncompared:
-        why = f"on {reference}, no trial input changes its outputs"
+        why = f"on {reference}, no trial input changes its outputs enough"
         if judge.is_lost_in_noise:
             why = "a rounding error changes its outputs about as much as a wrong answer would"
         remedy = "real inputs with their outputs" if excuse else "real inputs"
