@@ -113,7 +113,7 @@ def command(
     changed = False
     if path and winner:
         values = section_for(winner) | carried_safeguards(loader, source, winner.request)
-        if winner.is_fast or had_fast_math:
+        if winner.is_fast or had_fast_math or wants_fast_math(loader, source, winner.request):
             values["fast math"] = "yes" if winner.is_fast else "no"
         changed = writer.store(path, source.name, values, main=main)
     if as_json:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from inference_engine._util.frozen import FrozenDict
@@ -27,6 +27,7 @@ MAX_BYTES = 1 << 20
 
 #: For each key of a section, the options of the backends that may receive it.
 _Keys = Mapping[str, Sequence[Option]]
+_MODEL_KEYS = ("backend", "compiled", "device")
 
 
 def read_config(path: str | os.PathLike[str] | None = None) -> Config:
@@ -164,15 +165,18 @@ class _Reader:
         if not self._keys(name):
             known = ["NPU backend", "model NAME", "DEFAULT", "service"]
             known += map(str.upper, self._registry.names)
+            near = _near_miss(title, known)
             hint = did_you_mean(f"[{title}]", [f"[{each}]" for each in known])
+            hint = f" Did you mean [{near}]?" if near else hint
             self.warnings.append(f"{where} is not a known section, so it is ignored.{hint}")
-            if nearest(title, known, NEAR) or name.startswith("model"):
+            if near or name.startswith("model"):
                 self.near_misses.append(self.warnings[-1])
         elif name.startswith(MODEL_PREFIX) and "/" in name:
             self.warnings.append(
                 f"{where} names a path, and so can never match. Name only the file, as in "
                 f"[model {name.rstrip('/').rpartition('/')[2]}]."
             )
+            self.near_misses.append(self.warnings[-1])
 
     def _add_key(self, name: str, where: str, statement: syntax.Statement) -> None:
         key, allowed = normal_key(statement.key or ""), self._keys(name)
@@ -180,7 +184,7 @@ class _Reader:
             self.warnings.append(where + _unknown_key(key, allowed))
             if name == SERVICE_SECTION:
                 self.service_slips.append(self.warnings[-1])
-            if name == SERVICE_SECTION or nearest(key, allowed, NEAR):
+            if name == SERVICE_SECTION or key in _MODEL_KEYS or _near_miss(key, allowed):
                 self.near_misses.append(self.warnings[-1])
             return
         by_file = self.sections.setdefault(name, {}).setdefault(key, {})
@@ -242,6 +246,13 @@ def _section_options(name: str, registry: Registry) -> _Keys:
     return keys | {key: [option] for key, option in (own | policy).items()}
 
 
+def _near_miss(typed: str, known: Collection[str]) -> str | None:
+    """The name that was surely meant: one much like it, or with the same first five letters."""
+    start = typed[:5].lower()
+    alike = [name for name in known if len(start) >= 3 and name.lower().startswith(start)]
+    return nearest(typed, known, NEAR) or nearest(typed, alike, 0)
+
+
 def _unknown_key(key: str, allowed: _Keys) -> str:
     if key == options.FLOAT_IO.name:
         return " is ignored: it changes the app's tensors, so only the app can ask for it."
@@ -249,7 +260,9 @@ def _unknown_key(key: str, allowed: _Keys) -> str:
         return " is ignored here, as it is by Tizen. Set it in each backend's own section."
     if key in ("served_by", "enabled"):
         return " is ignored here. It belongs in a backend's section."
-    if key == "compiled":
+    if key in _MODEL_KEYS:
         return " is ignored here. It belongs in the section [model NAME] of the app's file."
+    near = _near_miss(key, allowed)
     hint = did_you_mean(options.spelled(key), map(options.spelled, allowed))
+    hint = f" Did you mean {options.spelled(near)}?" if near else hint
     return f" is not a known key, so it is ignored.{hint}"

@@ -157,13 +157,25 @@ def backend_sections(config: Config, registry: Registry, name: str, device: str)
     return [table.DEFAULT_RUNTIME, name] if name == table.MLAPI else [name]
 
 
+def guarding_sections(config: Config, registry: Registry, name: str, device: str) -> list[str]:
+    """Those, and under them [MLAPI] for a backend that is served through it."""
+    sections = backend_sections(config, registry, name, device)
+    chosen = config.layered(*sections).get("api_framework")
+    framework = registry.fixed_framework(name) or (chosen and chosen.value)
+    return (
+        [table.MLAPI, *sections]
+        if NPU_SECTION in sections or framework == table.MLAPI
+        else sections
+    )
+
+
 class Serving(NamedTuple):
     """Who serves a request, and the `served by` lines that lead there."""
 
     name: str
     device: str
     steps: tuple[Setting, ...] = ()
-    #: The sections of each backend that handed the request on.
+    #: The `guarding_sections` of each backend that handed the request on.
     passed_over: tuple[list[str], ...] = ()
 
 
@@ -177,6 +189,7 @@ def serving(config: Config, registry: Registry, name: str, device: str | None = 
         step = config.settings(*sections).get("served_by")
         if step is None or step.value is None:
             return Serving(name, device, tuple(steps), tuple(passed_over))
+        guarding = guarding_sections(config, registry, name, device)
         name, _, named_device = step.value.partition("/")
         if named_device:
             device = named_device
@@ -195,7 +208,7 @@ def serving(config: Config, registry: Registry, name: str, device: str | None = 
                 details=[each.citation for each in steps[steps.index(step) :]],
             )
         steps.append(step)
-        passed_over.append(sections)
+        passed_over.append(guarding)
 
 
 def compiled_files(sections: Iterable[Mapping[str, Setting]]) -> set[str]:

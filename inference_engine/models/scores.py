@@ -23,6 +23,10 @@ def holds_reals(spec: TensorSpec) -> bool:
     return spec.dtype.kind == "f" or spec.quantization is not None or eight_bits
 
 
+def holds_ids(spec: TensorSpec) -> bool:
+    return spec.dtype.kind in "iu" and not holds_reals(spec)
+
+
 def row_length(spec: TensorSpec) -> int | None:
     """How many scores an output holds for each sample: -1 if that varies, None if it is no row."""
     if not holds_reals(spec) or spec.unknown_rank or spec.shape == (-1,):
@@ -50,14 +54,25 @@ def class_count(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> 
     return length if length and length > 1 else None
 
 
-def find_scores(specs: Sequence[TensorSpec], outputs: Sequence[Array]) -> int | None:
-    """The position of the first output that holds scores. Several classes beat a single value."""
+def find_scores(
+    specs: Sequence[TensorSpec], outputs: Sequence[Array], labels: Sequence[str] = ()
+) -> int | None:
+    """The position of the output that holds scores, unless that is in doubt.
+
+    Several classes beat a single value, and labels choose among rows of different lengths.
+    """
     lengths = {}
     for position, (spec, array) in enumerate(zip(specs, outputs, strict=True)):
         actual = replace(spec, shape=array.shape, unknown_rank=False) if spec.dynamic else spec
         if spec.shape != (-1,) and array.size and (length := row_length(actual)):
             lengths[position] = length
-    return min(lengths, key=lambda position: lengths[position] == 1, default=None)
+    rows = [position for position in lengths if lengths[position] > 1] or list(lengths)
+    rows = [position for position in rows if labels and fits(labels, lengths[position])] or rows
+    if len({lengths[position] for position in rows}) != 1:
+        return None
+    # With an id for each score, as from a TopK, a score's place says nothing of its class.
+    ids = (array for spec, array in zip(specs, outputs, strict=True) if holds_ids(spec))
+    return None if any(array.size == outputs[rows[0]].size for array in ids) else rows[0]
 
 
 def best_classes(row: Array, top: int) -> Array:
@@ -89,7 +104,7 @@ def ranking(
     specs: Sequence[TensorSpec], outputs: Sequence[Array], top: int, labels: Sequence[str]
 ) -> list[dict[str, Any]]:
     """The `index`, `label` and real `score` of the best classes, and in a batch their `row`."""
-    position = find_scores(specs, outputs)
+    position = find_scores(specs, outputs, labels)
     if position is None:
         shown = listing(f'"{spec.name}" {spec}' for spec in specs)
         raise InputError(
@@ -101,6 +116,11 @@ def ranking(
     rows = scores.reshape(len(scores) if scores.ndim > 1 else 1, -1)
     if rows.shape[1] == 1 and fits(labels, 2) and not fits(labels, 1):
         rows = both_classes(rows)
+    if rows.shape[1] == 1 and not labels:
+        raise InputError(
+            "The model gives one number for each sample, so it has no top classes.",
+            advice="Leave out --top. If that is the chance of a second class, give two labels.",
+        )
     names = fit_labels(labels, rows.shape[1])
     ranked = []
     for number, row in enumerate(rows):
@@ -117,5 +137,5 @@ def best_of(
     """The ranking if `top` asks for it, or if a classifier has labels. Else None."""
     reals = [array for spec, array in zip(specs, outputs, strict=True) if holds_reals(spec)]
     is_one_row = len(reals) == 1 and reals[0].size == max(reals[0].shape, default=1)
-    is_labelled = labels and is_one_row and find_scores(specs, outputs) is not None
+    is_labelled = labels and is_one_row and find_scores(specs, outputs, labels) is not None
     return ranking(specs, outputs, top or DEFAULT_TOP, labels) if top or is_labelled else None

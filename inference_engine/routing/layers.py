@@ -18,6 +18,7 @@ from inference_engine.config.settings import (
     Serving,
     Setting,
     backend_sections,
+    guarding_sections,
     safeguards,
     stricter,
 )
@@ -81,9 +82,10 @@ class Layers:
         config, name = self._config, served.name
         titles = backend_sections(config, self._registry, name, served.device)
         own = [config.section(title) for title in titles]
+        guards = config.layered(*guarding_sections(config, self._registry, name, served.device))
         for passed_over in served.passed_over:
             carried = safeguards(config.layered(*passed_over))
-            own.append(stricter(carried, than=config.layered(*titles)))
+            own.append(stricter(carried, than=guards))
         layers = [config.section(DEFAULT_SECTION), *own]
         named = self._model.get("backend")
         if primary and (named is None or named.value in (asked, name, "auto")):

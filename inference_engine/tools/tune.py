@@ -14,7 +14,13 @@ from typing import Any, NamedTuple
 from inference_engine.config import table
 from inference_engine.config.options import CORE, spelled
 from inference_engine.config.reader import MODEL_PREFIX, Setting
-from inference_engine.config.settings import backend_sections, safeguards, stricter
+from inference_engine.config.settings import (
+    Section,
+    guarding_sections,
+    safeguards,
+    serving,
+    stricter,
+)
 from inference_engine.models.source import Source
 from inference_engine.pictures.preprocess import Preprocess
 from inference_engine.routing.layers import from_call
@@ -143,9 +149,10 @@ def tune(
     return Tuning(source.name, baseline.title, baseline.notes, rows, pick(timed, stored), gain)
 
 
-def wants_fast_math(loader: Loader, source: Source) -> bool:
-    """Whether the INI already asks for it, for this model as `auto` serves it."""
-    route = next(loader.candidates(Request(source=source))).outcome
+def wants_fast_math(loader: Loader, source: Source, asked: Request | None = None) -> bool:
+    """Whether the INI already asks for it, for this model as `auto` or that backend serves it."""
+    request = Request(asked.backend, asked.device) if asked else Request()
+    route = next(loader.candidates(request.on(source))).outcome
     return isinstance(route, Route) and bool(route.options["fast_math"])
 
 
@@ -173,19 +180,26 @@ def section_for(row: Row) -> dict[str, str | None]:
 def carried_safeguards(loader: Loader, source: Source, winner: Request) -> dict[str, str | None]:
     """The keys that keep for the winner the safeguards of the backend that `auto` means now."""
     config, registry = loader.config, loader.registry
-    present = next(loader.candidates(Request(source=source))).outcome
-    if not isinstance(present, Route):
+    candidates = loader.candidates(Request(source=source))
+    present = next((each for each in candidates if isinstance(each.outcome, Route)), None)
+    if present is None:
         return {}
-    left = backend_sections(config, registry, present.backend, present.device)
-    joined = backend_sections(config, registry, winner.backend, str(winner.device))
-    if left == joined:
+    served = serving(config, registry, *present.label.split("/"))
+    left = [guarding_sections(config, registry, served.name, served.device), *served.passed_over]
+    joined = guarding_sections(config, registry, winner.backend, str(winner.device))
+    if left == [joined]:
         return {}
-    carried = stricter(safeguards(config.layered(*left)), than=config.layered(*joined))
-    own = config.model_section(source.name)
-    if "locked" in own and "locked" in carried:
-        locks = dict.fromkeys(own.pop("locked").value + carried["locked"].value)
-        carried["locked"] = carried["locked"]._replace(text=", ".join(map(spelled, locks)))
-    return {spelled(k): s.text or s.value for k, s in carried.items() if k not in (*own, *_KEYS)}
+    own, carried, locks = config.model_section(source.name), Section(), list[str]()
+    for sections in left:
+        kept = safeguards(config.layered(*sections))
+        locks += kept.pop("locked").value if "locked" in kept else ()
+        carried |= stricter(kept, than=carried)
+    carried = stricter(carried, than=config.layered(*joined))
+    keys = {spelled(k): s.text or s.value for k, s in carried.items() if k not in (*own, *_KEYS)}
+    if locks:
+        earlier = own["locked"].value if "locked" in own else ()
+        keys["locked"] = ", ".join(map(spelled, dict.fromkeys([*earlier, *locks])))
+    return keys
 
 
 def thread_counts() -> list[int]:

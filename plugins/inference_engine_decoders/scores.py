@@ -37,6 +37,10 @@ class Scores(Decoder):
         length = math.prod(row.shape)
         if any(o.shape[-2:-1] == (length,) for o in facts.outputs if o is not row and length > 1):
             return
+        # With an id for each score, as from a TopK, a score's place says nothing of its class.
+        ids = (o for o in facts.outputs if o.spec.dtype.kind in "iu" and not holds_reals(o.spec))
+        if any(math.prod(o.shape) == length for o in ids):
+            return
         is_real = row.spec.dtype.kind == "f" or row.spec.quantization is not None
         has_classes = length > 1 or _has_two_labels(facts)
         is_alone = len(facts.outputs) == 1 and not is_flat_list(facts, row)

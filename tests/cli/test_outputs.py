@@ -6,6 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
+from inference_engine import InputError, TensorSpec
+from inference_engine.models.scores import best_of
 from inference_engine.testing import GraphBuilder
 from tests.support import DIGITS, cli, require, shared
 
@@ -70,6 +72,31 @@ def test_scores_are_ranked_and_never_the_predicted_classes(tmp_path):
     assert lines == ["row 0: 0.900  class 2", "row 1: 0.700  class 1"]
 
 
+def ranked(*outputs, labels=()):
+    arrays = [each if isinstance(each, np.ndarray) else np.float32(each) for each in outputs]
+    specs = [TensorSpec(f"y{n}", each.shape, each.dtype) for n, each in enumerate(arrays)]
+    return best_of(specs, arrays, 1, labels)[0]["index"]
+
+
+@pytest.mark.parametrize(
+    "outputs",
+    [
+        ([[0.7, 0.2, 0.1]], np.int64([[2, 1, 0]])),
+        (np.int64([[0]]), [[0.7]]),
+        ([[9, 1, 1, 1]], [[0.1, 0.2, 0.7]]),
+        ([[2.0]],),
+    ],
+    ids=["a TopK", "a class and its chance", "an embedding and scores", "classes as floats"],
+)
+def test_numbers_that_may_not_be_scores_by_class_are_not_ranked(outputs):
+    with pytest.raises(InputError, match="no top classes"):
+        ranked(*outputs)
+
+
+def test_labels_choose_among_rows():
+    assert ranked([[9, 1, 1, 1]], [[0.1, 0.2, 0.7]], labels=("a", "b", "c")) == 2
+
+
 def test_the_published_tabular_models():
     require("onnxruntime")
     home = shared("cases/sklearn")
@@ -86,7 +113,15 @@ def test_the_published_tabular_models():
 
 @pytest.mark.parametrize(
     ("text", "status"),
-    [("[TFLITE]\ntimout = 1", 1), ("[TFLIT]\ntimeout = 1", 1), ("[camera]\nwhite balance = 5", 0)],
+    [
+        ("[TFLITE]\ntimout = 1", 1),
+        ("[TFLIT]\ntimeout = 1", 1),
+        ("[TFLITE]\nverification = strict", 1),
+        ("[NPU]\ntype = TRIV2", 1),
+        ("[DEFAULT]\nbackend = ONE", 1),
+        ("[model models/a.tflite]\nthreads = 1", 1),
+        ("[camera]\nwhite balance = 5", 0),
+    ],
 )
 def test_lint_fails_on_a_near_miss(ini, text, status):
     assert cli("doctor", "--lint", "-c", ini(text)).returncode == status

@@ -246,6 +246,16 @@ def test_safeguards_follow_a_request_to_whoever_serves_it(ini, add, text, backen
     assert [route.options[key] for key in ("timeout", "verify", "threads")] == [1, "strict", 2]
 
 
+@pytest.mark.parametrize(
+    ("text", "asked"),
+    [("[ONE]", {"backend": "one"}), ("[NPU backend]\ntype = TRIV2", {"device": "npu"})],
+)
+def test_those_of_mlapi_follow_a_request_that_it_would_have_served(ini, add, text, asked):
+    config = ini(f"[MLAPI]\ntimeout = 2 s\nlocked = timeout\n{text}\nserved by = TFLITE")
+    route = ie.route(model=add, config=config, timeout=30, **asked)
+    assert (route.runtime, route.isolation, route.options["timeout"]) == ("tflite", "process", 2)
+
+
 def test_the_variables_of_a_call_stay_whole():
     variables = {"A": "x,B=y", "C": 'say "z"', "D": ""}
     assert dict(ie.route("tflite", environment=variables).options["environment"]) == variables

@@ -8,13 +8,14 @@ import time
 import pytest
 
 import inference_engine as ie
+from inference_engine.routing.request import Request
 from inference_engine.session.loader import Loader
 from inference_engine.testing import GraphBuilder
 from inference_engine.tools.compare import compare
 from inference_engine.tools.deployed import find_models
 from inference_engine.tools.doctor import doctor
 from inference_engine.tools.routes import choices
-from inference_engine.tools.tune import tune
+from inference_engine.tools.tune import carried_safeguards, tune
 from tests.plans.graphs import chain
 from tests.support import add_model, cli, python
 
@@ -194,6 +195,21 @@ def test_tune_carries_the_safeguards_of_the_backend_that_it_leaves(ini, tmp_path
     assert cli("tune", model, "-b", "mimic", "-c", config, "--write").returncode == 0
     route = ie.route("auto", model=model, config=config, timeout=1)
     assert (route.runtime, route.options["timeout"]) == ("mimic", 9)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "backend = ONE\n[MLAPI]",
+        "backend = OPENCV\n[OPENCV]\nserved by = ONE\n[ONE]",
+        "backend = ONE\n[ONE]\nserved by = TFLITE\n[MLAPI]",
+        "device = npu, cpu\n[TFLITE]",
+    ],
+)
+def test_tune_carries_safeguards_from_wherever_they_reach_the_model(ini, add, text):
+    loader = Loader(ini(f"[model *]\n{text}\ntimeout = 9 s\nverify = strict\nlocked = timeout"))
+    carried = carried_safeguards(loader, loader.read(add), Request("armnn", "cpu"))
+    assert carried == {"timeout": "9 s", "verify": "strict", "locked": "timeout"}
 
 
 def test_lint_fails_on_any_unknown_key_of_the_service(ini):

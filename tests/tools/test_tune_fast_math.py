@@ -52,6 +52,12 @@ def test_the_gain_is_shown_and_stored_only_when_asked(tune, add, tmp_path):
     assert "turbo/cpu (fast math)" in cli("compare", add, "-b", "turbo", "-c", config).stdout
 
 
+def test_the_winners_own_section_does_not_turn_it_on_unasked(tune, add, tmp_path):
+    (config := tmp_path / "board.ini").write_text("[TURBO]\nfast math = yes\n")
+    assert "Winner: turbo/cpu" in tune()
+    assert not ie.route(model=add, config=config).options["fast_math"]
+
+
 def test_fast_math_that_is_wrong_never_wins(tune, tmp_path):
     assert "Fast math could not be used" in tune("--fast-math", "-s", "error=1")
     assert "fast math" not in (tmp_path / "board.ini").read_text()

@@ -21,7 +21,9 @@ from inference_engine.models.tflite.read import operator_codes
 from inference_engine.runner import Model
 
 _DETECTOR = "TFLite_Detection_PostProcess"
-_CONV_2D, _DEPTHWISE_CONV_2D, _FULLY_CONNECTED = 3, 4, 9
+_CONV_2D, _DEPTHWISE_CONV_2D, _FULLY_CONNECTED, _TRANSPOSE_CONV = 3, 4, 9, 67
+#: By operator, the position of its bias among its inputs.
+_BIASES = {_CONV_2D: 2, _DEPTHWISE_CONV_2D: 2, _FULLY_CONNECTED: 2, _TRANSPOSE_CONV: 3}
 _INT16, _INT8 = 7, 9
 
 #: The position of a count among a model's outputs, and those of the rows that it counts.
@@ -63,10 +65,11 @@ def _left_to_caller(root: Table) -> list[Counted] | None:
         for operator in graph.tables(slots.SubGraph.OPERATORS):
             code, custom = codes[operator.scalar(slots.Operator.OPCODE_INDEX, "I")]
             inputs = operator.vector(slots.Operator.INPUTS, "i")
-            if code in (_CONV_2D, _DEPTHWISE_CONV_2D):
-                if len(inputs) > 2 and inputs[2] >= 0 and _quantized_axis(tensors[inputs[2]]):
-                    return None
-            elif code == _FULLY_CONNECTED:
+            place = _BIASES.get(code, len(inputs))
+            bias = inputs[place] if place < len(inputs) else -1
+            if bias >= 0 and _quantized_axis(tensors[bias]):
+                return None
+            if code == _FULLY_CONNECTED:
                 ends = tensors[inputs[0]], tensors[operator.vector(slots.Operator.OUTPUTS, "i")[0]]
                 if [end.scalar(slots.Tensor.TYPE, "b") for end in ends] == [_INT8, _INT16]:
                     return None

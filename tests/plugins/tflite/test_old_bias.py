@@ -22,3 +22,15 @@ def test_a_bias_whose_scales_lie_on_an_axis_that_it_lacks_is_mended():
             tensor.quantization.quantizedDimension = 3
     with ie.load(pack(tree, "tflite"), "tflite") as session:
         assert session.run(np.int8([[[[3, 4]]]]))[0].ravel().tolist() == [13, 28]
+
+
+def test_so_is_that_of_a_dense_layer():
+    graph, unit = GraphBuilder(), ie.Quantization(1.0, 0)
+    by_row = ie.Quantization((1.0, 2.0), (0, 0), axis=0)
+    weights = graph.constant(np.int8([[1, 0], [0, 1]]), quantization=by_row)
+    bias = graph.constant(np.int32([10, 10]), quantization=by_row)
+    graph.graph.tensors[bias].quantization.quantizedDimension = 3
+    x = graph.input("x", (1, 2), "int8", unit)
+    model = graph.build([graph.op("FULLY_CONNECTED", [x, weights, bias], quantization=unit)])
+    with ie.load(model, "tflite") as session:
+        assert session.run(np.int8([[3, 4]]))[0].tolist() == [[13, 28]]
