@@ -22,8 +22,8 @@ from inference_engine.session.loader import ConfigSource, Loader
 __all__ = ["Tally", "run_folder"]
 
 Output = str | os.PathLike[str] | TextIO
-#: The extended attribute of a folder among the samples that holds drawings or masks.
-_HOLDS_RESULTS = "user.inference-engine.results"
+#: The extended attribute of a drawing or a mask that lies among the samples.
+_IS_RESULT = "user.inference-engine.result"
 
 
 class Tally(NamedTuple):
@@ -97,8 +97,8 @@ def write_rows(
 
     # Earlier rows show where their run wrote, since a file of other settings is refused below.
     resumes = isinstance(output, str | os.PathLike) and holds_rows(output)
-    for destination in () if resumes else recipe.destinations:
-        _check_holds_no_samples(destination, directory)
+    for destination in recipe.destinations:
+        _check_holds_no_samples(destination, directory, resumes)
     if not (total := sum(1 for _ in names())):
         raise InputError(f"{directory} holds no samples: pictures, .npy, .npz or raw files.")
     with contextlib.ExitStack() as stack:
@@ -115,11 +115,6 @@ def write_rows(
             progress(tally)
         if tally.resumed == total:
             return tally
-        for destination in recipe.destinations:
-            if Path(destination).is_relative_to(recipe.directory):
-                with contextlib.suppress(OSError):
-                    os.makedirs(destination, exist_ok=True)
-                    os.setxattr(destination, _HOLDS_RESULTS, b"yes")
         if scheduler is None:
             rows = _rows_here(recipe, wanted, config)
         else:
@@ -130,6 +125,9 @@ def write_rows(
             for path, content in row.files:  # First, since the row says that the sample is done.
                 _check_not_read(path, [os.path.join(directory, json.loads(row.line)["file"])])
                 save(path, content)
+                if Path(path).is_relative_to(recipe.directory):
+                    with contextlib.suppress(OSError):
+                        os.setxattr(path, _IS_RESULT, b"yes")
             write(row.line)
             tally = tally._replace(written=tally.written + 1, failed=tally.failed + row.failed)
             if progress:
@@ -144,13 +142,17 @@ def _check_not_read(target: str | os.PathLike[str], read: Iterable[str]) -> None
             raise InputError(f"Writing {target} would overwrite {path}.", advice="Name another.")
 
 
-def _check_holds_no_samples(destination: str, directory: str | os.PathLike[str]) -> None:
-    """By its name or through a link. A file's own name cannot show that it is an earlier result."""
-    with contextlib.suppress(OSError):
-        if os.getxattr(destination, _HOLDS_RESULTS):
-            return
-    for name in samples(directory):
-        if _leads_into(destination, directory, name):
+def _check_holds_no_samples(
+    destination: str, directory: str | os.PathLike[str], resumes: bool
+) -> None:
+    """A file's name shows that it is a result only where an earlier run is known to have begun."""
+    for name in (name for name in samples(directory) if _leads_into(destination, directory, name)):
+        path = os.path.realpath(os.path.join(directory, name))
+        with contextlib.suppress(OSError):
+            if os.getxattr(path, _IS_RESULT):
+                continue
+        source = os.path.join(directory, os.path.relpath(path, destination))
+        if not (resumes and any(map(os.path.exists, (source, source.removesuffix(".png"))))):
             raise InputError(
                 f"{destination} holds samples, such as {name}, which results could overwrite.",
                 advice="Name another folder. If it holds only earlier results, remove them.",

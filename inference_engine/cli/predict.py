@@ -232,7 +232,8 @@ def _video(
             for frame, found in islice(stream, limit):
                 number, seconds = stream.number, stream.seconds
                 if recorder:
-                    recorder.write(found.draw(frame), seconds)
+                    is_timed = stream.live or recorder.keeps_times
+                    recorder.write(found.draw(frame), seconds if is_timed else 0)
                 if recipe.masks:
                     save(os.path.join(recipe.masks, f"{number:06}.png"), mask_png(found.mask))
                 if output or as_json:

@@ -102,9 +102,11 @@ def lone_titles(path: str) -> Iterator[str]:
     """What may be the header of a table of one column: the first line, or that above numbers."""
     with open(path, "rb") as file:
         start = decode(file.read(_WIDEST * _MOST_TITLES), "replace")
-    lines = [line for line in start.splitlines() if line.strip() and not _COMMENT.match(line)]
+    filled = [line for line in start.splitlines() if line.strip()]
+    lines = [line for line in filled if not _COMMENT.match(line)]
     if not path.lower().endswith(".txt"):  # There the first line may be a string to be read.
         yield from lines[:1]
+        yield from filled[:1]  # NumPy writes a header as a comment.
     header, first = _header(path, lines, ",")
     if first <= len(lines):
         yield ",".join(header)
@@ -152,11 +154,18 @@ def _columns(
 ) -> Iterator[Array]:
     """A table of one column for each input, from the line `first` on."""
     has_strings = any(spec.is_string for spec in specs)
+    if not has_strings:  # A row of units may follow the names.
+        first = max(first, _header(path, lines, delimiter)[1])
+        if not any(_rows(path, lines, delimiter, first)):
+            raise InputError(f"{path} holds no numbers below its header.")
     table = None if has_strings else _clean_table(lines[first - 1 :], delimiter)
     if table is not None and table.shape[1] == width:
         yield from (table[:, [column]] for column in columns)
         return
-    rows = list(_rows(path, lines, delimiter, first, strict=True))
+    rows = list(_rows(path, lines, delimiter, first))
+    # Cells of several lines may come from a quote that was never closed.
+    if any("\n" in cell for _, cells in rows for cell in cells):
+        rows = list(_rows(path, lines, delimiter, first, strict=True))
     _check_gaps(path, lines, rows)
     if long := next((line for line, cells in rows if len(cells) > width), None):
         raise InputError(f"{path}:{long} has more values than titles. Quote those with a comma.")

@@ -27,7 +27,8 @@ def sources(module: str) -> list[str]:
     if top is None:
         return []
     homes = (os.path.join(home, *parts[1:-1]) for home in top.submodule_search_locations or ())
-    found = [path for home in homes for path in glob.glob(f"{glob.escape(home)}/*.py")]
+    patterns = (f"{glob.escape(home)}/**/*.py" for home in homes)
+    found = [path for pattern in patterns for path in glob.glob(pattern, recursive=True)]
     return found or [path for path in [top.origin] if path and os.path.isfile(path)]
 
 

@@ -257,7 +257,8 @@ def _numbering(records: Sequence[dict[Any, Any]], titles: Iterable[Any], name: s
         numbers = tuple(value for value in values if value is not None)
         if len(set(numbers)) == len(records):
             counts = min(numbers) <= 1 and max(numbers) - min(numbers) == len(records) - 1
-            is_id = re.search(r"(\b|_)(?i:id|idx|index|target)$|[a-z]Id$", str(title))
+            is_id = bool(re.search(r"(\b|_)(?i:id|idx|index)$|[a-z]Id$", str(title)))
+            is_id = is_id or (counts and _bare(title) == "target")  # As scikit-learn calls it.
             if is_id or counts:
                 found.setdefault(numbers, title)
             if counts and not is_id and list(numbers) != sorted(numbers):

@@ -85,8 +85,9 @@ def read_truth(
     found = {}
     for name, label in stated.items():
         exact = {labels.index(label)} if labels.count(label) == 1 else None
+        same_letters = {n for n, each in enumerate(labels) if each.lower() == label.lower()}
         numbered = ids.get(str(int(label))) if label.isdecimal() else None
-        if not (true_classes := exact or ids.get(plain_name(label)) or numbered):
+        if not (true_classes := exact or same_letters or ids.get(plain_name(label)) or numbered):
             raise InputError(
                 f'{name} has the label "{label}", which is no class of the model.'
                 + did_you_mean(label, labels),
@@ -111,9 +112,11 @@ def _table(path: str, folder: str, names: Sequence[str]) -> dict[str, str]:
         places = (os.path.abspath(os.path.join(home, file.replace("\\", "/"))) for home in homes)
         if (name := next((known[place] for place in places if place in known), None)) is None:
             raise InputError(f"{path}:{line} names no sample in {folder}: {file or cells[0]}.")
-        columns = zip(header, cells, strict=False)
-        labels = [cell for title, cell in columns if title in _LABEL_TITLES]
+        by_title = dict(zip(header, [*cells, *[""] * len(header)], strict=False))
+        labels = [by_title[title] for title in _LABEL_TITLES if title in by_title][:1]
         labels = labels or [cell for cell in cells if cell and cell != file]
+        if not any(labels):
+            continue
         if len(labels) != 1:
             raise InputError(f'{path}:{line} needs one label, or a column with the title "label".')
         if stated.setdefault(name, labels[0]) != labels[0]:

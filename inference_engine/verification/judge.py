@@ -22,7 +22,7 @@ from inference_engine.runner import Runner
 from inference_engine.tensors import Array, TensorSpec
 from inference_engine.verification.faults import is_refusal
 from inference_engine.verification.noise import Noise
-from inference_engine.verification.parts import Answer, HeadScores, Part, parts_of
+from inference_engine.verification.parts import Answer, Columns, Part, parts_of
 from inference_engine.verification.tolerance import Gap, Tolerance
 from inference_engine.verification.trials import GENERATED, KNOWN, REAL, Oracle, Series, Trial
 
@@ -143,7 +143,7 @@ class Judge:
             parts = parts_of(self._specs, self._tolerance, series.trials)
             noise = self._noise(series, parts)
             for number, part in enumerate(parts):
-                if isinstance(part, HeadScores) and not series.optional:
+                if isinstance(part, Columns) and not series.optional:
                     self._needed[part.positions[0]] |= part.claims
                 faults = self._faults(_Test(series, part, answers), noise, number) | faults
         self.wrong += len(faults)

@@ -1,4 +1,4 @@
-"""The parts in which an answer is judged: each output, a detector's rows, a head's scores."""
+"""The parts in which an answer is judged: each output, a detector's rows, a head's columns."""
 
 from __future__ import annotations
 
@@ -21,6 +21,10 @@ _MOST_ROWS = 1000
 _FEWEST_ROWS = 16
 #: A box in fractions of the picture may reach so far.
 _LARGEST_FRACTION = 2
+#: A box in pixels is at least so many times as large as any logit.
+_PIXELS_OVER_LOGITS = 4
+#: Scores that stay above this in empty rows mean nothing without the objectness before them.
+_CONDITIONAL_SCORE = 0.05
 
 
 class Part:
@@ -54,16 +58,17 @@ class Part:
         return self.specs[n], wanted[n], given[n]
 
 
-class HeadScores(Part):
-    """The scores of a head that also holds boxes. Beside those, any scores would be near enough."""
+class Columns(Part):
+    """Some columns of a detector's raw head. Beside its boxes, any values would be near enough."""
 
-    def __init__(self, whole: Part, is_score: Array) -> None:
-        super().__init__(whole.specs, whole.tolerance._replace(least_peak=1), *whole.positions)
-        self._is_score = is_score
+    def __init__(self, whole: Part, role: str, mask: Array) -> None:
+        tolerance = whole.tolerance._replace(least_peak=1)
+        super().__init__(whole.specs, tolerance, *whole.positions)
+        self._role, self._mask = role, mask
 
     @property
     def claims(self) -> set[Hashable]:
-        return {("scores", *self.positions)}
+        return {(self._role, *self.positions)}
 
     def zeros(self, answer: Answer) -> Answer:
         pairs = zip(self.specs, answer, strict=True)
@@ -73,8 +78,10 @@ class HeadScores(Part):
         spec, right, other = super()._compared(wanted, given)
         if (right.dtype, right.shape) != (other.dtype, other.shape):
             return spec, right, other
-        zero = _zero(spec, right)
-        return spec, np.where(self._is_score, right, zero), np.where(self._is_score, other, zero)
+        right, other = (np.where(self._mask, each, _zero(spec, right)) for each in (right, other))
+        if self._role == "classes" and right.dtype.kind == "f":  # None is near another.
+            right, other = (np.nan_to_num(each).round().astype(np.int64) for each in (right, other))
+        return spec, right, other
 
 
 def _zero(spec: TensorSpec, like: Array) -> Array:
@@ -137,40 +144,84 @@ class Rows(Part):
         return distances
 
 
+class BestScore(Part):
+    """Rows of low scores come and go with any rounding, which could hide scores that are scaled."""
+
+    def __init__(self, rows: Rows) -> None:
+        super().__init__(rows.specs, rows.tolerance, *rows.positions)
+        self._rows = rows
+
+    @property
+    def claims(self) -> set[Hashable]:
+        return set()
+
+    def gap(self, wanted: Answer, given: Answer) -> Gap:
+        right, other = self._best(wanted), self._best(given)
+        return Gap(abs(right - other) / self.tolerance.relative) if right and other else Gap()
+
+    def explain(self, wanted: Answer, given: Answer, how: str, allowed: float) -> str:
+        return (
+            f"the best detection's score is {self._best(given):.3g}, not {self._best(wanted):.3g}"
+        )
+
+    def _best(self, answer: Answer) -> float:
+        return float(np.nan_to_num(self._rows.table(answer)[:, self._rows.score]).max(initial=0))
+
+
 def parts_of(
     specs: Sequence[TensorSpec], tolerance: Tolerance, trials: Sequence[Trial]
 ) -> list[Part]:
     rows = _detections(specs, tolerance, trials)
-    parts: list[Part] = [rows] if rows else []
+    parts: list[Part] = [rows, BestScore(rows)] if rows else []
     for n in (n for n in range(len(specs)) if not rows or n not in rows.positions):
         parts.append(whole := Part(specs, tolerance, n))
-        if (is_score := _score_columns(specs[n], n, trials)) is not None:
-            parts.append(HeadScores(whole, is_score))
+        masks = _head_columns(specs[n], n, trials)
+        parts += [Columns(whole, role, mask) for role, mask in masks.items() if mask.any()]
     return parts
 
 
-def _score_columns(spec: TensorSpec, position: int, trials: Sequence[Trial]) -> Array | None:
-    """Where an output has a box and then scores for each of many rows, a mask of those scores."""
-    heads = [trial.expected[position] for trial in trials if trial.expected]
+def _head_columns(spec: TensorSpec, position: int, trials: Sequence[Trial]) -> dict[str, Array]:
+    """Where an output has a box and more for each of many rows, masks of those other columns."""
+    answers = [trial.expected for trial in trials if trial.expected]
+    heads = [answer[position] for answer in answers]
     has_pictures = any(array.ndim >= 3 for array in trials[0].inputs)
     if not has_pictures or len({head.shape for head in heads}) != 1 or heads[0].ndim not in (2, 3):
-        return None
+        return {}
     if heads[0].dtype.kind != "f" and spec.quantization is None:
-        return None
-    shape = heads[0].shape
-    for axis in sorted((-1, -2), key=shape.__getitem__):
-        if shape[axis] < _FEWEST_COLUMNS or heads[0].size < _FEWEST_ROWS * shape[axis]:
+        return {}
+    for axis in sorted((-1, -2), key=heads[0].shape.__getitem__):
+        width = heads[0].shape[axis]
+        rows = heads[0].size // (width or 1)
+        has_boxes_apart = any(other.size == 4 * rows and 4 in other.shape for other in answers[0])
+        if width < _FEWEST_COLUMNS or rows < _FEWEST_ROWS or has_boxes_apart:
             continue
-        others = tuple(each for each in range(-len(shape), 0) if each != axis)
-        reals = (dequantize(head, spec) for head in heads)
-        ranges = [(each.min(others), each.max(others)) for each in reals]
-        low, high = np.min(ranges, axis=(0, 1)), np.max(ranges, axis=(0, 1))
-        is_score = (low >= 0) & (high <= 1)
-        has_box = not is_score[:4].any() or high.max() <= _LARGEST_FRACTION
-        if has_box and is_score[4]:
-            is_score[:4] = False
-            return np.asarray(is_score if axis == -1 else is_score[:, None])
-    return None
+        tables = [dequantize(head, spec).swapaxes(axis, -1).reshape(-1, width) for head in heads]
+        if masks := _roles(tables, has_ids=spec.quantization is None):
+            return {role: mask if axis == -1 else mask[:, None] for role, mask in masks.items()}
+    return {}
+
+
+def _roles(tables: Sequence[Array], has_ids: bool) -> dict[str, Array]:
+    """Nothing, unless the first four columns could be a box. This only makes a test stricter."""
+    low = np.min([table.min(0) for table in tables], axis=0)
+    high = np.max([table.max(0) for table in tables], axis=0)
+    is_chance, place = (low >= 0) & (high <= 1), np.arange(len(low))
+    peaks = np.maximum(-low, high)
+    before_scores = is_chance[4] and (not is_chance[:4].any() or high.max() <= _LARGEST_FRACTION)
+    before_logits = peaks[:4].min() > _PIXELS_OVER_LOGITS * max(peaks[4:].max(), 1)
+    if not (before_scores or before_logits):
+        return {}
+    later_chances = is_chance & (place > 4)
+    usual_best = np.median(tables[0][:, later_chances].max(1, initial=0))
+    objectness = is_chance & (place == 4) & (usual_best > _CONDITIONAL_SCORE)
+    is_whole = np.all([(table == table.round()).all(0) for table in tables], axis=0) & has_ids
+    others = ~is_chance & (place >= 4)
+    return {
+        "objectness": objectness,
+        "scores": is_chance & (place >= 4) & ~objectness,
+        "classes": others & is_whole,
+        "others": others & ~is_whole,
+    }
 
 
 def _detections(

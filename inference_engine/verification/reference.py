@@ -160,7 +160,7 @@ class Reference:
             with self.open(model) as runner:
                 limited, seconds = UnderLoadTimeout(runner, limit), min(limit / 2, _USUAL_SECONDS)
                 series = answer_all(limited, samples, tolerance, tensors.inputs, seconds)
-            return Exam(series, time_limited(self.oracle(model), time.monotonic() + limit))
+            return Exam(series, self.oracle(model))
         except ConfigError:
             raise
         except InferenceEngineError as error:

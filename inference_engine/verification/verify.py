@@ -33,6 +33,7 @@ from inference_engine.verification.reference import (
     Reference,
     UnderLoadTimeout,
     error_like,
+    time_limited,
 )
 from inference_engine.verification.samples import Samples
 from inference_engine.verification.smoke import smoke_test
@@ -212,8 +213,10 @@ def _examine(
 ) -> Finding:
     """It leaves the runner reset."""
     name = standard.reference.name(standard.model.format)
-    limited = UnderLoadTimeout(runner, route.options["load_timeout"] or math.inf)
-    judge = Judge(limited, tolerance, exam.oracle).run_all(exam.series, within_patience())
+    limit = route.options["load_timeout"] or math.inf
+    limited = UnderLoadTimeout(runner, limit)
+    oracle = exam.oracle and time_limited(exam.oracle, time.monotonic() + limit)
+    judge = Judge(limited, tolerance, oracle).run_all(exam.series, within_patience())
     if judge.suspect:
         source = "the known answer" if judge.counts[KNOWN] else name
         text = f"it disagrees with {source} on {judge.suspect.name}, where {judge.fault}."

@@ -31,6 +31,8 @@ CODECS = dict.fromkeys((".mp4", ".mov", ".mkv"), ("mpeg4", "yuv420p")) | {
 #: For how many seconds a URL may give no frame, by default.
 TIMEOUT = 15.0
 _USUAL_RATE = 30.0
+#: It counts the usual rates exactly, and is within MPEG-4's limit.
+_TICKS_A_SECOND = 60_000
 _NETWORK_OPTIONS = {
     # A server must not lead to a file of this machine.
     "protocol_whitelist": "http,https,httpproxy,tcp,tls,udp,rtp,rtmp,rtmps,srt,crypto",
@@ -316,8 +318,11 @@ class Recorder:
             raise InputError(f"{path} must end in {listing(CODECS, 'or')} to hold a video.")
         self._av, self._path, self._codec = _pyav(), path, CODECS[extension]
         self._rate = Fraction(rate).limit_denominator(1001)
+        #: An AVI has a slot for each frame, so frames that come faster than `rate` slow it down.
+        self.keeps_times = extension != ".avi"
+        self._tick = Fraction(1, _TICKS_A_SECOND) if self.keeps_times else 1 / self._rate
         self._container: Any = None
-        self._ticks = -1
+        self._ticks: int | None = None
 
     def write(self, pixels: Array, seconds: float = 0) -> None:
         """It is shown from that time on, or else right after the frame before."""
@@ -325,8 +330,10 @@ class Recorder:
             if self._container is None:
                 self._open(*pixels.shape[1::-1])
             frame = self._av.VideoFrame.from_ndarray(pixels, format="bgr24")
-            frame.pts = self._ticks = max(self._ticks + 1, round(seconds * self._rate))
-            frame.time_base = 1 / self._rate
+            ticks = max(round(seconds / self._tick), 0)
+            if self._ticks is not None and ticks <= self._ticks:
+                ticks = self._ticks + round(1 / self._rate / self._tick)
+            frame.pts, frame.time_base, self._ticks = ticks, self._tick, ticks
             self._container.mux(self._stream.encode(frame))
 
     def close(self) -> None:
@@ -342,6 +349,7 @@ class Recorder:
         codec, pixel_format = self._codec
         self._stream = self._container.add_stream(codec, self._rate, {"qmin": "2", "qmax": "4"})
         self._stream.width, self._stream.height, self._stream.pix_fmt = width, height, pixel_format
+        self._stream.codec_context.time_base = self._tick
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

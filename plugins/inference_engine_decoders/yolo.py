@@ -38,6 +38,9 @@ def _head(facts: Facts, usually_turned: bool) -> Head | None:
     tables = [o for o in facts.outputs if len(o.sample) == 2 and o.spec.dtype.kind in "iuf"]
     if len(tables) != 1 or is_flat_list(facts, tables[0]) or facts.metadata.lists_finished_boxes:
         return None
+    # Beside the prototypes of instance masks, a row ends in their weights, which are no scores.
+    if len(facts.outputs) == 2 and any(len(o.sample) == 3 for o in facts.outputs):
+        return None
     (output,), heads = tables, []
     for turned in (usually_turned, not usually_turned):
         rows, width = reversed(output.sample) if turned else output.sample

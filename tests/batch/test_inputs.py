@@ -143,6 +143,7 @@ def test_files_go_to_the_inputs_that_they_are_named_for(tmp_path):
     "text",
     [
         "id,Width (cm),site\n7,1.5,a\n8,2,b\n",
+        'site,width (cm),note\na,1.5,"Al" Y\nb,2,"x" \n',
         "My table\n\nsite;width (cm);;\r\na;1,5;;\r\n\r\nb;2;;\r\n",
     ],
 )
@@ -187,6 +188,15 @@ def test_named_columns_lose_no_row(tmp_path, rows, words):
     (tmp_path / "t.csv").write_text(f"left,right,note\n{rows}")
     with pytest.raises(ie.InputError, match=words):
         read_inputs([tmp_path / "t.csv"], model)
+
+
+@pytest.mark.parametrize("header", ["# {}", "{}\nmetres"])
+def test_a_header_may_be_a_comment_or_have_units_below_it(tmp_path, header):
+    model = described(*(ie.TensorSpec(name, (-1,), "float32") for name in ("right", "left")))
+    for stem, name, value in ("a", "left", 5), ("b", "right", 2):
+        (tmp_path / f"{stem}.csv").write_text(f"{header.format(name)}\n{value}\n")
+    arrays = read_inputs([tmp_path / "a.csv", tmp_path / "b.csv"], model).arrays
+    assert [array.item() for array in arrays] == [2, 5]
 
 
 def test_a_header_is_no_string_where_each_input_has_its_own_file(tmp_path):

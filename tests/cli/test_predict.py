@@ -152,11 +152,14 @@ def test_drawings_among_the_samples_may_be_drawn_again(predict, photos):
         pytest.skip("This file system has no extended attributes.")
     for _ in range(2):
         assert "4 of 4 samples" in predict("colors.tflite", photos, *RAW, "--draw", photos / "d")[2]
+    (photos / "d" / "a.jpg").unlink()
+    shutil.copyfile(photos / "a.jpg", photos / "d" / "a.jpg")
+    assert "holds samples" in predict("colors.tflite", photos, *RAW, "--draw", photos / "d")[2]
 
 
 def test_a_drawn_video_keeps_its_pauses(predict):
     recorder = Recorder("in.mkv", 10)
-    for seconds in (times := [0, 0.1, 0.2, 3, 3.1]):
+    for seconds in (times := [0, 0.1, 0.2, 3, 3.02, 3.04]):
         recorder.write(plain(9), seconds)
     recorder.close()
     assert predict("colors.tflite", "in.mkv", *RAW, "--draw", "o.mkv")[0] == 0

@@ -129,3 +129,12 @@ def test_accuracy_takes_the_class_that_an_app_would_get(tmp_path, labels, decode
     source, folder = loader.read(tmp_path / "m.yaml"), [str(tmp_path / "set")]
     report = compare(loader, source, folder, backend="tflite", device="cpu", truth="folders")
     assert (report.rows[0].correct, report.inputs) == (2, 3)
+
+
+def test_labels_that_differ_by_a_sign_stay_apart(truth):
+    assert truth(files=["a-/1.npy"], labels=["A+", "A-", "B", "C"]) == {"a-/1.npy": {1}}
+
+
+def test_the_best_title_counts_and_a_row_may_have_no_label(truth):
+    text = "file,target,label\na.npy,9,y\nb.npy,9,\n"
+    assert truth(text, files=["a.npy", "b.npy"], labels=list("xyzw")) == {"a.npy": {1}}

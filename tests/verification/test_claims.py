@@ -220,3 +220,12 @@ def test_an_app_learns_through_the_service_whether_its_route_is_verified(add):
         service.start()
         with service.load(add, verify="yes") as checked, service.load(add) as plain:
             assert (checked.route.verified, plain.route.verified) == (True, False)
+
+
+def test_a_plugins_code_includes_its_subpackages(tmp_path, monkeypatch):
+    (tmp_path / "vendor_x" / "ops").mkdir(parents=True)
+    files = [tmp_path / "vendor_x" / name for name in ("__init__.py", "ops/post.py", "runner.py")]
+    for file in files:
+        file.touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert sorted(software.sources("vendor_x.runner")) == list(map(str, files))

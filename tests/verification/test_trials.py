@@ -12,6 +12,7 @@ from inference_engine.runner import Model
 from inference_engine.tensors import Signature, TensorSpec
 from inference_engine.testing import GraphBuilder
 from inference_engine.verification.judge import Judge
+from inference_engine.verification.parts import parts_of
 from inference_engine.verification.reference import time_limited
 from inference_engine.verification.search import generate
 from inference_engine.verification.tolerance import QUANTIZED, Tolerance, tolerance_for
@@ -318,3 +319,42 @@ def test_wrong_scores_do_not_hide_beside_a_heads_boxes(tolerance, box_scale, sco
 @pytest.mark.parametrize("box_scale", [1, 640])
 def test_a_head_that_finds_nothing_is_not_compared(box_scale):
     assert judged(detector_head(box_scale, 1e-3), tolerance=QUANTIZED).uncompared == '"y"'
+
+
+def head_of(*columns):
+    """A box in pixels, and then these functions of three chances for each of 64 cells."""
+
+    def run(picture):
+        cells = 1 / (1 + np.exp(-picture.reshape(3, 8, 4, 8, 4).mean((2, 4)).reshape(3, 64)))
+        rows = [640 * cells[[0, 1, 2, 0]], *(column(cells) for column in columns)]
+        return np.vstack(rows).T[None].astype(np.float32)
+
+    return Function(run, [1, 3, 32, 32])
+
+
+def test_an_objectness_that_never_fires_is_not_vouched_for_by_the_classes():
+    model = head_of(lambda cells: 1e-3 * cells[0], lambda cells: cells)
+    assert judged(model, tolerance=QUANTIZED).uncompared == '"y"'
+
+
+@pytest.mark.parametrize(
+    ("before", "right", "wrong"),
+    [
+        ([], lambda cells: 16 * cells - 8, lambda cells: np.roll(16 * cells - 8, 1, 0)),
+        ([lambda cells: cells], lambda cells: 4 * cells - 2, np.zeros_like),
+        ([lambda cells: cells[0]], lambda _: np.arange(64), lambda _: np.arange(64) + 1),
+    ],
+    ids=["logits", "the weights of masks", "class ids"],
+)
+def test_no_other_column_hides_beside_a_heads_boxes(before, right, wrong):
+    model = head_of(*before, right)
+    assert judged(model, tolerance=QUANTIZED).fault is None
+    assert judged(model, head_of(*before, wrong), QUANTIZED).fault
+
+
+def test_scaled_scores_do_not_hide_among_rows_of_none():
+    rows = np.random.default_rng(0).random((1, 50, 5)).astype(np.float32)
+    rows[0, :, 4] = np.r_[0.8, np.linspace(0.01, 0.001, 49)]
+    specs, picture = [TensorSpec("y", rows.shape, "float32")], np.zeros((1, 8, 8, 3))
+    _, best = parts_of(specs, QUANTIZED, [Trial("", [picture], [rows])])
+    assert best.gap([rows], [rows * [1, 1, 1, 1, 0.5]]).largest == pytest.approx(0.4 * 32)

@@ -434,3 +434,9 @@ def test_the_manuals_decoder_works(install_plugin):
     install_plugin("corners", source=re.findall(r"(?ms)^```py\n(.*?)^```", page)[-1])
     found = Predictor(giving([[[32, 16, 1]] * 4]), kind="corners")(plain(0, 128, 64))
     assert found.points.tolist() == [[[64, 16]] * 4]
+
+
+def test_the_weights_of_instance_masks_are_never_read_as_classes():
+    session = giving(np.zeros((1, 38, 84), np.float32), np.zeros((1, 32, 16, 16), np.float32))
+    with pytest.raises(ie.ModelError, match="yolov8 needs"):
+        Predictor(session, kind="yolov8")
