@@ -82,10 +82,10 @@ class Layers:
         config, name = self._config, served.name
         titles = backend_sections(config, self._registry, name, served.device)
         own = [config.section(title) for title in titles]
-        guards = config.layered(*guarding_sections(config, self._registry, name, served.device))
         for passed_over in served.passed_over:
+            guarding = guarding_sections(config, self._registry, name, served.device)
             carried = safeguards(config.layered(*passed_over))
-            own.append(stricter(carried, than=guards))
+            own.append(stricter(carried, than=config.layered(*guarding)))
         layers = [config.section(DEFAULT_SECTION), *own]
         named = self._model.get("backend")
         if primary and (named is None or named.value in (asked, name, "auto")):

@@ -24,8 +24,7 @@ from inference_engine.tensors import EntryPoint, Signature
 if TYPE_CHECKING:
     from inference_engine.service.pictures import Pictures
 
-#: By the name that was called and the route's label. `Call` says what each Counter holds.
-#: By `Copy.label_for`.
+#: By `Copy.label_for`. `Call` says what each Counter holds.
 Counts = defaultdict[tuple[str, str, bool], Counter[Any]]
 
 

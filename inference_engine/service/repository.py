@@ -11,6 +11,7 @@ import threading
 import time
 from collections import defaultdict
 
+from inference_engine._util.contents import hash_file
 from inference_engine.config.settings import compiled_files
 from inference_engine.errors import (
     BackendUnavailableError,
@@ -216,7 +217,7 @@ def _revision(source: Source, compiled: set[str]) -> str:
     for path in filter(os.path.isfile, sorted(compiled)):
         # A fallback may serve without it.
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+            digests.append(hash_file(file.fileno()))
     return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
 
